@@ -11,29 +11,38 @@ from tests.align.batches import assert_matches_oracle, ragged
 pytest.importorskip("numba")
 from trajops._runtime.cpu.target import VECTOR_BYTES
 from trajops._runtime.threads import team_for
-from trajops.align._numba import body
+from trajops.align._numba import body, plan
 
 
-def force_layout(patch, depth, rows, tile_passes, keep, shared):
-    patch.setattr(body, "choose_layout", lambda *_: ((depth, rows, tile_passes, int(keep)), shared, 1e6, 0))
+def force_layout(patch, depth, rows, tile_passes, in_panels, keep, shared):
+    """Small groups fit the scratch, and the others allocate their own."""
+    geometry = depth, rows, tile_passes, int(in_panels), int(keep)
+    patch.setattr(plan, "_choose_layout", lambda *_: (geometry, shared, 99, 1e6, 1 << 16))
+    patch.setattr(body, "plan_full", plan.plan_full.__wrapped__)
 
 
 @given(
     lengths=st.lists(st.tuples(st.integers(1, 45), st.integers(1, 45)), min_size=1, max_size=4),
     depth=st.sampled_from([depth for depth in (1, 2, 4, 8) if depth <= VECTOR_BYTES // 8]),
-    rows=st.integers(1, 6),
-    longer=st.integers(0, 3),
+    rows=st.integers(1, 6) | st.integers(7, 32),
+    longer=st.integers(0, 3) | st.integers(4, 20),
+    channels=st.integers(1, 35),
+    in_panels=st.booleans(),
     keep=st.booleans(),
     shared=st.booleans(),
     gamma=st.sampled_from([0, 0.02, 3]),
     band=st.none() | st.integers(0, 9),
     cost=st.sampled_from(["sqeuclidean", "euclidean", "manhattan"]),
 )
-def test_any_layout_matches_the_oracle(lengths, depth, rows, longer, keep, shared, gamma, band, cost):
+def test_any_layout_matches_the_oracle(
+    lengths, depth, rows, longer, channels, in_panels, keep, shared, gamma, band, cost
+):
     torch.manual_seed(0)
     with pytest.MonkeyPatch.context() as patch:
-        force_layout(patch, depth, rows, max(depth - 1, 1) + longer, keep, shared)
-        assert_matches_oracle(*map(list, zip(*lengths, strict=True)), 2, gamma, band, cost)
+        force_layout(patch, depth, rows, max(depth - 1, 1) + longer, in_panels, keep, shared)
+        assert_matches_oracle(
+            *map(list, zip(*lengths, strict=True)), channels, gamma and gamma * channels, band, cost
+        )
 
 
 def results(x, y, **options):
@@ -42,16 +51,17 @@ def results(x, y, **options):
     return values, *torch.autograd.grad(values.sum(), (x, y))
 
 
+@pytest.mark.parametrize("in_panels", [False, True])
 @pytest.mark.parametrize("band", [None, 40])
 @pytest.mark.parametrize(("depth", "rows"), [(1, 32), (4, 7), (VECTOR_BYTES // 4, 3)])
-def test_threads_and_checkpoints_change_no_bit(monkeypatch, threads, depth, rows, band):
+def test_threads_and_checkpoints_change_no_bit(monkeypatch, threads, depth, rows, band, in_panels):
     n, m = [400, 333, 17, 260, 399], [380, 500, 500, 31, 1]
     x, y, options = ragged(n, 3), ragged(m, 3), {"x_lengths": n, "y_lengths": m, "band": band, "gamma": 2}
     threads(3)
     assert team_for(1e6)[1] == 3
-    force_layout(monkeypatch, depth, rows, 16, True, False)
+    force_layout(monkeypatch, depth, rows, 16, in_panels, True, False)
     alone = results(x, y, **options)
-    force_layout(monkeypatch, depth, rows, 16, False, True)
+    force_layout(monkeypatch, depth, rows, 16, in_panels, False, True)
     torch.testing.assert_close(results(x, y, **options), alone, rtol=0, atol=0)
     with trajops.use_backend("torch"):
         torch.testing.assert_close(results(x, y, **options), alone, rtol=1e-4, atol=1e-4)

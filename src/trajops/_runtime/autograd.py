@@ -8,9 +8,14 @@ from torch.autograd import forward_ad
 
 OptionalTensor = TypeVar("OptionalTensor", Tensor, Tensor | None)
 
+_ORDINARY = Tensor, torch.nn.Parameter
+
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    for tensor in tensors:
+        if tensor is not None and tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def in_forward_mode() -> bool:
@@ -27,8 +32,27 @@ def is_untracked(*tensors: Tensor | None) -> bool:
     return not (torch.compiler.is_compiling() or is_transformed() or needs_gradient(*tensors))
 
 
+def is_plain(*tensors: Tensor | None) -> bool:
+    """Whether these are ordinary CPU tensors, whose values may be read with no mode or trace missing it."""
+    for tensor in tensors:
+        if tensor is not None and not (type(tensor) in _ORDINARY and tensor.is_cpu):
+            return False
+    return not (
+        torch.compiler.is_compiling()
+        or is_transformed()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+    )
+
+
+def is_last_backward() -> bool:
+    """Whether the running backward pass frees its graph, so that a node may use up what it saved."""
+    return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def savable(tensor: OptionalTensor) -> OptionalTensor:
     """`tensor`, copied if autograd may want to save it but cannot, as it was made in inference mode."""
-    if tensor is None or torch.compiler.is_compiling() or not torch.is_grad_enabled():
+    if tensor is None or torch.compiler.is_compiling() or not tensor.is_inference():
         return tensor
-    return tensor.clone() if tensor.is_inference() else tensor
+    return tensor.clone() if torch.is_grad_enabled() else tensor

@@ -47,14 +47,14 @@ def use_backend(name: str) -> Iterator[None]:
 
 def select_backend(device: torch.device, offered: Container[str]) -> str:
     """The backend to run on `device`, given the kernels that an op offers beside its portable body."""
-    name = _choice.name
+    name, kind = _choice.name, device.type
     if name == "auto":
-        name = "numba" if device.type == "cpu" else "triton"
-        usable = name in offered and _INSTALLED[name] and device.type == _DEVICE_OF[name]
+        name = "numba" if kind == "cpu" else "triton"
+        usable = name in offered and _INSTALLED[name] and kind == _DEVICE_OF[name]
         return name if usable else "torch"
     if name == "torch" or name not in offered:
         return "torch"
-    interpreted = name == "triton" and _INTERPRETED and device.type == "cpu"
-    if device.type not in (_DEVICE_OF[name], "meta") and not interpreted:
+    interpreted = name == "triton" and _INTERPRETED and kind == "cpu"
+    if kind not in (_DEVICE_OF[name], "meta") and not interpreted:
         raise ValueError(f"backend {name!r} needs {_DEVICE_OF[name]} tensors, got tensors on {device}")
     return name

@@ -36,9 +36,7 @@ def define_op(
     """
     name = schema.partition("(")[0]
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(
-        name, untraced(lambda *args: _body(bodies[args[-1]])(*args[:-1])), "CompositeExplicitAutograd"
-    )
+    _LIBRARY.impl(name, run_body(bodies), "CompositeExplicitAutograd")
     op = getattr(torch.ops.trajops, name).default
     # A Meta kernel serves fake tensors too, without the stack inspection that makes register_fake slow.
     _LIBRARY.impl(name, lambda *args: fake(*args[:-1]), "Meta")
@@ -47,6 +45,11 @@ def define_op(
             op, lambda info, in_dims, *args: vmap(op, info.batch_size, in_dims, *args), lib=_LIBRARY
         )
     return op
+
+
+def run_body(bodies: Mapping[str, str]) -> Callable[..., Any]:
+    """The op without the dispatcher, which can take as long as a small call. It is for `is_plain` tensors."""
+    return untraced(lambda *args: _body(bodies[args[-1]])(*args[:-1]))
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,16 +18,18 @@ from torch import Tensor
 from trajops._runtime.memory import empty, tensor_in
 
 _HUGE_PAGE = 2 << 20
-_RECYCLED_FROM = 4 << 20
 
 # No lock: a finaliser may run at any moment on any thread, and each call on a deque is atomic.
 _dead: deque[mmap.mmap] = deque(maxlen=8)
 
 
-def recycled(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An uninitialised CPU tensor, in the memory of a dead one of about its size if there is one."""
+def recycled(shape: Sequence[int], dtype: torch.dtype, smallest: int = 4 << 20) -> Tensor:
+    """An uninitialised CPU tensor, in the memory of a dead one of about its size if there is one.
+
+    Recycling takes some 20 microseconds, which work on fewer bytes than `smallest` would feel.
+    """
     size = math.prod(shape) * dtype.itemsize
-    if size < _RECYCLED_FROM or not hasattr(mmap, "MADV_FREE"):
+    if size < smallest or not hasattr(mmap, "MADV_FREE"):
         return empty(shape, dtype)
     block = _take(size)
     array = np.frombuffer(block, np.uint8, size)

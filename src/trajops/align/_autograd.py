@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trajops._runtime.autograd import is_transformed, needs_gradient
+from trajops._runtime.autograd import is_last_backward, is_plain, is_transformed, needs_gradient
 from trajops._runtime.dtypes import wide_dtype
 from trajops.align import _op
 from trajops.align._costs import cost_matrix, pull_back, widened
@@ -19,6 +19,7 @@ from trajops.align._series import Series, within
 from trajops.align._torch import differentiable_alignment
 
 _SECOND_ORDER_CELL_BYTES = 48
+_FINITE_SCALE = torch.finfo(torch.float32).max
 
 
 class Pairs(NamedTuple):
@@ -35,7 +36,7 @@ class Pairs(NamedTuple):
 
     def run(self, want: str) -> tuple[Tensor, Tensor, Tensor]:
         """With no derivative."""
-        return _op.align(*self[:7], want, self.backend)
+        return (_op.align_plain if is_plain(*self[:4]) else _op.align)(*self[:7], want, self.backend)
 
     def values(self, dtype: torch.dtype) -> Tensor:
         needed = needs_gradient(self.x, self.y)
@@ -90,15 +91,29 @@ class _EagerValue(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, _x: Tensor, _y: Tensor | None, pairs: Pairs, dtype: torch.dtype) -> Tensor:
-        values, x_gradient, y_gradient = pairs.run(_gradient_want(pairs))
-        has_paths = values.is_cpu and type(values) is Tensor and math.inf not in values.tolist()
-        _save(ctx, pairs, None if has_paths else values == math.inf, x_gradient, y_gradient)
-        return values.to(dtype)
+        results = pairs.run(_gradient_want(pairs))
+        _save(ctx, pairs, *results)
+        return results[0].to(dtype=dtype, copy=True)  # The caller may change it in place.
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        pairs, (pathless, *gradients) = _restore(ctx)
-        return *_scaled(pairs, upstream, pathless, gradients, ctx.needs_input_grad), None, None
+        pairs, (values, *gradients) = _restore(ctx)
+        needed = ctx.needs_input_grad
+        readable = is_plain(upstream) and not torch._C._functorch.is_legacy_batchedtensor(upstream)
+        scales = upstream.tolist() if readable and not torch.is_grad_enabled() else [math.nan]
+        # A finite factor leaves the zeros of padding and of pairs with no path as they are.
+        if not sum(map(abs, scales)) < _FINITE_SCALE:
+            return *_scaled(pairs, upstream, values == math.inf, gradients, needed), None, None
+        x_gradient, y_gradient = gradients[0] if needed[0] else None, gradients[1] if needed[1] else None
+        in_place = is_last_backward()
+        if not (in_place and scales.count(1) == len(scales)):
+            scale = upstream.view(-1, 1, 1)
+            if scale.dtype != pairs.x.dtype:
+                scale = scale.to(pairs.x.dtype)
+            multiply = Tensor.mul_ if in_place else Tensor.mul
+            x_gradient = None if x_gradient is None else multiply(x_gradient, scale)
+            y_gradient = None if y_gradient is None else multiply(y_gradient, scale)
+        return x_gradient, y_gradient, None, None
 
 
 class _Value(torch.autograd.Function):

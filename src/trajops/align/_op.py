@@ -26,7 +26,7 @@ from torch import Tensor
 
 from trajops._runtime.dtypes import wide_dtype
 from trajops._runtime.memory import check_fits
-from trajops._runtime.ops import define_op, fold_into_batch, one_at_a_time
+from trajops._runtime.ops import define_op, fold_into_batch, one_at_a_time, run_body
 from trajops.align._series import check_lengths, within
 
 KERNELS = ("numba", "triton")
@@ -34,7 +34,8 @@ KERNELS = ("numba", "triton")
 
 def padded_sizes(x: Tensor, y: Tensor | None) -> tuple[int, int, int]:
     """B, N and M."""
-    return x.shape[0], x.shape[1], x.shape[2] if y is None else y.shape[1]
+    batch, rows, last = x.shape
+    return batch, rows, last if y is None else y.shape[1]
 
 
 def new_results(
@@ -88,14 +89,16 @@ def settle_non_finite(
         result.masked_fill_(~values.isfinite()[:, None, None], 0).masked_fill_(poisoned, math.nan)
 
 
+_BODIES = {
+    "torch": "trajops.align._torch:align",
+    "numba": "trajops.align._numba.body:align",
+    "triton": "trajops.align._triton.body:align",
+}
+align_plain = run_body(_BODIES)
 align = define_op(
     "align(Tensor x, Tensor? y, Tensor? x_lengths, Tensor? y_lengths, str cost, float gamma, SymInt band, "
     "str want, str backend) -> (Tensor, Tensor, Tensor)",
-    bodies={
-        "torch": "trajops.align._torch:align",
-        "numba": "trajops.align._numba.body:align",
-        "triton": "trajops.align._triton.body:align",
-    },
+    bodies=_BODIES,
     fake=lambda x, y, *settings: new_results(x, y, settings[-1]),
     vmap=fold_into_batch,
 )

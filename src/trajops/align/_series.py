@@ -90,10 +90,10 @@ def as_lengths(name: str, lengths: TensorLike, padded: Tensor, axis: int) -> Ten
 
 def check_lengths(name: str, lengths: Tensor | None, padded: int) -> None:
     """Only lengths on the CPU are checked: elsewhere the host would have to wait."""
-    if lengths is None or lengths.device.type != "cpu" or not lengths.numel():
+    if lengths is None or not lengths.is_cpu or not lengths.numel():
         return
-    shortest, longest = map(int, lengths.aminmax())
-    if shortest < 1 or longest > padded:
+    extremes = lengths.tolist() if lengths.numel() < 100 else [int(end) for end in lengths.aminmax()]
+    if min(extremes) < 1 or max(extremes) > padded:
         index = int(((lengths < 1) | (lengths > padded)).nonzero()[0])
         raise ValueError(f"{name} must be from 1 to {padded}, got {int(lengths[index])} at index {index}")
 

@@ -7,7 +7,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from trajops._runtime.cpu.span import lane_mask, vector_address
-from trajops._runtime.cpu.target import INT32, call_llvm
+from trajops._runtime.cpu.target import INT32, INT64, call_llvm
 from trajops._runtime.cpu.vector import VectorType, as_vector
 
 
@@ -57,3 +57,13 @@ def ahead(typing: Any, vector: Any, by: Any, beyond: Any) -> Any:
 @intrinsic
 def first_lane(typing: Any, vector: Any) -> Any:
     return vector.dtype(vector), lambda _, builder, __, values: builder.extract_element(values[0], INT32(0))
+
+
+@intrinsic
+def mask_bits(typing: Any, mask: Any) -> Any:
+    """An integer whose bit i is lane i."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.zext(builder.bitcast(values[0], ir.IntType(mask.lanes)), INT64)
+
+    return types.int64(mask), build

@@ -35,3 +35,9 @@ def fill_vectors(target: Span, size: int, value: float) -> None:
     """`size` is in whole vectors."""
     for at in range(0, size, lanes_of(target)):
         store(target, at, splat(target, value))
+
+
+@routine
+def clear_elements(target: Span, count: int) -> None:
+    for i in range(0, count, lanes_of(target)):
+        store_upto(target, i, count, splat(target, 0.0))

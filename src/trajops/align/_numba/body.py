@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.cpu.arrays import as_array
-from trajops._runtime.memory import check_fits, empty
+from trajops._runtime.memory import check_fits, scratch
+from trajops._runtime.recycling import recycled
 from trajops._runtime.threads import ALONE, team_for
 from trajops.align._numba.cells import SMALLEST_GAMMA
 from trajops.align._numba.groups import align_groups
 from trajops.align._numba.layout import COST_CODES, WANT_CODES, lengths_array
-from trajops.align._numba.plan import choose_layout
+from trajops.align._numba.plan import plan_full, plan_ragged
 from trajops.align._op import check_call, new_results, padded_sizes, settle_non_finite
+from trajops.align._series import Series
 
 _FLOAT32_GAMMAS = 1e-20, 1e20
 _NO_PATH = np.empty(0, np.int64)
@@ -39,6 +41,9 @@ def align(
     results = _run_kernel(*tensors, *settings)
     if math.isfinite(sum(results[0].tolist())):
         return results
+    if y is not None:  # To the kernel, a NaN frame is a row or a column that no path can cross.
+        for series in (Series(x, x_lengths), Series(y, y_lengths)):
+            results[0].masked_fill_(series.zero_padded().isnan().any((1, 2)), math.nan)
     settle_non_finite(results, x_lengths, y_lengths, want)
     if narrow and gamma > 0:
         # Costs over gamma may have overflowed. Given costs are seldom that large: they just leave no path.
@@ -50,6 +55,10 @@ def align(
             for result, better in zip(results, _in_float64(chosen, settings), strict=True):
                 result[again] = better
     return results
+
+
+def _new_result(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return recycled(shape, dtype, smallest=1 << 20)
 
 
 def _in_float64(
@@ -73,17 +82,20 @@ def _run_kernel(
     want: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     batch, rows, columns = padded_sizes(x, y)
-    results = values, x_result, y_result = new_results(x, y, want, empty)
+    results = values, x_result, y_result = new_results(x, y, want, _new_result)
     if not batch:
         return results
     channels = 0 if y is None else x.shape[2]
-    n, m = lengths_array(x_lengths, batch, rows), lengths_array(y_lengths, batch, columns)
-    order = np.arange(batch) if x_lengths is None and y_lengths is None else (-n * m).argsort(kind="stable")
-    geometry, shared, microseconds, group_bytes = choose_layout(
-        n, m, order, channels, x.itemsize, band, want != "value", team_for(math.inf)[1]
-    )
-    team = team_for(microseconds)
-    check_fits("the backward pass", int(group_bytes) * (1 if shared else min(batch, team[1])), x.device)
+    work = channels, x.itemsize, band, WANT_CODES[want], team_for(math.inf)[1]
+    if x_lengths is None and y_lengths is None:
+        plan = plan_full(batch, rows, columns, *work)
+    else:
+        plan = plan_ragged(
+            lengths_array(x_lengths, batch, rows), lengths_array(y_lengths, batch, columns), *work
+        )
+    team = team_for(plan.microseconds)
+    takers = 1 if plan.shared else min(plan.groups, team[1])
+    check_fits("the working memory", takers * plan.group_bytes, x.device)
 
     first = as_array(x)
     floats, path = x_result.numpy(), _NO_PATH
@@ -92,21 +104,22 @@ def _run_kernel(
     elif want == "alignment":
         x_result.zero_()
     align_groups(
-        *((ALONE, team) if shared else (team, ALONE)),
-        geometry,
-        order,
+        *((ALONE, team) if plan.shared else (team, ALONE)),
+        plan.geometry,
+        plan.order,
+        scratch(takers * plan.group_bytes).reshape(takers, -1),
         first,
         first if y is None else as_array(y),
-        n,
-        m,
+        plan.x_lengths,
+        plan.y_lengths,
         (rows, columns, channels),
         COST_CODES[cost],
         gamma and max(gamma, SMALLEST_GAMMA),
         band,
         WANT_CODES[want],
         values.numpy(),
-        floats.reshape(-1),
-        y_result.numpy().reshape(-1),
-        path.reshape(-1),
+        floats.ravel(),
+        y_result.numpy().ravel(),
+        path.ravel(),
     )
     return results

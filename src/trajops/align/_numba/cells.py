@@ -107,14 +107,14 @@ def soft_pass(
     mantissas: Span,
     exponents: Span,
     odd_at: int,
-    costs: Span,
+    costs: tuple[Span, Span],
     scale: float,
     terms: Span,
     record: bool,
 ) -> None:
     """Move `state` two columns right, and the edge (`mantissas`, `exponents`) to the strip's last row.
 
-    `costs` has two vectors a row, and `scale` turns them into log2 K. The odd column's edge is `odd_at` on.
+    `costs` are the two columns', and `scale` turns them into log2 K. The odd column's edge is `odd_at` on.
     """
     lanes, floor, offsets = lanes_of(state), forbidden_exponent(state), offsets_of(state, rows)
     even_top, odd_top = load_beside(exponents, 0, state), load_beside(exponents, odd_at, state)
@@ -133,8 +133,10 @@ def soft_pass(
         at = 2 * row * lanes
         left = normalised(load(state, at + 2 * lanes), load(state, at + 3 * lanes) + shift)
         even_up = even
-        even, even_terms = soft_cell(diagonal, even_up, left, maximum(load(costs, at) * scale, floor))
-        odd, odd_terms = soft_cell(even_up, odd, even, maximum(load(costs, at + lanes) * scale, floor))
+        even, even_terms = soft_cell(
+            diagonal, even_up, left, maximum(load(costs[0], row * lanes) * scale, floor)
+        )
+        odd, odd_terms = soft_cell(even_up, odd, even, maximum(load(costs[1], row * lanes) * scale, floor))
         store(state, at + 2 * lanes, odd[0])
         store(state, at + 3 * lanes, odd[1])
         peak = maximum(peak, odd[1])
@@ -152,7 +154,7 @@ def soft_pass(
 
 @inline
 def hard_pass(
-    state: Span, rows: int, exponents: Span, odd_at: int, costs: Span, terms: Span, record: bool
+    state: Span, rows: int, exponents: Span, odd_at: int, costs: tuple[Span, Span], terms: Span, record: bool
 ) -> None:
     """`soft_pass` at gamma 0."""
     lanes = lanes_of(state)
@@ -164,8 +166,8 @@ def hard_pass(
         at = 2 * row * lanes
         left = load(state, at + 3 * lanes)
         even_up = even
-        even, even_terms = _hard_cell(diagonal, even_up, left, load(costs, at))
-        odd, odd_terms = _hard_cell(even_up, odd, even, load(costs, at + lanes))
+        even, even_terms = _hard_cell(diagonal, even_up, left, load(costs[0], row * lanes))
+        odd, odd_terms = _hard_cell(even_up, odd, even, load(costs[1], row * lanes))
         store(state, at + 3 * lanes, odd)
         diagonal = left
         if record:
@@ -186,7 +188,9 @@ def _load_terms(cell: Span) -> tuple[Terms, Vector]:
 
 
 @inline
-def backward_pass(flows: Span, rows: int, edge: Span, odd_at: int, terms: Span, weights: Span) -> None:
+def backward_pass(
+    flows: Span, rows: int, edge: Span, odd_at: int, terms: Span, weights: tuple[Span, Span]
+) -> None:
     """The adjoint of a pass: move `flows` two columns left, and those in `edge` to the row above the strip.
 
     `flows` has a vector for each Z of a state. `weights` gets each cell's share of all paths.
@@ -204,8 +208,8 @@ def backward_pass(flows: Span, rows: int, edge: Span, odd_at: int, terms: Span, 
         odd_unit = odd * odd_inverse
         even = fma(odd_unit, odd_terms[2], into_even)
         even_unit = even * even_inverse
-        store(weights, 2 * row * lanes, even)
-        store(weights, (2 * row + 1) * lanes, odd)
+        store(weights[0], row * lanes, even)
+        store(weights[1], row * lanes, odd)
         store(flows, (row + 1) * lanes, _flushed(fma(even_unit, even_terms[2], into_diagonal), negligible))
         into_diagonal = even_unit * even_terms[0]
         into_even = fma(even_unit, even_terms[1], odd_unit * odd_terms[0])

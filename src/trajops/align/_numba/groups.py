@@ -1,24 +1,22 @@
 """The kernel: threads take whole groups of pairs, or share the tiles of one."""
 
-from typing import TypeAlias
-
 import numpy as np
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.loops import ceil_div, fill_vectors
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.span import Span, itemsize_of, keep_alive, lanes_of, reinterpret, span
+from trajops._runtime.cpu.span import Span, keep_alive, lanes_of, reinterpret, span
 from trajops._runtime.memory import CACHE_LINE
 from trajops._runtime.threads import Team
 from trajops.align._numba import layout
 from trajops.align._numba.borders import locate_pairs, locate_strips, start_borders
-from trajops.align._numba.cells import TERMS_PER_ROW, state_size
-from trajops.align._numba.layout import Memory, Problem, Shape, Tables
-from trajops.align._numba.packing import pack_series, screen_costs, unpack_gradients
-from trajops.align._numba.tiles import sweep_tile
-
-# The depth, the most rows a level, a tile's passes, and 1 to keep all terms.
-Geometry: TypeAlias = tuple[int, int, int, int]
+from trajops.align._numba.cells import state_size
+from trajops.align._numba.layout import Geometry, Memory, Problem, Shape, Tables, largest_of
+from trajops.align._numba.many_channels import pack_panels
+from trajops.align._numba.matrices import screen_costs
+from trajops.align._numba.packing import clear_gradients, pack_series, unpack_gradients
+from trajops.align._numba.tiles import keep_costs, sweep_tile
+from trajops.align._numba.working import bytes_of, memory_in, places_of, shape_of
 
 
 @kernel
@@ -27,6 +25,7 @@ def align_groups(
     tile_team: Team,
     geometry: Geometry,
     order: np.ndarray,
+    scratch: np.ndarray,
     x: np.ndarray,
     y: np.ndarray,
     x_lengths: np.ndarray,
@@ -41,13 +40,14 @@ def align_groups(
     y_result: np.ndarray,
     path: np.ndarray,
 ) -> None:
-    """Neighbours in `order` form the groups."""
+    """Neighbours in `order` form the groups. `scratch` is bytes, a row for each thread that takes groups."""
     problem = Problem(
         span(x), span(y), span(x_lengths), span(y_lengths), sizes[0], sizes[1], sizes[2],
         cost, gamma, band, want, span(values), span(x_result), span(y_result), span(path),
     )  # fmt: skip
     groups = ceil_div(len(order) * geometry[0], lanes_of(problem.x))
-    parallel_for(group_team, _align_group, groups, (problem, geometry, span(order), len(order), tile_team))
+    shared = problem, geometry, span(order), len(order), span(scratch), scratch.shape[1], tile_team
+    parallel_for(group_team, _align_group, groups, shared)
 
 
 @routine
@@ -58,12 +58,16 @@ def _align_group(
     geometry: Geometry,
     order: Span,
     batch: int,
+    scratch: Span,
+    scratch_size: int,
     team: Team,
 ) -> None:
     lanes = lanes_of(problem.x)
     pairs = lanes // geometry[0]
     members = order + index * pairs
-    shape = _shape_of(problem, geometry, members, min(pairs, batch - index * pairs))
+    count = min(pairs, batch - index * pairs)
+    rows, columns = largest_of(problem.x_lengths, problem.y_lengths, members, count)
+    shape = shape_of(geometry, lanes, count, rows, columns)
 
     ends_at = shape.strips * layout.STRIP_FIELDS
     lanes_at = ends_at + lanes * layout.END_FIELDS
@@ -73,85 +77,36 @@ def _align_group(
     by_lane = lane, lane + lanes, lane + 2 * lanes, lane + 3 * lanes, lane + 4 * lanes
     tables = Tables(strips, strips + ends_at, *by_lane, reinterpret(lane + 5 * lanes, np.int32))
     locate_pairs(problem, shape, tables, members)
-    floats, memory = _allocate(problem, shape, locate_strips(problem, shape, tables), team[1])
+    tiles = locate_strips(problem, shape, tables)
+    places = places_of(shape, lanes, problem.channels, problem.want, team[1])
+    # The plan only estimates the tiles in a band, so its scratch may fall short.
+    size = bytes_of(places, lanes, tiles)
+    own = np.empty((size + CACHE_LINE) // 8 if size > scratch_size else 0, np.int64)
+    floats = scratch + worker * scratch_size
+    if len(own):
+        floats = reinterpret(span(own), scratch) + (-np.int64(own.ctypes.data) & (CACHE_LINE - 1))
+    memory = memory_in(reinterpret(floats, problem.x), places)
 
-    if problem.cost == layout.GIVEN:
-        screen_costs(problem, shape, tables)
-    else:
+    for member in range(shape.members):
+        pair = members[member]
+        problem.values[pair] = screen_costs(problem, pair) if problem.cost == layout.GIVEN else 0.0
+    if shape.in_panels:
+        pack_panels(problem, shape, tables, memory.x, memory.workspaces)
+    elif problem.cost != layout.GIVEN:
         pack_series(problem, shape, tables, memory)
+    if shape.keeps_costs:
+        parallel_for(team, keep_costs, tiles, (problem, shape, tables, memory))
     start_borders(problem, shape, tables, memory)
     for back in range(1 if problem.want == layout.VALUE else 2):
         if back:
             fill_vectors(memory.states, shape.strips * state_size(shape.rows, lanes) + 2 * shape.odd_at, 0.0)
+        if back and problem.want == layout.GRADIENT:
+            clear_gradients(problem, shape, tables)
         _sweep_waves(problem, shape, tables, memory, team, back == 1)
-    if problem.want == layout.GRADIENT:
+    if problem.want == layout.GRADIENT and not shape.in_panels:
         unpack_gradients(problem, shape, tables, memory)
     keep_alive(integers)
-    keep_alive(floats)
-
-
-@inline
-def _shape_of(problem: Problem, geometry: Geometry, members: Span, count: int) -> Shape:
-    depth, most_rows, tile_passes, keep = geometry
-    lanes, rows, columns = lanes_of(problem.x), 0, 0
-    for member in range(count):
-        rows = max(rows, problem.x_lengths[members[member]])
-        columns = max(columns, problem.y_lengths[members[member]])
-    strips = ceil_div(rows, depth * most_rows)
-    rows = ceil_div(rows, depth * strips)
-    stored_rows = ceil_div(rows, layout.ROW_BLOCK) * layout.ROW_BLOCK
-    passes = (columns >> 1) + depth
-    # An odd number of vectors spreads the channels over the cache's sets; a spare one lets copies overshoot.
-    odd_at = ((ceil_div(passes + depth - 1, depth) + 1) | 1) * lanes
-    window = ceil_div(tile_passes + depth - 1, depth) * lanes
-    return Shape(
-        count,
-        lanes // depth,
-        depth,
-        strips,
-        rows,
-        stored_rows,
-        passes,
-        tile_passes,
-        odd_at,
-        window,
-        keep == 1 and problem.want != layout.VALUE,
-    )
-
-
-@inline
-def _allocate(problem: Problem, shape: Shape, tiles: int, workers: int) -> tuple[np.ndarray, Memory]:
-    lanes, per_float64 = lanes_of(problem.x), 8 // itemsize_of(problem.x)
-    back, copies = problem.want != layout.VALUE, 2 if problem.want == layout.GRADIENT else 1
-    x_size = shape.strips * shape.stored_rows * problem.channels * lanes
-    series_size = x_size + 2 * shape.odd_at * problem.channels
-    border_size = back * (state_size(shape.rows, lanes) + 2 * shape.window * (1 + per_float64))
-    terms_size = back * shape.tile_passes * shape.rows * TERMS_PER_ROW * lanes
-    checkpoint_size = terms_size if shape.keeps_terms else border_size
-    # Two passes' costs, and a tile's terms. It also serves as the square in which series are transposed.
-    workspace_size = max(4 * shape.stored_rows * lanes + terms_size, lanes * lanes)
-
-    states_at = copies * series_size
-    mantissas_at = states_at + shape.strips * state_size(shape.rows, lanes)
-    exponents_at = mantissas_at + 2 * shape.odd_at
-    workspaces_at = exponents_at + 2 * shape.odd_at * per_float64
-    checkpoints_at = workspaces_at + workers * workspace_size
-    block = np.empty((checkpoints_at + tiles * checkpoint_size) // per_float64 + CACHE_LINE // 8, np.int64)
-    x = reinterpret(span(block) + (-np.int64(block.ctypes.data) & (CACHE_LINE - 1)) // 8, problem.x)
-    fill_vectors(x + series_size, states_at - series_size, 0.0)
-    return block, Memory(
-        x,
-        x + x_size,
-        x + series_size,
-        x + series_size + x_size,
-        x + states_at,
-        x + mantissas_at,
-        reinterpret(x + exponents_at, np.float64),
-        x + checkpoints_at,
-        checkpoint_size,
-        x + workspaces_at,
-        workspace_size,
-    )
+    keep_alive(own)
 
 
 @inline

@@ -18,7 +18,7 @@ a pass reads and overwrites. A pair's columns are shifted by 1 or 2, so that the
 and its last is odd. A *tile* is a run of passes of one strip.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from torch import Tensor
@@ -39,6 +39,10 @@ ROW_BLOCK = 4  # Rows whose costs are summed in registers together.
 START, STOP, INNER_START, INNER_STOP, CHECKPOINT, STRIP_FIELDS = range(6)
 # A pair's record: the strip, the pass, the row and the lane of its last cell.
 END_STRIP, END_PASS, END_ROW, END_LANE, END_FIELDS = range(5)
+
+# The depth, the most rows a level, a tile's passes, 1 for panels, and 1 to keep for the way back all costs
+# (with panels) or all terms (without).
+Geometry: TypeAlias = tuple[int, int, int, int, int]
 
 
 class Problem(NamedTuple):
@@ -69,12 +73,15 @@ class Shape(NamedTuple):
     depth: int
     strips: int
     rows: int
-    stored_rows: int  # In whole row blocks.
+    stored_rows: int  # In whole row blocks, or in a panel whole vectors.
+    column_size: int  # Of costs and weights, which lie as [column, row, lane].
     passes: int
     tile_passes: int
     odd_at: int  # From a column to the next, odd one.
     window: int  # `odd_at` in a checkpoint's copy of the edge.
+    in_panels: bool  # See `many_channels.py`.
     keeps_terms: bool  # In place of checkpoints.
+    keeps_costs: bool  # Beside checkpoints.
 
 
 class Tables(NamedTuple):
@@ -96,8 +103,8 @@ class Tables(NamedTuple):
 class Memory(NamedTuple):
     """A group's floats."""
 
-    x: Span  # [strip, row, channel, lane]
-    y: Span  # [channel, columns]
+    x: Span  # [strip, row, channel, lane], or a panel for each strip and lane.
+    y: Span  # [channel, columns]. With panels, this and the gradients are empty.
     x_gradient: Span
     y_gradient: Span
     states: Span
@@ -107,10 +114,30 @@ class Memory(NamedTuple):
     checkpoint_size: int
     workspaces: Span
     workspace_size: int
+    costs_size: (
+        int  # Those of a tile with panels. They end its checkpoint if they are kept, else a workspace.
+    )
+
+
+class Tile(NamedTuple):
+    strip: int
+    start: int
+    stop: int
+    workspace: Span
+    checkpoint: Span
+    costs: Span
 
 
 def lengths_array(lengths: Tensor | None, batch: int, padded: int) -> np.ndarray:
     return np.full(batch, padded) if lengths is None else as_array(lengths)
+
+
+@inline
+def largest_of(x_lengths: Span, y_lengths: Span, members: Span, count: int) -> tuple[int, int]:
+    rows = columns = 1
+    for member in range(count):
+        rows, columns = max(rows, x_lengths[members[member]]), max(columns, y_lengths[members[member]])
+    return rows, columns
 
 
 @inline
@@ -122,6 +149,14 @@ def column_shift(columns: int) -> int:
 def column_at(shape: Shape, column: int) -> int:
     """Where a shifted column of the group's first pair lies."""
     return (column & 1) * shape.odd_at + (shape.passes - 1 - (column >> 1)) * shape.pairs
+
+
+@inline
+def rows_of_lane(problem: Problem, shape: Shape, tables: Tables, strip: int, lane: int) -> tuple[int, int]:
+    """The first of a lane's rows in a strip, counted through the batch, and how many of them exist."""
+    pair, top = tables.pair[lane], tables.row[lane] + strip * shape.depth * shape.rows
+    height = min(shape.rows, max(problem.x_lengths[pair] - top, 0))
+    return pair * problem.padded_rows + top, height if lane & (shape.pairs - 1) < shape.members else 0
 
 
 @inline

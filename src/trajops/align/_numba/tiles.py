@@ -24,26 +24,11 @@ from trajops.align._numba.cells import (
     soft_pass,
     state_size,
 )
-from trajops.align._numba.costs import (
-    TWO_PASSES,
-    add_gradients,
-    forbid_outside,
-    gather_costs,
-    scatter_weights,
-    sum_differences,
-    take_roots,
-)
-from trajops.align._numba.layout import Memory, Problem, Shape, Tables, column_at
+from trajops.align._numba.costs import costs_of, fill_from_panels, use_weights, weights_of
+from trajops.align._numba.layout import Memory, Problem, Shape, Tables, Tile, column_at
+from trajops.align._numba.working import front_size
 
 _LN2 = math.log(2)
-
-
-class _Tile(NamedTuple):
-    strip: int
-    start: int
-    stop: int
-    ending: bool  # Whether a pair's last cell lies in it.
-    workspace: Span
 
 
 class _Border(NamedTuple):
@@ -53,6 +38,35 @@ class _Border(NamedTuple):
     mantissas: Span
     exponents: Span
     odd_at: int
+
+
+@inline
+def _tile_at(shape: Shape, tables: Tables, memory: Memory, strip: int, number: int, worker: int) -> Tile:
+    record = tables.strips + strip * layout.STRIP_FIELDS
+    start = max(number * shape.tile_passes, record[layout.START])
+    stop = min((number + 1) * shape.tile_passes, record[layout.STOP])
+    workspace = costs = memory.workspaces + worker * memory.workspace_size
+    stored = record[layout.CHECKPOINT] + number - record[layout.START] // shape.tile_passes
+    checkpoint = memory.checkpoints + stored * memory.checkpoint_size
+    if shape.keeps_costs:
+        costs = checkpoint + (memory.checkpoint_size - memory.costs_size)
+    elif shape.in_panels:
+        costs = workspace + (memory.workspace_size - memory.costs_size)
+    return Tile(strip, start, stop, workspace, checkpoint, costs)
+
+
+@routine
+def keep_costs(
+    index: int, worker: int, problem: Problem, shape: Shape, tables: Tables, memory: Memory
+) -> None:
+    """Those of the tile with this checkpoint. No tile's costs wait for another's."""
+    strip, record = 0, tables.strips
+    while strip + 1 < shape.strips and record[layout.STRIP_FIELDS + layout.CHECKPOINT] <= index:
+        strip, record = strip + 1, record + layout.STRIP_FIELDS
+    number = index - record[layout.CHECKPOINT] + record[layout.START] // shape.tile_passes
+    mode = flush_denormals()
+    fill_from_panels(problem, shape, tables, memory, _tile_at(shape, tables, memory, strip, number, worker))
+    restore_denormals(mode)
 
 
 @routine
@@ -69,12 +83,9 @@ def sweep_tile(
 ) -> None:
     """Tile k of strip s is in wave 2s + k. The tiles of a wave share no column."""
     lanes, rows = lanes_of(memory.x), shape.rows
-    strip = first_strip + index
-    number, record = wave - 2 * strip, tables.strips + strip * layout.STRIP_FIELDS
-    start = max(number * shape.tile_passes, record[layout.START])
-    stop = min((number + 1) * shape.tile_passes, record[layout.STOP])
-    workspace = memory.workspaces + worker * memory.workspace_size
-    tile = _Tile(strip, start, stop, _holds_an_end(shape, tables, strip, start, stop), workspace)
+    tile = _tile_at(shape, tables, memory, first_strip + index, wave - 2 * (first_strip + index), worker)
+    strip, start, stop, workspace, checkpoint, _ = tile
+    ending = _holds_an_end(shape, tables, strip, start, stop)
 
     # The tile's piece of the edge begins at its last pass. The way back keeps its flows in this memory.
     edge_at, edge_size = column_at(shape, 2 * stop - 2), (stop - start + shape.depth - 1) * shape.pairs
@@ -82,11 +93,9 @@ def sweep_tile(
     live = border = _Border(
         state, memory.edge_mantissas + edge_at, memory.edge_exponents + edge_at, shape.odd_at
     )
-    if back and not (tile.ending or _any_flow(live, rows, edge_size)):
+    if back and not (ending or _any_flow(live, rows, edge_size)):
         return
-    stored = record[layout.CHECKPOINT] + number - record[layout.START] // shape.tile_passes
-    checkpoint = memory.checkpoints + stored * memory.checkpoint_size
-    terms = checkpoint if shape.keeps_terms else workspace + 4 * shape.stored_rows * lanes
+    terms = checkpoint if shape.keeps_terms else workspace + front_size(shape, lanes)
     if problem.want != layout.VALUE and not shape.keeps_terms:
         mantissas = checkpoint + state_size(rows, lanes)
         saved = _Border(
@@ -98,10 +107,12 @@ def sweep_tile(
             _copy_border(saved, live, rows, edge_size)
 
     mode = flush_denormals()
+    if shape.in_panels and not shape.keeps_costs:
+        fill_from_panels(problem, shape, tables, memory, tile)
     if not (back and shape.keeps_terms):
-        _sweep_out(problem, shape, tables, memory, tile, border, terms, back)
+        _sweep_out(problem, shape, tables, memory, tile, border, terms, back, ending)
     if back:
-        _sweep_back(problem, shape, tables, memory, tile, live, terms)
+        _sweep_back(problem, shape, tables, memory, tile, live, terms, ending)
     restore_denormals(mode)
 
 
@@ -111,15 +122,17 @@ def _sweep_out(
     shape: Shape,
     tables: Tables,
     memory: Memory,
-    tile: _Tile,
+    tile: Tile,
     border: _Border,
     terms: Span,
     again: bool,
+    ending: bool,
 ) -> None:
     state, mantissas, exponents, odd_at = border
     rows, scale = shape.rows, -1 / (_LN2 * problem.gamma)
     for current in range(tile.start, tile.stop):
-        costs = _costs_of(problem, shape, tables, memory, tile, current)
+        even_costs = costs_of(problem, shape, tables, memory, tile, current)
+        costs = even_costs, even_costs + shape.column_size
         at = (tile.stop - 1 - current) * shape.pairs
         record = again or shape.keeps_terms
         if problem.gamma == 0 and record:
@@ -129,24 +142,33 @@ def _sweep_out(
         else:
             soft_pass(state, rows, mantissas + at, exponents + at, odd_at, costs, scale, terms, record)
         terms += rows * TERMS_PER_ROW * lanes_of(state)
-        if tile.ending and not again:
+        if ending and not again:
             _read_values(state, problem, shape, tables, tile.strip, current)
 
 
 @inline
 def _sweep_back(
-    problem: Problem, shape: Shape, tables: Tables, memory: Memory, tile: _Tile, border: _Border, terms: Span
+    problem: Problem,
+    shape: Shape,
+    tables: Tables,
+    memory: Memory,
+    tile: Tile,
+    border: _Border,
+    terms: Span,
+    ending: bool,
 ) -> None:
-    flows, weights, rows, lanes = border.state, tile.workspace, shape.rows, lanes_of(terms)
-    for at in range(2 * rows * lanes, 2 * shape.stored_rows * lanes, lanes):
-        store(weights, at, splat(weights, 0.0))
+    flows, rows, lanes = border.state, shape.rows, lanes_of(terms)
+    for at in range(rows * lanes, shape.stored_rows * lanes, lanes):  # The last row block's spare rows.
+        store(tile.workspace, at, splat(flows, 0.0))
+        store(tile.workspace, at + shape.column_size, splat(flows, 0.0))
     for current in range(tile.stop - 1, tile.start - 1, -1):
-        if tile.ending:
+        if ending:
             _start_flows(flows, problem, shape, tables, tile.strip, current)
         edge = border.mantissas + (tile.stop - 1 - current) * shape.pairs
         own_terms = terms + (current - tile.start) * rows * TERMS_PER_ROW * lanes
-        backward_pass(flows, rows, edge, border.odd_at, own_terms, weights)
-        _use_weights(weights, problem, shape, tables, memory, tile.strip, current)
+        weights = weights_of(problem, shape, tile, current)
+        backward_pass(flows, rows, edge, border.odd_at, own_terms, (weights, weights + shape.column_size))
+        use_weights(problem, shape, tables, memory, tile, current)
 
 
 @inline
@@ -182,52 +204,10 @@ def _any_flow(border: _Border, rows: int, edge_size: int) -> bool:
 
 
 @inline
-def _costs_of(
-    problem: Problem, shape: Shape, tables: Tables, memory: Memory, tile: _Tile, current: int
-) -> Span:
-    costs, strip, lanes, rows = tile.workspace, tile.strip, lanes_of(tile.workspace), shape.rows
-    limits = tables.limits + 2 * strip * rows * lanes
-    x = memory.x + strip * shape.stored_rows * problem.channels * lanes
-    y = memory.y + column_at(shape, 2 * current)
-    if problem.cost == layout.GIVEN:
-        gather_costs(costs, rows, problem, tables, limits, strip * shape.depth * rows, 2 * current)
-    elif TWO_PASSES and (current - tile.start) & 1:  # The pass before did these sums too.
-        costs += 2 * shape.stored_rows * lanes
-    elif problem.cost == layout.MANHATTAN:
-        sum_differences(costs, rows, x, y, shape, problem.channels, True, TWO_PASSES)
-    else:
-        sum_differences(costs, rows, x, y, shape, problem.channels, False, TWO_PASSES)
-    if problem.cost == layout.EUCLIDEAN:
-        take_roots(costs, rows)
-    record = tables.strips + strip * layout.STRIP_FIELDS
-    if not record[layout.INNER_START] <= current < record[layout.INNER_STOP]:
-        forbid_outside(costs, rows, limits, 2 * current)
-    return costs
-
-
-@inline
-def _use_weights(
-    weights: Span, problem: Problem, shape: Shape, tables: Tables, memory: Memory, strip: int, current: int
-) -> None:
-    lanes, rows = lanes_of(weights), shape.rows
-    if problem.want != layout.GRADIENT:
-        limits = tables.limits + 2 * strip * rows * lanes
-        scatter_weights(weights, rows, problem, tables, limits, strip * shape.depth * rows, 2 * current)
-        return
-    x_at, y_at = strip * shape.stored_rows * problem.channels * lanes, column_at(shape, 2 * current)
-    series = memory.x + x_at, memory.y + y_at, memory.x_gradient + x_at, memory.y_gradient + y_at
-    spare = weights + 2 * shape.stored_rows * lanes
-    if problem.cost == layout.MANHATTAN:
-        add_gradients(weights, rows, series, shape, problem.channels, problem.cost, True, spare)
-    else:
-        add_gradients(weights, rows, series, shape, problem.channels, problem.cost, False, spare)
-
-
-@inline
 def _read_values(
     state: Span, problem: Problem, shape: Shape, tables: Tables, strip: int, current: int
 ) -> None:
-    """The values of the pairs that end in this pass, but for those that hold NaN."""
+    """The values of the pairs that end in this pass, but for those that are NaN already."""
     for member in range(shape.members):
         end, pair = tables.ends + member * layout.END_FIELDS, tables.pair[member]
         if end[layout.END_STRIP] != strip or end[layout.END_PASS] != current or problem.values[pair] != 0:
