@@ -26,6 +26,12 @@ def test_float64(every_backend, device, gamma):
     assert_matches_oracle([11, 4], [7, 10], 2, gamma, None, "sqeuclidean", torch.float64, device)
 
 
+@pytest.mark.parametrize("cost", COSTS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_hundreds_of_channels(backend, cost, dtype):
+    assert_matches_oracle([40, 17, 33], [35, 50, 1], 203, 1 if cost == "cosine" else 40, None, cost, dtype)
+
+
 @given(
     lengths=st.lists(st.tuples(st.integers(1, 24), st.integers(1, 24)), min_size=1, max_size=5),
     channels=st.integers(2, 5),

@@ -1,12 +1,16 @@
 """The CPU kernel in every layout, and at lengths where rounding could pile up."""
 
+import math
+
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import trajops
-from tests.align.batches import assert_matches_oracle, ragged
+from tests.align.batches import TOLERANCE, assert_matches_oracle, assert_near, ragged
+from tests.oracles import align as oracle
 
 pytest.importorskip("numba")
 from trajops._runtime.cpu.target import VECTOR_BYTES
@@ -21,28 +25,73 @@ def force_layout(patch, depth, rows, tile_passes, in_panels, keep, shared):
     patch.setattr(body, "plan_full", plan.plan_full.__wrapped__)
 
 
+LENGTHS = st.lists(st.tuples(st.integers(1, 45), st.integers(1, 45)), min_size=1, max_size=4)
+BANDS = st.none() | st.integers(0, 9)
+
+
+@st.composite
+def layouts(draw):
+    """`force_layout`'s depth, rows and passes."""
+    depth = draw(st.sampled_from([depth for depth in (1, 2, 4, 8) if depth <= VECTOR_BYTES // 8]))
+    rows, longer = draw(st.integers(1, 6) | st.integers(7, 32)), draw(st.integers(0, 3) | st.integers(4, 20))
+    return depth, rows, max(depth - 1, 1) + longer
+
+
+@pytest.mark.parametrize("in_panels", [False, True])
 @given(
-    lengths=st.lists(st.tuples(st.integers(1, 45), st.integers(1, 45)), min_size=1, max_size=4),
-    depth=st.sampled_from([depth for depth in (1, 2, 4, 8) if depth <= VECTOR_BYTES // 8]),
-    rows=st.integers(1, 6) | st.integers(7, 32),
-    longer=st.integers(0, 3) | st.integers(4, 20),
+    lengths=LENGTHS,
+    layout=layouts(),
     channels=st.integers(1, 35),
-    in_panels=st.booleans(),
     keep=st.booleans(),
     shared=st.booleans(),
     gamma=st.sampled_from([0, 0.02, 3]),
-    band=st.none() | st.integers(0, 9),
+    band=BANDS,
     cost=st.sampled_from(["sqeuclidean", "euclidean", "manhattan"]),
 )
-def test_any_layout_matches_the_oracle(
-    lengths, depth, rows, longer, channels, in_panels, keep, shared, gamma, band, cost
-):
+def test_any_layout_matches_the_oracle(lengths, layout, channels, in_panels, keep, shared, gamma, band, cost):
     torch.manual_seed(0)
+    n, m = map(list, zip(*lengths, strict=True))
     with pytest.MonkeyPatch.context() as patch:
-        force_layout(patch, depth, rows, max(depth - 1, 1) + longer, in_panels, keep, shared)
-        assert_matches_oracle(
-            *map(list, zip(*lengths, strict=True)), channels, gamma and gamma * channels, band, cost
-        )
+        force_layout(patch, *layout, in_panels, keep, shared)
+        assert_matches_oracle(n, m, channels, gamma * channels, band, cost)
+
+
+@given(
+    lengths=LENGTHS,
+    layout=layouts(),
+    keep=st.booleans(),
+    shared=st.booleans(),
+    band=BANDS,
+    dtype=st.sampled_from([torch.float32, torch.float64]),
+)
+def test_given_costs_in_any_layout(lengths, layout, keep, shared, band, dtype):
+    torch.manual_seed(0)
+    n, m = map(list, zip(*lengths, strict=True))
+    costs = torch.full((len(n), max(n), max(m)), -math.inf, dtype=dtype)
+    for matrix, (rows, columns) in zip(costs, lengths, strict=True):
+        matrix[:rows, :columns].normal_()
+    with pytest.MonkeyPatch.context() as patch:
+        force_layout(patch, *layout, False, keep, shared)
+        values = trajops.soft_dtw_from_cost(costs.requires_grad_(), band=band, x_lengths=n, y_lengths=m)
+    (gradients,) = torch.autograd.grad(values.sum(), costs)
+    for b, (rows, columns) in enumerate(lengths):
+        value, alignment = oracle.from_costs(costs[b, :rows, :columns].double().numpy(force=True), 1, band)
+        assert_near(values[b], value, TOLERANCE[dtype] / 10)
+        padding = [(0, max(n) - rows), (0, max(m) - columns)]
+        assert_near(gradients[b], np.pad(alignment, padding), TOLERANCE[dtype] / 10)
+
+
+@pytest.mark.parametrize("in_panels", [False, True])
+@pytest.mark.parametrize("cost", ["sqeuclidean", "euclidean", "manhattan"])
+@pytest.mark.parametrize("function", [trajops.soft_dtw, trajops.dtw])
+def test_a_nan_in_any_frame_spoils_its_pair_alone(monkeypatch, function, cost, in_panels):
+    force_layout(monkeypatch, 2, 3, 2, in_panels, False, False)
+    x, y = torch.randn(17, 7, 18), torch.randn(17, 9, 18)
+    clean = function(x, y, band=1, cost=cost)
+    x[range(7), range(7), 17] = y[range(7, 16), range(9), 0] = math.nan
+    values = function(x, y, band=1, cost=cost)
+    assert values[:16].isnan().all()
+    assert values[16] == clean[16]
 
 
 def results(x, y, **options):
@@ -83,8 +132,11 @@ def relative_error(actual, expected):
 
 @pytest.mark.parametrize("origin", [0, 1e4])
 @pytest.mark.parametrize("gamma", [1e-8, 0.01, 0.1, 1, 100])
-def test_float32_gradients_at_length_2000(gamma, origin):
+@pytest.mark.parametrize("in_panels", [False, True])
+def test_float32_gradients_at_length_2000(monkeypatch, gamma, origin, in_panels):
     x, y = torch.randn(2, 2, 2000, 16) + origin
+    if in_panels:
+        force_layout(monkeypatch, VECTOR_BYTES // 8, 32, 32, True, False, False)
     narrow, wide = results(x, y, gamma=gamma), results(x.double(), y.double(), gamma=gamma)
     assert relative_error(narrow[0], wide[0]) < 1e-6
     assert max(relative_error(narrow[1], wide[1]), relative_error(narrow[2], wide[2])) < 1e-4

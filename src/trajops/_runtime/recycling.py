@@ -1,7 +1,7 @@
 """Large CPU tensors whose memory is used again once they die.
 
 A training step frees and allocates the same large buffers each time, and faulting fresh pages in can take a
-fifth of it. A few dead blocks are kept, marked so that the system takes them back if it needs them.
+fifth of it. A few dead blocks are kept, the large ones marked so that the system can take them back.
 """
 
 import math
@@ -18,6 +18,7 @@ from torch import Tensor
 from trajops._runtime.memory import empty, tensor_in
 
 _HUGE_PAGE = 2 << 20
+_UNMARKED_UP_TO = 4 << 20  # Marking stops every thread for a moment, which so little is not worth.
 
 # No lock: a finaliser may run at any moment on any thread, and each call on a deque is atomic.
 _dead: deque[mmap.mmap] = deque(maxlen=8)
@@ -26,7 +27,7 @@ _dead: deque[mmap.mmap] = deque(maxlen=8)
 def recycled(shape: Sequence[int], dtype: torch.dtype, smallest: int = 4 << 20) -> Tensor:
     """An uninitialised CPU tensor, in the memory of a dead one of about its size if there is one.
 
-    Recycling takes some 20 microseconds, which work on fewer bytes than `smallest` would feel.
+    Below `smallest` bytes, it is not worth the microseconds that it takes.
     """
     size = math.prod(shape) * dtype.itemsize
     if size < smallest or not hasattr(mmap, "MADV_FREE"):
@@ -56,5 +57,6 @@ def _take(size: int) -> mmap.mmap:
 
 def _give_back(block: mmap.mmap) -> None:
     with suppress(OSError):
-        block.madvise(mmap.MADV_FREE)
+        if len(block) > _UNMARKED_UP_TO:
+            block.madvise(mmap.MADV_FREE)
         _dead.append(block)

@@ -1,0 +1,84 @@
+"""The short cuts of eager calls change no result, and hide no op from a trace."""
+
+import math
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+
+import trajops
+from tests.align.batches import ragged
+
+N, M = [5, 2, 4], [3, 6, 6]
+
+
+def ragged_values(x, y):
+    return trajops.soft_dtw(x, y, x_lengths=N, y_lengths=M)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("upstream", [[1.0, 1.0, 1.0], [1.0, -2.0, 0.0]])
+def test_only_the_last_backward_pass_uses_up_the_gradients(backend, dtype, upstream):
+    inputs, upstream = (ragged(N, 2, dtype), ragged(M, 2, dtype)), torch.tensor(upstream, dtype=dtype)
+    expected = torch.func.vjp(ragged_values, *inputs)[1](upstream)
+    values = ragged_values(*inputs)
+    values += 1
+    for retain_graph in (True, True, False):
+        gradients = torch.autograd.grad(values, inputs, upstream, retain_graph=retain_graph)
+        torch.testing.assert_close(gradients, expected, rtol=0, atol=0)
+        for gradient in gradients:
+            gradient.fill_(7)
+    with pytest.raises(RuntimeError, match="second time"):
+        torch.autograd.grad(values, inputs, upstream)
+
+
+@pytest.mark.parametrize("factor", [math.nan, math.inf, 1e300])
+def test_no_upstream_gradient_reaches_padding_or_a_pair_with_no_path(backend, factor):
+    x, y = ragged(N, 2), ragged(M, 2)
+    with torch.no_grad():
+        x[2, 1] = math.inf
+    # The divergence's own upstream is float64, where 1e300 is finite.
+    for function in (trajops.soft_dtw, trajops.soft_dtw_divergence):
+        values = function(x, y, x_lengths=N, y_lengths=M).double()
+        x_gradient, y_gradient = torch.autograd.grad((values * factor).sum(), (x, y))
+        assert not x_gradient[0].isfinite().any()
+        for untouched in (x_gradient[1, 2:], y_gradient[0, 3:], x_gradient[2], y_gradient[2]):
+            assert not untouched.any()
+
+
+def test_batched_upstream_gradients_and_checkpoints(backend):
+    x, y, upstreams = ragged(N, 2), ragged(M, 2), torch.randn(4, 3)
+    expected = torch.stack([torch.autograd.grad(ragged_values(x, y), x, row)[0] for row in upstreams])
+    (batched,) = torch.autograd.grad(ragged_values(x, y), x, upstreams, is_grads_batched=True)
+    torch.testing.assert_close(batched, expected)
+    values = checkpoint(ragged_values, x, y, use_reentrant=False)
+    torch.testing.assert_close(torch.autograd.grad(values, x, upstreams[0])[0], expected[0])
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_holds_the_op_and_not_its_results():
+    def values(x, y):
+        return trajops.soft_dtw(x, y)
+
+    def gradient(x, y):
+        return torch.autograd.grad(values(x, y).square().sum(), x)[0]
+
+    example, fresh = ((torch.randn(2, 4, 3, requires_grad=True), torch.randn(2, 5, 3)) for _ in range(2))
+    with torch.no_grad():
+        torch.testing.assert_close(torch.jit.trace(values, example)(*fresh), values(*fresh))
+    traced, expected = make_fx(gradient)(*example), gradient(*fresh)
+    with torch.no_grad():
+        torch.testing.assert_close(traced(*fresh), expected)
+    with FakeTensorMode() as mode:
+        assert gradient(*map(mode.from_tensor, example)).shape == (2, 4, 3)
+
+
+def test_large_results_outlive_the_next_call():
+    x, y = torch.randn(2, 2, 300, 512).unbind()
+    kept = torch.autograd.grad(trajops.soft_dtw(x.requires_grad_(), y).sum(), x)[0]
+    copy = kept.clone()
+    for _ in range(3):
+        torch.autograd.grad(trajops.soft_dtw(x, -y).sum(), x)
+    assert torch.equal(kept, copy)
