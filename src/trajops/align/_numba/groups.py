@@ -67,7 +67,7 @@ def _align_group(
     members = order + index * pairs
     count = min(pairs, batch - index * pairs)
     rows, columns = largest_of(problem.x_lengths, problem.y_lengths, members, count)
-    shape = shape_of(geometry, lanes, count, rows, columns)
+    shape = shape_of(geometry, lanes, problem.want, count, rows, columns)
 
     ends_at = shape.strips * layout.STRIP_FIELDS
     lanes_at = ends_at + lanes * layout.END_FIELDS

@@ -94,7 +94,7 @@ def _choose_layout(
     groups, size = ceil_div(batch * choice.depth, lanes), 0
     for group in range(0, groups, groups if alike else ceil_div(groups, _GROUPS_SAMPLED)):
         rows, columns = _sizes_of_group(n, m, span(order), batch, lanes // choice.depth, group)
-        shape = shape_of(geometry, lanes, 1, rows, columns)
+        shape = shape_of(geometry, lanes, want, 1, rows, columns)
         passes = int(estimate(work, rows, columns, choice).passes) + 1
         tiles = shape.strips * (passes // tile_passes + 1 + (passes < shape.passes))
         places = places_of(shape, lanes, channels, want, threads if shared else 1)

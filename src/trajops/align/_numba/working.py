@@ -36,7 +36,7 @@ def strips_of(all_rows: int, depth: int, most_rows: int, in_panels: int) -> tupl
 
 
 @inline
-def shape_of(geometry: Geometry, lanes: int, members: int, all_rows: int, columns: int) -> Shape:
+def shape_of(geometry: Geometry, lanes: int, want: int, members: int, all_rows: int, columns: int) -> Shape:
     depth, most_rows, tile_passes, in_panels, keep = geometry
     strips, rows = strips_of(all_rows, depth, most_rows, in_panels)
     block = max(layout.ROW_BLOCK, in_panels * lanes)
@@ -56,7 +56,7 @@ def shape_of(geometry: Geometry, lanes: int, members: int, all_rows: int, column
         tile_passes=tile_passes,
         window=ceil_div(tile_passes + depth - 1, depth) * lanes,
         in_panels=in_panels == 1,
-        keeps_terms=keep > in_panels,
+        keeps_terms=keep > in_panels and want != layout.VALUE,
         keeps_costs=keep + in_panels == 2,
     )
 
