@@ -19,6 +19,7 @@ ODD = [
     (20, 150, 150, 32),
     (1000, 24, 24, 1),
     (4, 400, 400, 512),
+    (4, 10, 5000, 2),
     (8, 32, 32, 2),
 ]
 RAGGED = [(64, 300, 300, 8), (7, 800, 500, 3)]
@@ -28,13 +29,15 @@ def matmul_cost(x, y):
     return torch.baddbmm(x.square().sum(2)[:, :, None] + y.square().sum(2)[:, None], x, y.mT, alpha=-2)
 
 
-def peers():
+def peers(cost=None):
     import pysdtw
     from tslearn.metrics import SoftDTWLossPyTorch
 
     return {
-        "tslearn": SoftDTWLossPyTorch(gamma=1.0, dist_func=matmul_cost),
-        "pysdtw": pysdtw.SoftDTW(gamma=1.0, dist_func=pysdtw.distance.pairwise_l2_squared, use_cuda=False),
+        "tslearn": SoftDTWLossPyTorch(gamma=1.0, dist_func=cost or matmul_cost),
+        "pysdtw": pysdtw.SoftDTW(
+            gamma=1.0, dist_func=cost or pysdtw.distance.pairwise_l2_squared, use_cuda=False
+        ),
     }
 
 
@@ -117,6 +120,48 @@ def speed(title, shapes, **options):
     print_table(title, header, (speed_row(*shape, **options) for shape in shapes))
 
 
+def batch_sizes():
+    sizes = range(2, 21)
+    ratios = [speed_row(batch, 200, 200, 8)[4].removesuffix(" x") for batch in sizes]
+    print_table(
+        "Soft-DTW at every small batch, N = M 200, D 8", ["B", *map(str, sizes)], [["ratio", *ratios]]
+    )
+
+
+def given_row(batch, rows, columns):
+    costs = matmul_cost(torch.randn(batch, rows, 2), torch.randn(batch, columns, 2)).requires_grad_()
+
+    def with_gradient(loss, costs):
+        def run():
+            values = loss(costs)
+            return values, torch.autograd.grad(values.sum(), costs)[0]
+
+        return run
+
+    ours = with_gradient(trajops.soft_dtw_from_cost, costs.detach().to(DEVICE).requires_grad_())
+    contenders = {
+        name: with_gradient(lambda costs, loss=loss: loss(costs, costs), costs)
+        for name, loss in peers(lambda costs, _: costs).items()
+    }
+    for theirs in contenders.values():
+        torch.testing.assert_close(ours(), theirs(), rtol=1e-4, atol=5e-3, check_device=False)
+    times = race(contenders | {"trajops": ours}, seconds=0.3)
+    time = times.pop("trajops")
+    fastest = min(times, key=times.get)
+    return (
+        f"{batch}, {rows} x {columns}",
+        duration(time),
+        f"{time / costs.numel() * 1e9:.2f}",
+        f"{duration(times[fastest])} ({fastest})",
+        f"{times[fastest] / time:.1f} x",
+    )
+
+
+def given():
+    header = ["B, N x M", "trajops", "ns a cell", "fastest peer", "ratio"]
+    print_table("Soft-DTW of given costs", header, (given_row(*shape[:3]) for shape in HEADLINE[:2]))
+
+
 def hard():
     from dtaidistance import dtw
 
@@ -170,6 +215,8 @@ TABLES = {
     "headline": lambda: speed("Soft-DTW, forward and backward", HEADLINE),
     "odd": lambda: speed("Soft-DTW at odd shapes", ODD),
     "ragged": lambda: speed("Soft-DTW, lengths from a quarter to all of N and M", RAGGED, ragged=True),
+    "batches": batch_sizes,
+    "given": given,
     "hard": hard,
     "memory": memory,
 }

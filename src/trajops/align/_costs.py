@@ -20,9 +20,10 @@ def cosine_features(series: Series, side: int) -> Tensor:
         return frames
     largest = frames.detach().abs().amax(-1, keepdim=True)
     zero = largest == 0
-    scaled = torch.where(zero, 1, frames / torch.where(zero, 1, largest))  # No square over- or underflows.
-    units = torch.where(zero, 0, scaled / torch.linalg.vector_norm(scaled, dim=-1, keepdim=True))
-    return torch.cat([units, pad(zero.to(units.dtype), (side, 1 - side))], -1) * math.sqrt(0.5)
+    # No square over- or underflows, and a zero vector gets no gradient.
+    scaled = frames / largest.masked_fill(zero, math.inf)
+    extended = torch.cat([scaled, pad(zero.to(scaled.dtype), (side, 1 - side))], -1)
+    return extended * (math.sqrt(0.5) / torch.linalg.vector_norm(extended, dim=-1, keepdim=True))
 
 
 def widened(x: Series, y: Series) -> tuple[Tensor, Tensor]:
