@@ -205,6 +205,7 @@ def memory():
         (1, 40_000, 4, None, False),
         (1, 40_000, 4, 10),
         (1, 400_000, 4, 10),
+        (16, 100_000, 1, 50),
     ]
     print_table(
         "Soft-DTW: peak memory beyond the inputs", ["B, N = M, D", "trajops"], (memory_row(*c) for c in cases)

@@ -16,6 +16,7 @@ pytest.importorskip("numba")
 from trajops._runtime.cpu.target import VECTOR_BYTES
 from trajops._runtime.threads import team_for
 from trajops.align._numba import body, plan
+from trajops.align._numba.layout import GRADIENT
 
 
 def force_layout(patch, depth, rows, tile_passes, in_panels, keep, shared):
@@ -124,6 +125,14 @@ def test_a_pair_does_not_depend_on_its_batch():
         alone = results(x[b, None, : n[b]], y[b, None, : m[b]])
         torch.testing.assert_close(together[0][b], alone[0][0])
         torch.testing.assert_close(together[1][b, : n[b]], alone[1][0])
+
+
+@pytest.mark.parametrize("band", [10, 50, 200])
+@pytest.mark.parametrize(("batch", "length"), [(32, 20_000), (16, 100_000), (64, 100_000), (16, 400_000)])
+def test_no_layout_buys_speed_with_gigabytes(batch, length, band):
+    """In a band, longer tiles make larger checkpoints and no fewer."""
+    for threads in (1, 2, 8):
+        assert plan.plan_full(batch, length, length, 1, 4, band, GRADIENT, threads).group_bytes < 400e6
 
 
 def relative_error(actual, expected):

@@ -130,6 +130,18 @@ def test_compiled_code_refuses_the_derivatives_that_it_lacks():
         torch.compile(along, backend="aot_eager")(x.detach())
 
 
+def test_an_alignments_backward_pass_inside_compiled_code():
+    def step(x, y):
+        trajops.soft_alignment(x, y).square().sum().backward()
+
+    x, y = inputs()
+    step(x, y)
+    once = x.grad.clone()
+    torch.compiler.reset()
+    torch.compile(step, backend="aot_eager")(x, y)
+    torch.testing.assert_close(x.grad, 2 * once)
+
+
 @pytest.mark.parametrize("want", ["value", "gradient", "alignment", "path"])
 def test_opcheck(backend, want):
     x, y = (tensor.detach().float() for tensor in inputs())

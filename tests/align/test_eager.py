@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.autograd import gradgradcheck
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -82,3 +83,31 @@ def test_large_results_outlive_the_next_call():
     for _ in range(3):
         torch.autograd.grad(trajops.soft_dtw(x, -y).sum(), x)
     assert torch.equal(kept, copy)
+
+
+def test_an_upstream_gradient_with_no_storage(backend):
+    """The derivative of a sign is such a tensor."""
+    x, y = torch.randn(2, 2, 4, 2, dtype=torch.float64).unbind()
+    assert gradgradcheck(lambda x: trajops.soft_dtw(x, y).abs(), x.requires_grad_(), fast_mode=True)
+
+
+def test_saved_gradients_are_scaled_in_place_unless_a_hook_had_them(backend):
+    x, y, store = torch.randn(2, 4, 2, requires_grad=True), torch.randn(2, 5, 2), {}
+    values = trajops.soft_dtw(x, y)
+    saved = [tensor.data_ptr() for tensor in values.grad_fn.saved_tensors if tensor is not None]
+    (expected,) = torch.autograd.grad(5 * values.sum(), x)
+    assert expected.data_ptr() in saved
+    assert expected.untyped_storage().resizable()
+
+    def store_once(tensor):
+        return store.setdefault(str(tensor.tolist()), tensor.detach())
+
+    with torch.autograd.graph.saved_tensors_hooks(store_once, lambda tensor: tensor):
+        loss = 2 * trajops.soft_dtw(x, y).sum() + 3 * trajops.soft_dtw(x, y).sum()
+    torch.testing.assert_close(torch.autograd.grad(loss, x)[0], expected)
+
+
+def test_the_profiler_sees_the_op():
+    with torch.profiler.profile() as profile:
+        trajops.soft_dtw(*torch.randn(2, 1, 3, 1))
+    assert "trajops::align" in {event.name for event in profile.events()}

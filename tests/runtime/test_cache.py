@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+pytest.importorskip("numba")
+
 HELPER = """
 from trajops._runtime.cpu.jit import inline
 @inline

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+pytest.importorskip("numba")
 from tests.runtime import kernels
 from trajops._runtime.threads import ALONE, team_for
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+pytest.importorskip("numba")
 from tests.runtime import kernels
 
 pytestmark = pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -4,6 +4,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 OptionalTensor = TypeVar("OptionalTensor", Tensor, Tensor | None)
@@ -44,6 +45,12 @@ def is_plain(*tensors: Tensor | None) -> bool:
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._is_tracing()
     )
+
+
+def values_of(tensor: Tensor) -> list[float] | None:
+    """Those of a gradient with one axis, if they can be read at no risk and with no wait."""
+    stored = is_plain(tensor) and not (tensor._is_zerotensor() or is_legacy_batchedtensor(tensor))
+    return tensor.tolist() if stored else None
 
 
 def is_last_backward() -> bool:

@@ -30,7 +30,7 @@ def define_op(
     Args:
         schema: such as `"scale(Tensor x, float by, str backend) -> Tensor"`.
         bodies: for each backend, `"module:function"`, imported at first use. A body takes every
-            argument but the last, and returns fresh tensors.
+            argument but the last, and returns fresh tensors, which a caller may change in place.
         fake: takes the same arguments, and returns empty tensors of the results' shapes and strides.
         vmap: `(op, size, in_dims, *args) -> (results, out_dims)`; see `fold_into_batch`.
     """

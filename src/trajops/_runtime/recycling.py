@@ -18,13 +18,14 @@ from torch import Tensor
 from trajops._runtime.memory import empty, tensor_in
 
 _HUGE_PAGE = 2 << 20
-_UNMARKED_UP_TO = 4 << 20  # Marking stops every thread for a moment, which so little is not worth.
+# Less is not worth rounding up to huge pages, nor marking, which stops every thread for a moment.
+_LARGE = 4 << 20
 
 # No lock: a finaliser may run at any moment on any thread, and each call on a deque is atomic.
 _dead: deque[mmap.mmap] = deque(maxlen=8)
 
 
-def recycled(shape: Sequence[int], dtype: torch.dtype, smallest: int = 4 << 20) -> Tensor:
+def recycled(shape: Sequence[int], dtype: torch.dtype, smallest: int = _LARGE) -> Tensor:
     """An uninitialised CPU tensor, in the memory of a dead one of about its size if there is one.
 
     Below `smallest` bytes, it is not worth the microseconds that it takes.
@@ -46,8 +47,9 @@ def _take(size: int) -> mmap.mmap:
                 return block
     with suppress(IndexError):  # The sizes in use have changed, so let an old block go.
         _dead.popleft()
+    page = _HUGE_PAGE if size >= _LARGE else mmap.PAGESIZE
     try:
-        block = mmap.mmap(-1, -(-size // _HUGE_PAGE) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        block = mmap.mmap(-1, -(-size // page) * page, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"cannot allocate {size / 1e9:,.1f} GB") from error
     with suppress(AttributeError, OSError):  # A system without huge pages.
@@ -57,6 +59,6 @@ def _take(size: int) -> mmap.mmap:
 
 def _give_back(block: mmap.mmap) -> None:
     with suppress(OSError):
-        if len(block) > _UNMARKED_UP_TO:
+        if len(block) > _LARGE:
             block.madvise(mmap.MADV_FREE)
         _dead.append(block)

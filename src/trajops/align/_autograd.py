@@ -5,13 +5,14 @@ alignment, whose own derivative is a kernel on a CPU. Beyond that, autograd foll
 """
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from trajops._runtime.autograd import is_last_backward, is_plain, is_transformed, needs_gradient
+from trajops._runtime.autograd import is_last_backward, is_plain, is_transformed, needs_gradient, values_of
 from trajops._runtime.dtypes import wide_dtype
 from trajops.align import _op
 from trajops.align._costs import cost_matrix, pull_back, widened
@@ -19,7 +20,7 @@ from trajops.align._series import Series, within
 from trajops.align._torch import differentiable_alignment
 
 _SECOND_ORDER_CELL_BYTES = 48
-_FINITE_SCALE = torch.finfo(torch.float32).max
+_LARGEST_SCALE = torch.finfo(torch.float32).max
 
 
 class Pairs(NamedTuple):
@@ -36,7 +37,8 @@ class Pairs(NamedTuple):
 
     def run(self, want: str) -> tuple[Tensor, Tensor, Tensor]:
         """With no derivative."""
-        return (_op.align_plain if is_plain(*self[:4]) else _op.align)(*self[:7], want, self.backend)
+        unwatched = is_plain(*self[:4]) and not torch.autograd._profiler_enabled()
+        return (_op.align_plain if unwatched else _op.align)(*self[:7], want, self.backend)
 
     def values(self, dtype: torch.dtype) -> Tensor:
         needed = needs_gradient(self.x, self.y)
@@ -93,19 +95,19 @@ class _EagerValue(torch.autograd.Function):
     def forward(ctx: Any, _x: Tensor, _y: Tensor | None, pairs: Pairs, dtype: torch.dtype) -> Tensor:
         results = pairs.run(_gradient_want(pairs))
         _save(ctx, pairs, *results)
+        ctx.own_gradient = weakref.ref(results[1])
         return results[0].to(dtype=dtype, copy=True)  # The caller may change it in place.
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         pairs, (values, *gradients) = _restore(ctx)
-        needed = ctx.needs_input_grad
-        readable = is_plain(upstream) and not torch._C._functorch.is_legacy_batchedtensor(upstream)
-        scales = upstream.tolist() if readable and not torch.is_grad_enabled() else [math.nan]
-        # A finite factor leaves the zeros of padding and of pairs with no path as they are.
-        if not sum(map(abs, scales)) < _FINITE_SCALE:
+        needed, scales = ctx.needs_input_grad, None if torch.is_grad_enabled() else values_of(upstream)
+        # Only finite factors leave the zeros of padding and of pairs with no path as they are.
+        if scales is None or not sum(map(abs, scales)) < _LARGEST_SCALE:
             return *_scaled(pairs, upstream, values == math.inf, gradients, needed), None, None
         x_gradient, y_gradient = gradients[0] if needed[0] else None, gradients[1] if needed[1] else None
-        in_place = is_last_backward()
+        # What comes back through a saved-tensor hook is another tensor, whose memory may be shared.
+        in_place = is_last_backward() and gradients[0] is ctx.own_gradient()
         if not (in_place and scales.count(1) == len(scales)):
             scale = upstream.view(-1, 1, 1)
             if scale.dtype != pairs.x.dtype:
@@ -223,7 +225,7 @@ class _Alignment(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return _through_alignment(_restore(ctx)[0], upstream) + (None,) * 6
+        return uncompiled(_through_alignment)(_restore(ctx)[0], upstream) + (None,) * 6
 
 
 def _check_second_order_fits(pairs: Pairs) -> None:

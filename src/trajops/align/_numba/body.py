@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +19,6 @@ from trajops.align._op import check_call, new_results, padded_sizes, settle_non_
 from trajops.align._series import Series
 
 _FLOAT32_GAMMAS = 1e-20, 1e20
-_NO_PATH = np.empty(0, np.int64)
 
 
 def align(
@@ -98,9 +96,8 @@ def _run_kernel(
     check_fits("the working memory", takers * plan.group_bytes, x.device)
 
     first = as_array(x)
-    floats, path = x_result.numpy(), _NO_PATH
     if want == "path":
-        floats, path = y_result.numpy(), x_result.fill_(-1).numpy()
+        x_result.fill_(-1)
     elif want == "alignment":
         x_result.zero_()
     align_groups(
@@ -117,9 +114,7 @@ def _run_kernel(
         gamma and max(gamma, SMALLEST_GAMMA),
         band,
         WANT_CODES[want],
-        values.numpy(),
-        floats.ravel(),
-        y_result.numpy().ravel(),
-        path.ravel(),
+        (values.data_ptr(), x_result.data_ptr(), y_result.data_ptr()),
+        (values.nbytes, x_result.nbytes, y_result.nbytes),
     )
     return results

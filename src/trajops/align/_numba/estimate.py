@@ -14,7 +14,7 @@ from trajops.align._numba.cells import TERMS_PER_ROW
 from trajops.align._numba.layout import ROW_BLOCK
 from trajops.align._numba.working import strips_of
 
-_MOST_CHECKPOINT_BYTES = 192 << 20  # Unless even the longest tiles need more.
+_MOST_CHECKPOINT_BYTES = 192 << 20  # Unless every layout needs more.
 _LONGEST_TILE = 1024
 _CACHE_BYTES = 1 << 20  # What outgrows the second cache is slower to reach.
 
@@ -41,7 +41,7 @@ class Estimate(NamedTuple):
     side_by_side: float  # The threads that the rest keeps busy.
     tile_passes: int
     passes: float  # Of a strip.
-    size: float  # The bytes of checkpoints and of what is kept.
+    size: float  # The bytes of checkpoints and of kept costs or terms, but not of the series.
 
 
 @routine
@@ -91,6 +91,8 @@ def estimate(work: Work, all_rows: int, columns: int, choice: Choice) -> Estimat
     else:
         time += costed * (12 + (2.8 + 2 * far) * rows) + 3.8 * back * rows
 
+    time *= max(size / _MOST_CHECKPOINT_BYTES, 1.0)
+
     # A wave holds every other tile of the diagonal, and is not worth a barrier if its tiles are short.
     long_tiles = tile_passes * (time - unordered) / (out + back) > 3000
     wave = min(strips, (passes - on_diagonal) / tile_passes / 2) * long_tiles
@@ -104,7 +106,8 @@ def _tiles(work: Work, strips: int, rows: int, passes: float, depth: int) -> tup
     while True:
         border = 2 * rows + 5 + 2 * (tile_passes / depth + 1) * (1 + 8 * work.lanes / VECTOR_BYTES)
         size = work.back * strips * (passes / tile_passes + 1) * border * VECTOR_BYTES
-        if size <= _MOST_CHECKPOINT_BYTES or tile_passes >= _LONGEST_TILE:
+        # A checkpoint holds its tile's edge, so tiles near the length of a band's strips save nothing.
+        if size <= _MOST_CHECKPOINT_BYTES or tile_passes >= min(_LONGEST_TILE, passes / 8):
             return tile_passes, size
         tile_passes *= 2
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.loops import ceil_div, fill_vectors
+from trajops._runtime.cpu.moves import bytes_at
 from trajops._runtime.cpu.parallel import parallel_for
 from trajops._runtime.cpu.span import Span, keep_alive, lanes_of, reinterpret, span
 from trajops._runtime.memory import CACHE_LINE
@@ -35,15 +36,19 @@ def align_groups(
     gamma: float,
     band: int,
     want: int,
-    values: np.ndarray,
-    x_result: np.ndarray,
-    y_result: np.ndarray,
-    path: np.ndarray,
+    addresses: tuple[int, int, int],
+    byte_counts: tuple[int, int, int],
 ) -> None:
-    """Neighbours in `order` form the groups. `scratch` is bytes, a row for each thread that takes groups."""
+    """Neighbours in `order` form the groups. `scratch` is bytes, a row for each thread that takes groups.
+
+    The op's results come by address, as an array of one would keep its storage from being resized.
+    """
+    values, x_result = bytes_at(addresses[0], byte_counts[0]), bytes_at(addresses[1], byte_counts[1])
+    y_result = bytes_at(addresses[2], byte_counts[2])
     problem = Problem(
         span(x), span(y), span(x_lengths), span(y_lengths), sizes[0], sizes[1], sizes[2],
-        cost, gamma, band, want, span(values), span(x_result), span(y_result), span(path),
+        cost, gamma, band, want, reinterpret(values, np.float64),
+        reinterpret(x_result, span(x)), reinterpret(y_result, span(x)),
     )  # fmt: skip
     groups = ceil_div(len(order) * geometry[0], lanes_of(problem.x))
     shared = problem, geometry, span(order), len(order), span(scratch), scratch.shape[1], tile_team

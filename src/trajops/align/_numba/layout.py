@@ -60,9 +60,8 @@ class Problem(NamedTuple):
     band: int
     want: int
     values: Span
-    x_result: Span  # x's gradient, or the alignment.
+    x_result: Span  # x's gradient, the alignment, or the path's integers.
     y_result: Span
-    path: Span
 
 
 class Shape(NamedTuple):
@@ -114,9 +113,8 @@ class Memory(NamedTuple):
     checkpoint_size: int
     workspaces: Span
     workspace_size: int
-    costs_size: (
-        int  # Those of a tile with panels. They end its checkpoint if they are kept, else a workspace.
-    )
+    # A tile's costs, with panels. They end its checkpoint if they are kept, and else a workspace.
+    costs_size: int
 
 
 class Tile(NamedTuple):

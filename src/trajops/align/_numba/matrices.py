@@ -12,7 +12,7 @@ from trajops._runtime.cpu.emit import transpose_square
 from trajops._runtime.cpu.jit import inline, routine
 from trajops._runtime.cpu.lanes import mask_bits
 from trajops._runtime.cpu.loops import load_upto, store_upto
-from trajops._runtime.cpu.span import Span, itemsize_of, lanes_of, load, splat, store
+from trajops._runtime.cpu.span import Span, itemsize_of, lanes_of, load, reinterpret, splat, store
 from trajops._runtime.cpu.vector import any_lane, select
 from trajops.align._numba.cells import negligible_flow
 from trajops.align._numba.layout import Problem, Shape, Tables, band_of_row, rows_of_lane
@@ -97,4 +97,4 @@ def write_path(
                 if cells[lane] > 0:
                     i = tables.row[lane] + strip * shape.depth * shape.rows + row
                     j = tables.column[lane] + 2 * current + odd
-                    problem.path[tables.pair[lane] * diagonals + i + j] = i
+                    reinterpret(problem.x_result, np.int64)[tables.pair[lane] * diagonals + i + j] = i
