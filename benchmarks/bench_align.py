@@ -64,6 +64,11 @@ def exact_first_pair(x, y, lengths):
         )()
 
 
+def turns(cells):
+    """Many short turns outlast a slow spell of the machine, but a peer's call on many cells takes seconds."""
+    return {"seconds": 1, "rounds": 10 if cells < 5e6 else 5}
+
+
 def speed_row(batch, rows, columns, channels, ragged=False):
     x, y = (torch.randn(batch, length, channels, requires_grad=True) for length in (rows, columns))
     n, m = (torch.randint(length // 4, length + 1, (batch,)) for length in (rows, columns))
@@ -91,7 +96,7 @@ def speed_row(batch, rows, columns, channels, ragged=False):
         theirs = contenders[name]()
         torch.testing.assert_close(results[0].cpu(), theirs[0], rtol=1e-4, atol=1e-3)
         errors[name] = gradient_error(theirs, exact)
-    times = race(contenders, seconds=0.3)
+    times = race(contenders, **turns(batch * rows * columns))
     ours = times.pop("trajops")
     fastest = min(times, key=times.get)
     cells = int((n * m).sum()) if ragged else batch * rows * columns
@@ -145,7 +150,7 @@ def given_row(batch, rows, columns):
     }
     for theirs in contenders.values():
         torch.testing.assert_close(ours(), theirs(), rtol=1e-4, atol=5e-3, check_device=False)
-    times = race(contenders | {"trajops": ours}, seconds=0.3)
+    times = race(contenders | {"trajops": ours}, **turns(costs.numel()))
     time = times.pop("trajops")
     fastest = min(times, key=times.get)
     return (

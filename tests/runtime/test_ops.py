@@ -7,6 +7,8 @@ from trajops import use_backend
 from trajops._runtime.backend import select_backend
 from trajops._runtime.ops import define_op, fold_into_batch
 
+pytest.importorskip("numba")  # Backends are chosen among those installed.
+
 CPU = torch.device("cpu")
 
 
