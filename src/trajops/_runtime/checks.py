@@ -12,6 +12,8 @@ from torch import Tensor
 # A tensor, a NumPy array, a number, or nested lists of numbers.
 TensorLike: TypeAlias = Any
 
+_FLOATS = torch.float32, torch.float64, torch.float16, torch.bfloat16
+
 
 def describe(value: object) -> str:
     """A short account of `value` for an error message."""
@@ -30,7 +32,7 @@ def check_tensor(name: str, value: object) -> Tensor:
 
 def check_float_tensor(name: str, value: object) -> Tensor:
     tensor = check_tensor(name, value)
-    if tensor.dtype not in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
+    if tensor.dtype not in _FLOATS:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {describe(tensor)}")
     return tensor
 

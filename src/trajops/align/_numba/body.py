@@ -19,6 +19,7 @@ from trajops.align._op import check_call, new_results, padded_sizes, settle_non_
 from trajops.align._series import Series
 
 _FLOAT32_GAMMAS = 1e-20, 1e20
+_RECYCLED_FROM = 1 << 20
 
 
 def align(
@@ -55,8 +56,8 @@ def align(
     return results
 
 
-def _new_result(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return recycled(shape, dtype, smallest=1 << 20)
+def _recycled_result(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return recycled(size, dtype, smallest=_RECYCLED_FROM)
 
 
 def _in_float64(
@@ -80,10 +81,14 @@ def _run_kernel(
     want: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     batch, rows, columns = padded_sizes(x, y)
-    results = values, x_result, y_result = new_results(x, y, want, _new_result)
+    channels = 0 if y is None else x.shape[2]
+    large = (
+        batch * (rows * columns if want == "alignment" else max(rows, columns) * channels) * 8
+        >= _RECYCLED_FROM
+    )
+    results = values, x_result, y_result = new_results(x, y, want, _recycled_result if large else torch.empty)
     if not batch:
         return results
-    channels = 0 if y is None else x.shape[2]
     work = channels, x.itemsize, band, WANT_CODES[want], team_for(math.inf)[1]
     if x_lengths is None and y_lengths is None:
         plan = plan_full(batch, rows, columns, *work)

@@ -40,6 +40,7 @@ def locate_pairs(problem: Problem, shape: Shape, tables: Tables, members: Span) 
 def locate_strips(problem: Problem, shape: Shape, tables: Tables) -> int:
     """Fill in the limits and the strips' records, and return the number of tiles."""
     lanes, tiles, last_column = lanes_of(problem.x), 0, 0
+    packed = problem.cost != layout.GIVEN and not shape.in_panels
     for strip in range(shape.strips):
         limits = tables.limits + 2 * strip * shape.rows * lanes
         for row in range(shape.rows):
@@ -66,7 +67,9 @@ def locate_strips(problem: Problem, shape: Shape, tables: Tables) -> int:
                     )
                 if height > 0:
                     last_column = max(last_column, last + lag - 2 * level)
-                inner_first = max(inner_first, first + lag) if height == shape.rows else _NEVER
+                    inner_first = max(inner_first, first + lag)
+                if height < shape.rows and not packed:  # See `pack_series`.
+                    inner_first = _NEVER
         record = tables.strips + strip * layout.STRIP_FIELDS
         # A strip begins a column early, for the diagonal. It never ends before the strip above, whose
         # values would stay in the edge.

@@ -3,9 +3,12 @@
 from trajops._runtime.cpu.emit import transpose_square
 from trajops._runtime.cpu.jit import inline, routine
 from trajops._runtime.cpu.loops import clear_elements
-from trajops._runtime.cpu.span import Span, lanes_of, load, load_first, store, store_first
+from trajops._runtime.cpu.span import Span, itemsize_of, lanes_of, load, load_first, store, store_first
 from trajops.align._numba import layout
 from trajops.align._numba.layout import Memory, Problem, Shape, Tables, rows_of_lane
+
+_SHORT_RUN = 3  # Up to here, single elements move sooner than a whole square is transposed.
+_FAR_FLOAT32, _FAR_FLOAT64 = 1e30, 1e290  # Finite, as is any difference from them: times 0 they give 0.
 
 
 @routine
@@ -24,6 +27,15 @@ def _move_runs(
     With a `factor`, move them back instead, multiplied.
     """
     lanes = lanes_of(batch)
+    if length <= _SHORT_RUN:
+        for k in range(length):
+            vector = group + k * stride
+            for lane in range(lanes):
+                if not factor:
+                    vector[lane] = batch[starts[lane] + k] if k < lengths[lane] else 0
+                elif k < lengths[lane]:
+                    batch[starts[lane] + k] = vector[lane] * factor
+        return
     for at in range(0, length, lanes):
         count = min(lanes, length - at)
         if factor:
@@ -75,7 +87,13 @@ def _move_series(
 
 @inline
 def pack_series(problem: Problem, shape: Shape, tables: Tables, memory: Memory) -> None:
+    """Rows that a lane lacks lie far from every frame, so that their cells need not be forbidden."""
     _move_series(problem, shape, tables, (problem.x, problem.y, memory.x, memory.y), memory.workspaces, 0.0)
+    lanes, far = lanes_of(memory.x), _FAR_FLOAT32 if itemsize_of(memory.x) == 4 else _FAR_FLOAT64
+    for strip in range(shape.strips):
+        for lane in range(lanes):
+            for row in range(rows_of_lane(problem, shape, tables, strip, lane)[1], shape.rows):
+                memory.x[(strip * shape.stored_rows + row) * problem.channels * lanes + lane] = far
 
 
 @inline
