@@ -82,11 +82,9 @@ def _run_kernel(
 ) -> tuple[Tensor, Tensor, Tensor]:
     batch, rows, columns = padded_sizes(x, y)
     channels = 0 if y is None else x.shape[2]
-    large = (
-        batch * (rows * columns if want == "alignment" else max(rows, columns) * channels) * 8
-        >= _RECYCLED_FROM
-    )
-    results = values, x_result, y_result = new_results(x, y, want, _recycled_result if large else torch.empty)
+    elements = batch * (rows * columns if want == "alignment" else max(rows, columns) * channels)
+    empty = _recycled_result if elements * x.itemsize >= _RECYCLED_FROM else torch.empty
+    results = values, x_result, y_result = new_results(x, y, want, empty)
     if not batch:
         return results
     work = channels, x.itemsize, band, WANT_CODES[want], team_for(math.inf)[1]

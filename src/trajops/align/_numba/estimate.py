@@ -1,7 +1,7 @@
 """A model of the time and the memory that a group takes in a layout.
 
 The nanoseconds are a least-squares fit to 19,000 runs of random sizes and layouts on Zen 5, good to 16%. Only
-their proportions matter: for nine sizes in ten, the layout that the model prefers is within 7% of the best.
+their proportions matter: for nine sizes in ten there, the layout that it preferred was within 7% of the best.
 """
 
 import math
@@ -65,11 +65,8 @@ def estimate(work: Work, all_rows: int, columns: int, choice: Choice) -> Estimat
     together = spread * (1 + math.log2(work.lanes / depth) / 4)
     back = work.back * strips * min(passes, on_diagonal + together / 2 + tile_passes)
     costed = out + back * (1 - keep)
-    time = (
-        3000
-        + (out + back if in_panels else costed) * (7.5 + 7.7 * rows)
-        + (4.2 * back + 1.4 * out * spill) * rows
-    )
+    time = 3000 + (out + back if in_panels else costed) * (7.5 + 7.7 * rows)
+    time += (4.2 * back + 1.4 * out * spill) * rows
     time += (1 + work.back) * 140 * (out / tile_passes + strips)
     time += 53 * strips * rows * (work.band < max(all_rows, columns))
 
@@ -83,15 +80,14 @@ def estimate(work: Work, all_rows: int, columns: int, choice: Choice) -> Estimat
         unordered = keep * sums
     elif work.channels:
         x_vectors = ceil_div(rows, ROW_BLOCK) * ROW_BLOCK * work.channels
-        time += costed * (
-            (0.43 if x_vectors > 512 else 0.33) * x_vectors + 0.28 * max(far, 1.0) * work.channels
-        )
+        time += costed * (0.43 if x_vectors > 512 else 0.33) * x_vectors
+        time += costed * 0.28 * max(far, 1.0) * work.channels
         packing = 2.3 * strips * x_vectors + 50 * (columns / depth + 3) * ceil_div(work.channels, work.lanes)
         time += 0.72 * back * x_vectors + (1 + work.back) * packing
     else:
         time += costed * (12 + (2.8 + 2 * far) * rows) + 3.8 * back * rows
 
-    time *= max(size / _MOST_CHECKPOINT_BYTES, 1.0)
+    time *= max(size / _MOST_CHECKPOINT_BYTES, 1.0)  # Past the limit, memory counts as much as time.
 
     # A wave holds every other tile of the diagonal, and is not worth a barrier if its tiles are short.
     long_tiles = tile_passes * (time - unordered) / (out + back) > 3000

@@ -133,8 +133,8 @@ def pull_lane(
 ) -> None:
     """Add a row block's part of one lane's gradients. `block` begins with that lane's first weight.
 
-    `frames` are the block's first and last frame of x, and its two of y. A cell that does not exist has no
-    weight, so a neighbour's frames can stand in for its own.
+    `frames` are the block's first frame of x, the lane's last, and two of y. A cell that does not exist has
+    no weight, so a neighbour's frames can stand in for its own.
     """
     lanes, channels = lanes_of(block), problem.channels
     first, last, even_frame, odd_frame = frames

@@ -1,8 +1,8 @@
 """One tile, on the way out and on the way back.
 
 The way back needs each cell's three terms. A small group keeps them all. A large one keeps only a checkpoint
-for each tile, the state and the piece of the edge that enter it, and computes the tile again from there. A
-tile that no path reaches is skipped.
+for each tile, the state and the piece of the edge that enter it, and computes the tile again from there; with
+panels it may keep the costs too. A tile that no path reaches is skipped.
 """
 
 import math
