@@ -129,10 +129,12 @@ def test_a_pair_does_not_depend_on_its_batch():
 
 @pytest.mark.parametrize("band", [10, 50, 200])
 @pytest.mark.parametrize(("batch", "length"), [(32, 20_000), (16, 100_000), (64, 100_000), (16, 400_000)])
-def test_no_layout_buys_speed_with_gigabytes(batch, length, band):
+def test_no_layout_buys_speed_with_gigabytes(threads, batch, length, band):
     """In a band, longer tiles make larger checkpoints and no fewer."""
-    for threads in (1, 2, 8):
-        assert plan.plan_full(batch, length, length, 1, 4, band, GRADIENT, threads).group_bytes < 400e6
+    for count in (1, 2, 8):
+        threads(count)
+        call = length, length, 1, 4, band, GRADIENT
+        assert plan.plan_full.__wrapped__(batch, call, team_for(math.inf)).scratch_bytes < count * 400e6
 
 
 def relative_error(actual, expected):

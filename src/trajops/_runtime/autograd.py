@@ -35,12 +35,13 @@ def is_untracked(*tensors: Tensor | None) -> bool:
 
 def is_plain(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary CPU tensors, whose values may be read with no mode or trace missing it."""
+    if torch.compiler.is_compiling():
+        return False
     for tensor in tensors:
         if tensor is not None and not (type(tensor) in _ORDINARY and tensor.is_cpu):
             return False
     return not (
-        torch.compiler.is_compiling()
-        or is_transformed()
+        is_transformed()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._is_tracing()

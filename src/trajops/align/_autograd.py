@@ -41,14 +41,18 @@ class Pairs(NamedTuple):
         return (_op.align_plain if unwatched else _op.align)(*self[:7], want, self.backend)
 
     def values(self, dtype: torch.dtype) -> Tensor:
-        needed = needs_gradient(self.x, self.y)
         compiling, transformed = torch.compiler.is_compiling(), is_transformed()
         # Inside torch.func, torch.compile would trace the forward pass alone, and every derivative be 0.
         if compiling and transformed:
             return uncompiled(Pairs.values)(self, dtype)
         if compiling or transformed:
-            return _Value.apply(*self, needed, dtype)[0]
-        return _EagerValue.apply(self.x, self.y, self, dtype) if needed else self.run("value")[0].to(dtype)
+            return _Value.apply(*self, needs_gradient(self.x, self.y), dtype)[0]
+        return self.eager_values(dtype)
+
+    def eager_values(self, dtype: torch.dtype) -> Tensor:
+        if needs_gradient(self.x, self.y):
+            return _EagerValue.apply(self.x, self.y, self, dtype)
+        return self.run("value")[0].to(dtype=dtype)
 
     def gradients(self, upstream: Tensor) -> tuple[Any, Any]:
         """Those of `(upstream * values).sum()`, in x and in y."""
@@ -100,18 +104,19 @@ class _EagerValue(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        pairs, (values, *gradients) = _restore(ctx)
+        x, _, _, _, values, *gradients = saved = ctx.saved_tensors
         needed, scales = ctx.needs_input_grad, None if torch.is_grad_enabled() else values_of(upstream)
         # Only finite factors leave the zeros of padding and of pairs with no path as they are.
         if scales is None or not sum(map(abs, scales)) < _LARGEST_SCALE:
+            pairs = Pairs(*saved[:4], *ctx.settings)
             return *_scaled(pairs, upstream, values == math.inf, gradients, needed), None, None
         x_gradient, y_gradient = gradients[0] if needed[0] else None, gradients[1] if needed[1] else None
         # What comes back through a saved-tensor hook is another tensor, whose memory may be shared.
         in_place = is_last_backward() and gradients[0] is ctx.own_gradient()
         if not (in_place and scales.count(1) == len(scales)):
             scale = upstream.view(-1, 1, 1)
-            if scale.dtype != pairs.x.dtype:
-                scale = scale.to(pairs.x.dtype)
+            if scale.dtype != x.dtype:
+                scale = scale.to(x.dtype)
             multiply = Tensor.mul_ if in_place else Tensor.mul
             x_gradient = None if x_gradient is None else multiply(x_gradient, scale)
             y_gradient = None if y_gradient is None else multiply(y_gradient, scale)

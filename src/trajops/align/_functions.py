@@ -42,9 +42,7 @@ def soft_dtw(
     >>> soft_dtw(x, y, band=1)
     tensor([4.0897])
     """
-    options = soft_options(gamma, band, cost)
-    first, second = as_series_pair(x, y, x_lengths, y_lengths)
-    return options.pairs(first, second).values(compute_dtype(first.frames.dtype))
+    return soft_options(gamma, band, cost).values(x, y, x_lengths, y_lengths)
 
 
 def soft_dtw_divergence(
@@ -125,9 +123,7 @@ def dtw(
 
     The gradient is taken along that path. Arguments: see `soft_dtw`.
     """
-    options = check_options(0.0, band, cost)
-    first, second = as_series_pair(x, y, x_lengths, y_lengths)
-    return options.pairs(first, second).values(compute_dtype(first.frames.dtype))
+    return check_options(0.0, band, cost).values(x, y, x_lengths, y_lengths)
 
 
 def dtw_path(

@@ -1,29 +1,60 @@
 """From users' series and options to the arguments of the op."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from trajops._runtime.autograd import savable
+from trajops._runtime.autograd import is_plain, savable
 from trajops._runtime.backend import select_backend
-from trajops._runtime.checks import check_device, check_float, check_float_tensor, check_int, describe
-from trajops._runtime.dtypes import wide_dtype
+from trajops._runtime.checks import (
+    TensorLike,
+    check_device,
+    check_float,
+    check_float_tensor,
+    check_int,
+    describe,
+)
+from trajops._runtime.dtypes import compute_dtype, wide_dtype
 from trajops.align._autograd import Pairs
 from trajops.align._costs import cosine_features
 from trajops.align._op import KERNELS, check_dense_fits, padded_sizes
-from trajops.align._series import Series
+from trajops.align._series import Series, SeriesLike, as_series_pair
 
 Cost: TypeAlias = str | Callable[[Tensor, Tensor], Tensor]
 
-_NAMED_COSTS = ("sqeuclidean", "euclidean", "manhattan", "cosine")
+_KERNEL_COSTS = "sqeuclidean", "euclidean", "manhattan"
+_NAMED_COSTS = *_KERNEL_COSTS, "cosine"
+_KERNEL_DTYPES = torch.float32, torch.float64
 
 
 class Options(NamedTuple):
     gamma: float  # 0 is hard DTW.
     band: int | None
     cost: Cost
+
+    def values(self, x: SeriesLike, y: SeriesLike, x_lengths: TensorLike, y_lengths: TensorLike) -> Tensor:
+        if x_lengths is None and y_lengths is None and (pairs := self._as_they_are(x, y)):
+            return pairs.eager_values(pairs.x.dtype)
+        first, second = as_series_pair(x, y, x_lengths, y_lengths)
+        return self.pairs(first, second).values(compute_dtype(first.frames.dtype))
+
+    def _as_they_are(self, x: Any, y: Any) -> Pairs | None:
+        """The commonest call needs nothing converted, and a small one would feel the longer way."""
+        if x is None or y is None or not is_plain(x, y) or x.is_nested or y.is_nested:
+            return None
+        if not isinstance(self.cost, str) or self.cost not in _KERNEL_COSTS:
+            return None
+        if x.dtype not in _KERNEL_DTYPES or y.dtype != x.dtype:
+            return None
+        if x.ndim != 3 or y.ndim != 3 or x.is_inference() or y.is_inference():
+            return None
+        (batch, rows, channels), (y_batch, columns, y_channels) = x.shape, y.shape
+        if batch != y_batch or channels != y_channels or not (rows and columns and channels):
+            return None
+        band = max(rows, columns) if self.band is None else min(self.band, max(rows, columns))
+        return Pairs(x, y, None, None, self.cost, self.gamma, band, select_backend(x.device, KERNELS))
 
     def pairs(self, x: Series, y: Series) -> Pairs:
         """`x` and `y` hold equally many series."""

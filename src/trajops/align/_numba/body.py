@@ -8,18 +8,17 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.cpu.arrays import as_array
-from trajops._runtime.memory import check_fits, scratch
+from trajops._runtime.memory import scratch
 from trajops._runtime.recycling import recycled
-from trajops._runtime.threads import ALONE, team_for
+from trajops._runtime.threads import team_for
 from trajops.align._numba.cells import SMALLEST_GAMMA
 from trajops.align._numba.groups import align_groups
 from trajops.align._numba.layout import COST_CODES, WANT_CODES, lengths_array
-from trajops.align._numba.plan import plan_full, plan_ragged
+from trajops.align._numba.plan import RECYCLED_FROM, plan_full, plan_ragged
 from trajops.align._op import check_call, new_results, padded_sizes, settle_non_finite
 from trajops.align._series import Series
 
 _FLOAT32_GAMMAS = 1e-20, 1e20
-_RECYCLED_FROM = 1 << 20
 
 
 def align(
@@ -57,7 +56,7 @@ def align(
 
 
 def _recycled_result(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return recycled(size, dtype, smallest=_RECYCLED_FROM)
+    return recycled(size, dtype, smallest=RECYCLED_FROM)
 
 
 def _in_float64(
@@ -81,43 +80,39 @@ def _run_kernel(
     want: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     batch, rows, columns = padded_sizes(x, y)
-    channels = 0 if y is None else x.shape[2]
-    elements = batch * (rows * columns if want == "alignment" else max(rows, columns) * channels)
-    empty = _recycled_result if elements * x.itemsize >= _RECYCLED_FROM else torch.empty
-    results = values, x_result, y_result = new_results(x, y, want, empty)
     if not batch:
-        return results
-    work = channels, x.itemsize, band, WANT_CODES[want], team_for(math.inf)[1]
+        return new_results(x, y, want)
+    work = rows, columns, 0 if y is None else x.shape[2], x.itemsize, band, WANT_CODES[want]
+    team = team_for(math.inf)
     if x_lengths is None and y_lengths is None:
-        plan = plan_full(batch, rows, columns, *work)
+        plan = plan_full(batch, work, team)
     else:
         plan = plan_ragged(
-            lengths_array(x_lengths, batch, rows), lengths_array(y_lengths, batch, columns), *work
+            lengths_array(x_lengths, batch, rows), lengths_array(y_lengths, batch, columns), work, team
         )
-    team = team_for(plan.microseconds)
-    takers = 1 if plan.shared else min(plan.groups, team[1])
-    check_fits("the working memory", takers * plan.group_bytes, x.device)
 
-    first = as_array(x)
+    results = values, x_result, y_result = new_results(
+        x, y, want, _recycled_result if plan.large else torch.empty
+    )
     if want == "path":
         x_result.fill_(-1)
     elif want == "alignment":
         x_result.zero_()
+    first = as_array(x)
     align_groups(
-        *((ALONE, team) if plan.shared else (team, ALONE)),
-        plan.geometry,
-        plan.order,
-        scratch(takers * plan.group_bytes).reshape(takers, -1),
+        *plan.arguments,
+        scratch(plan.scratch_bytes),
         first,
         first if y is None else as_array(y),
-        plan.x_lengths,
-        plan.y_lengths,
-        (rows, columns, channels),
         COST_CODES[cost],
         gamma and max(gamma, SMALLEST_GAMMA),
-        band,
-        WANT_CODES[want],
-        (values.data_ptr(), x_result.data_ptr(), y_result.data_ptr()),
-        (values.nbytes, x_result.nbytes, y_result.nbytes),
+        (
+            values.data_ptr(),
+            values.nbytes,
+            x_result.data_ptr(),
+            x_result.nbytes,
+            y_result.data_ptr(),
+            y_result.nbytes,
+        ),
     )
     return results

@@ -12,7 +12,7 @@ from trajops._runtime.threads import Team
 from trajops.align._numba import layout
 from trajops.align._numba.borders import locate_pairs, locate_strips, start_borders
 from trajops.align._numba.cells import state_size
-from trajops.align._numba.layout import Geometry, Memory, Problem, Shape, Tables, largest_of
+from trajops.align._numba.layout import Call, Geometry, Memory, Problem, Shape, Tables, largest_of
 from trajops.align._numba.many_channels import pack_panels
 from trajops.align._numba.matrices import screen_costs
 from trajops.align._numba.packing import clear_gradients, pack_series, unpack_gradients
@@ -25,33 +25,31 @@ def align_groups(
     group_team: Team,
     tile_team: Team,
     geometry: Geometry,
+    call: Call,
     order: np.ndarray,
+    x_lengths: np.ndarray,
+    y_lengths: np.ndarray,
+    group_bytes: int,
     scratch: np.ndarray,
     x: np.ndarray,
     y: np.ndarray,
-    x_lengths: np.ndarray,
-    y_lengths: np.ndarray,
-    sizes: tuple[int, int, int],
     cost: int,
     gamma: float,
-    band: int,
-    want: int,
-    addresses: tuple[int, int, int],
-    byte_counts: tuple[int, int, int],
+    results: tuple[int, int, int, int, int, int],
 ) -> None:
-    """Neighbours in `order` form the groups. `scratch` is bytes, a row for each thread that takes groups.
+    """Neighbours in `order` form the groups. `scratch` has `group_bytes` for each thread that takes groups.
 
-    The op's results come by address, as an array of one would keep its storage from being resized.
+    The op's `results` come as addresses and sizes, as an array of one would keep it from being resized.
     """
-    values, x_result = bytes_at(addresses[0], byte_counts[0]), bytes_at(addresses[1], byte_counts[1])
-    y_result = bytes_at(addresses[2], byte_counts[2])
+    rows, columns, channels, _, band, want = call
     problem = Problem(
-        span(x), span(y), span(x_lengths), span(y_lengths), sizes[0], sizes[1], sizes[2],
-        cost, gamma, band, want, reinterpret(values, np.float64),
-        reinterpret(x_result, span(x)), reinterpret(y_result, span(x)),
+        span(x), span(y), span(x_lengths), span(y_lengths), rows, columns, channels, cost, gamma, band, want,
+        reinterpret(bytes_at(results[0], results[1]), np.float64),
+        reinterpret(bytes_at(results[2], results[3]), span(x)),
+        reinterpret(bytes_at(results[4], results[5]), span(x)),
     )  # fmt: skip
     groups = ceil_div(len(order) * geometry[0], lanes_of(problem.x))
-    shared = problem, geometry, span(order), len(order), span(scratch), scratch.shape[1], tile_team
+    shared = problem, geometry, span(order), len(order), span(scratch), group_bytes, tile_team
     parallel_for(group_team, _align_group, groups, shared)
 
 

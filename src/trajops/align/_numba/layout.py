@@ -40,6 +40,8 @@ START, STOP, INNER_START, INNER_STOP, CHECKPOINT, STRIP_FIELDS = range(6)
 # A pair's record: the strip, the pass, the row and the lane of its last cell.
 END_STRIP, END_PASS, END_ROW, END_LANE, END_FIELDS = range(5)
 
+# The padded rows and columns, the channels (0 for given costs), an element's bytes, the band, and `want`.
+Call: TypeAlias = tuple[int, int, int, int, int, int]
 # The depth, the most rows a level, a tile's passes, 1 for panels, and 1 to keep for the way back all costs
 # (with panels) or all terms (without).
 Geometry: TypeAlias = tuple[int, int, int, int, int]

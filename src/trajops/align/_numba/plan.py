@@ -5,14 +5,19 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from trajops._runtime.cpu.jit import inline, kernel
 from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.span import Span, span
 from trajops._runtime.cpu.target import VECTOR_BYTES
+from trajops._runtime.memory import check_fits
+from trajops._runtime.threads import ALONE, Team, team_for
 from trajops.align._numba.estimate import Choice, Work, estimate
-from trajops.align._numba.layout import ROW_BLOCK, VALUE, Geometry, largest_of
+from trajops.align._numba.layout import ALIGNMENT, ROW_BLOCK, VALUE, Call, Geometry, largest_of
 from trajops.align._numba.working import bytes_of, places_of, shape_of
+
+RECYCLED_FROM = 1 << 20
 
 _MOST_ROWS = 32  # More could overflow a mantissa, or a sum of forbidden exponents.
 _MOST_X_VECTORS = 4096  # In a packed strip, which every pass reads whole.
@@ -23,26 +28,31 @@ _GROUPS_SAMPLED = 16
 
 
 class Plan(NamedTuple):
-    x_lengths: np.ndarray
-    y_lengths: np.ndarray
-    order: np.ndarray  # The largest pairs first.
-    geometry: Geometry
-    shared: bool  # Whether threads share each group, or take whole ones.
-    groups: int
-    microseconds: float  # On one thread.
-    group_bytes: int
+    # The first of `align_groups`.
+    arguments: tuple[Team, Team, Geometry, Call, np.ndarray, np.ndarray, np.ndarray, int]
+    scratch_bytes: int
+    large: bool  # Whether a result may be worth recycling.
 
 
-def plan_ragged(x_lengths: np.ndarray, y_lengths: np.ndarray, *work: int) -> Plan:
-    """`work` is the rest of `_choose_layout`'s arguments."""
+def plan_ragged(x_lengths: np.ndarray, y_lengths: np.ndarray, call: Call, everyone: Team) -> Plan:
+    rows, columns, channels, itemsize, band, want = call
     order = (-x_lengths * y_lengths).argsort(kind="stable")
-    return Plan(x_lengths, y_lengths, order, *_choose_layout(x_lengths, y_lengths, order, *work))
+    geometry, shared, groups, microseconds, group_bytes = _choose_layout(
+        x_lengths, y_lengths, order, channels, itemsize, band, want, everyone[1]
+    )
+    team = team_for(microseconds)
+    scratch_bytes = group_bytes * (1 if shared else min(groups, team[1]))
+    check_fits("the working memory", scratch_bytes, torch.device("cpu"))
+    elements = len(order) * (rows * columns if want == ALIGNMENT else max(rows, columns) * channels)
+    teams = (ALONE, team) if shared else (team, ALONE)
+    arguments = *teams, geometry, call, order, x_lengths, y_lengths, group_bytes
+    return Plan(arguments, scratch_bytes, elements * itemsize >= RECYCLED_FROM)
 
 
 @lru_cache(maxsize=16)
-def plan_full(batch: int, rows: int, columns: int, *work: int) -> Plan:
+def plan_full(batch: int, call: Call, everyone: Team) -> Plan:
     """For a batch with no padding, whose sizes tend to come again."""
-    return plan_ragged(np.full(batch, rows), np.full(batch, columns), *work)
+    return plan_ragged(np.full(batch, call[0]), np.full(batch, call[1]), call, everyone)
 
 
 @kernel
@@ -56,6 +66,10 @@ def _choose_layout(
     want: int,
     threads: int,
 ) -> tuple[Geometry, bool, int, float, int]:
+    """The geometry, whether threads share each group, the groups, their microseconds, and a group's bytes.
+
+    `order` puts the largest pairs first.
+    """
     n, m, batch, lanes = span(x_lengths), span(y_lengths), len(order), VECTOR_BYTES // itemsize
     rows, columns = largest_of(n, m, span(order), batch)
     alike = square = True
