@@ -166,3 +166,12 @@ def test_exponents_past_what_float32_counts():
     narrow, wide = results(x, y, **options), results(x.double(), y.double(), **options)
     assert narrow[0] / 0.01 > 2**26
     assert relative_error(narrow[1], wide[1]) < 1e-4
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("power", range(18, 39, 2))
+def test_costs_past_the_range_of_the_exponents(power, sign):
+    costs = (torch.rand(9, 3, 700) + 1) * (sign * 10.0**power / 3000)
+    costs[1:, 1, 1] *= 1000
+    expected = [oracle.from_costs(matrix.double().numpy(), 1, None)[0] for matrix in costs[:2]]
+    np.testing.assert_allclose(trajops.soft_dtw_from_cost(costs)[:2], expected, rtol=1e-4)

@@ -85,6 +85,16 @@ def test_large_results_outlive_the_next_call():
     assert torch.equal(kept, copy)
 
 
+@pytest.mark.parametrize("channels", [2, 512, 4096])
+def test_gradients_of_any_size_can_be_resized(channels):
+    x, y = (torch.randn(2, 300, channels, requires_grad=True) for _ in range(2))
+    costs = torch.randn(2, 300, channels, requires_grad=True)
+    (trajops.soft_dtw(x, y) + trajops.soft_dtw_from_cost(costs)).sum().backward()
+    for gradient in (x.grad, y.grad, costs.grad):
+        first = gradient.clone()
+        assert torch.equal(gradient.resize_(3, 300, channels)[:2], first)
+
+
 def test_an_upstream_gradient_with_no_storage(backend):
     """The derivative of a sign is such a tensor."""
     x, y = torch.randn(2, 2, 4, 2, dtype=torch.float64).unbind()
@@ -97,7 +107,6 @@ def test_saved_gradients_are_scaled_in_place_unless_a_hook_had_them(backend):
     saved = [tensor.data_ptr() for tensor in values.grad_fn.saved_tensors if tensor is not None]
     (expected,) = torch.autograd.grad(5 * values.sum(), x)
     assert expected.data_ptr() in saved
-    assert expected.untyped_storage().resizable()
 
     def store_once(tensor):
         return store.setdefault(str(tensor.tolist()), tensor.detach())

@@ -39,6 +39,14 @@ def powers_of_two(a, out):
 
 
 @kernel
+def scale_down(a, steps, out):
+    x = span(a)
+    for i in range(0, a.size, lanes_of(x)):
+        larger = powers.whole(load(span(steps), i)) * powers.exponent_unit(x)
+        store(span(out), i, powers.rescaled(load(x, i), v.full_like(larger, 0), larger))
+
+
+@kernel
 def copy_and_sum(a, out):
     x, z = span(a), span(out)
     total = memory.splat(x, 0)

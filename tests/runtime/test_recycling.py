@@ -31,13 +31,6 @@ def test_memory_is_used_again_only_after_its_last_view_dies(dead):
     assert (again.shape, again.dtype, again.is_contiguous()) == (SHAPE, torch.float32, True)
 
 
-def test_a_caller_sets_the_smallest_size(dead):
-    recycled((1 << 20,), torch.uint8)
-    assert not dead
-    recycled((1 << 20,), torch.uint8, smallest=1 << 20)
-    assert [len(block) for block in dead] == [1 << 20]
-
-
 def test_few_blocks_are_kept_and_changing_sizes_do_not_pile_up(dead):
     tensors = [recycled(SHAPE, torch.float32) for _ in range(20)]
     del tensors

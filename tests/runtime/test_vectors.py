@@ -35,6 +35,18 @@ def test_a_power_far_below_the_range_is_zero(dtype):
     assert not out[0].any()
 
 
+def test_rescaling_is_exact_until_it_underflows(dtype):
+    random = np.random.default_rng(0)
+    steps = np.concatenate([np.arange(2032), np.logspace(4, 37, 16)])
+    a = np.exp2(random.uniform(-17, 70, steps.size)).astype(dtype)
+    out = np.empty_like(a)
+    kernels.scale_down(a, (steps + random.uniform(-0.4, 0.4, steps.size)).astype(dtype), out)
+    exact = np.ldexp(a, -np.minimum(steps, 9999).astype(int))
+    normal = steps < -np.finfo(dtype).minexp - 17
+    np.testing.assert_array_equal(out[normal], exact[normal])
+    assert ((out >= 0) & (out <= exact + np.finfo(dtype).tiny)).all()
+
+
 @pytest.mark.parametrize("size", [0, 1, 15, 16, 37])
 def test_partial_vectors_stop_at_the_end(dtype, size):
     source, out = np.arange(64, dtype=dtype), np.full(64, -1, dtype)

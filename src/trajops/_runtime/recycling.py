@@ -1,7 +1,7 @@
 """Large CPU tensors whose memory is used again once they die.
 
 A training step frees and allocates the same large buffers each time, and faulting fresh pages in can take a
-fifth of it. A few dead blocks are kept, the large ones marked so that the system can take them back.
+fifth of it. A few dead blocks are kept, marked so that the system takes them back if it needs them.
 """
 
 import math
@@ -18,20 +18,16 @@ from torch import Tensor
 from trajops._runtime.memory import empty, tensor_in
 
 _HUGE_PAGE = 2 << 20
-# Less is not worth rounding up to huge pages, nor marking, which stops every thread for a moment.
-_LARGE = 4 << 20
+_RECYCLED_FROM = 4 << 20
 
 # No lock: a finaliser may run at any moment on any thread, and each call on a deque is atomic.
 _dead: deque[mmap.mmap] = deque(maxlen=8)
 
 
-def recycled(shape: Sequence[int], dtype: torch.dtype, smallest: int = _LARGE) -> Tensor:
-    """An uninitialised CPU tensor, in the memory of a dead one of about its size if there is one.
-
-    Below `smallest` bytes, it is not worth the microseconds that it takes.
-    """
+def recycled(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An uninitialised CPU tensor, in the memory of a dead one of about its size if there is one."""
     size = math.prod(shape) * dtype.itemsize
-    if size < smallest or not hasattr(mmap, "MADV_FREE"):
+    if size < _RECYCLED_FROM or not hasattr(mmap, "MADV_FREE"):
         return empty(shape, dtype)
     block = _take(size)
     array = np.frombuffer(block, np.uint8, size)
@@ -47,9 +43,8 @@ def _take(size: int) -> mmap.mmap:
                 return block
     with suppress(IndexError):  # The sizes in use have changed, so let an old block go.
         _dead.popleft()
-    page = _HUGE_PAGE if size >= _LARGE else mmap.PAGESIZE
     try:
-        block = mmap.mmap(-1, -(-size // page) * page, flags=mmap.MAP_PRIVATE)
+        block = mmap.mmap(-1, -(-size // _HUGE_PAGE) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"cannot allocate {size / 1e9:,.1f} GB") from error
     with suppress(AttributeError, OSError):  # A system without huge pages.
@@ -59,6 +54,5 @@ def _take(size: int) -> mmap.mmap:
 
 def _give_back(block: mmap.mmap) -> None:
     with suppress(OSError):
-        if len(block) > _LARGE:
-            block.madvise(mmap.MADV_FREE)
+        block.madvise(mmap.MADV_FREE)
         _dead.append(block)

@@ -30,6 +30,17 @@ def call_llvm(builder: Any, name: str, result_type: Any, *arguments: Any) -> Any
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
+@intrinsic
+def keep_in_order(typing: Any) -> Any:
+    """No instruction, but the compiler moves no load or store across it."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
+        return context.get_dummy_value()
+
+    return types.none(), build
+
+
 def _access_float_mode(builder: Any, instruction: str, mode: Any) -> Any:
     slot = cgutils.alloca_once_value(builder, mode)
     if IS_X86:

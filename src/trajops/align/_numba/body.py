@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.cpu.arrays import as_array
+from trajops._runtime.lending import lent
 from trajops._runtime.memory import scratch
-from trajops._runtime.recycling import recycled
 from trajops._runtime.threads import team_for
-from trajops.align._numba.cells import SMALLEST_GAMMA
+from trajops.align._numba.cells import SAFE_FLOAT32_COST, SMALLEST_GAMMA
 from trajops.align._numba.groups import align_groups
 from trajops.align._numba.layout import COST_CODES, WANT_CODES, lengths_array
-from trajops.align._numba.plan import RECYCLED_FROM, plan_full, plan_ragged
+from trajops.align._numba.plan import plan_full, plan_ragged
 from trajops.align._op import check_call, new_results, padded_sizes, settle_non_finite
 from trajops.align._series import Series
 
@@ -47,7 +47,7 @@ def align(
         # Costs over gamma may have overflowed. Given costs are seldom that large: they just leave no path.
         again = results[0].isinf()
         if y is None:
-            again &= x.nan_to_num(0, 0, 0).abs().amax((1, 2)) > 1e25 * gamma
+            again &= x.nan_to_num(0, 0, 0).abs().amax((1, 2)) > SAFE_FLOAT32_COST * gamma
         if again.any():
             chosen = [None if tensor is None else tensor[again] for tensor in tensors]
             for result, better in zip(results, _in_float64(chosen, settings), strict=True):
@@ -55,8 +55,8 @@ def align(
     return results
 
 
-def _recycled_result(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return recycled(size, dtype, smallest=RECYCLED_FROM)
+def _lent_result(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return lent(size, dtype)
 
 
 def _in_float64(
@@ -92,7 +92,7 @@ def _run_kernel(
         )
 
     results = values, x_result, y_result = new_results(
-        x, y, want, _recycled_result if plan.large else torch.empty
+        x, y, want, _lent_result if plan.large else torch.empty
     )
     if want == "path":
         x_result.fill_(-1)

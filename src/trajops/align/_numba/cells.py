@@ -20,7 +20,15 @@ from typing import TypeAlias
 import numpy as np
 
 from trajops._runtime.cpu.jit import inline
-from trajops._runtime.cpu.powers import exp2_fraction, exponent_of, fraction, mantissa_of, scale2
+from trajops._runtime.cpu.powers import (
+    exp2_fraction,
+    exponent_of,
+    exponent_unit,
+    fraction,
+    mantissa_of,
+    rescaled,
+    whole,
+)
 from trajops._runtime.cpu.span import (
     Span,
     itemsize_of,
@@ -33,11 +41,12 @@ from trajops._runtime.cpu.span import (
 )
 from trajops._runtime.cpu.vector import Vector, convert_like, fma, full_like, maximum, select
 
-Scaled: TypeAlias = tuple[Vector, Vector]  # mantissa * 2**exponent
+Scaled: TypeAlias = tuple[Vector, Vector]  # mantissa * 2**(exponent / exponent_unit)
 Terms: TypeAlias = tuple[Vector, Vector, Vector]  # diagonal, up, left, on one scale
 
 TERMS_PER_ROW = 6
 SMALLEST_GAMMA = 1e-200  # Below it, costs over gamma would pass for forbidden even in float64.
+SAFE_FLOAT32_COST = 1e18  # Over gamma. No path of such costs comes near `forbidden_exponent`.
 
 
 @inline
@@ -65,17 +74,17 @@ def offsets_of(state: Span, rows: int) -> Span:
 @inline
 def normalised(mantissa: Vector, exponent: Vector) -> Scaled:
     """Once a pass is enough: within one, a mantissa can grow by no more than 4.3 for each cell on a path."""
-    return mantissa_of(mantissa), exponent + exponent_of(mantissa)
+    return mantissa_of(mantissa), fma(exponent_of(mantissa), exponent_unit(exponent), exponent)
 
 
 @inline
 def soft_cell(diagonal: Scaled, up: Scaled, left: Scaled, log_k: Vector) -> tuple[Scaled, Terms]:
     exponent = maximum(maximum(diagonal[1], left[1]), up[1])
-    from_diagonal = scale2(diagonal[0], diagonal[1] - exponent)
-    from_up = scale2(up[0], up[1] - exponent)
-    from_left = scale2(left[0], left[1] - exponent)
-    rest = fraction(log_k)
-    z = (from_diagonal + from_left + from_up) * exp2_fraction(rest), exponent + (log_k - rest)
+    from_diagonal = rescaled(diagonal[0], diagonal[1], exponent)
+    from_up = rescaled(up[0], up[1], exponent)
+    from_left = rescaled(left[0], left[1], exponent)
+    mantissa = (from_diagonal + from_left + from_up) * exp2_fraction(fraction(log_k))
+    z = mantissa, fma(whole(log_k), exponent_unit(log_k), exponent)
     return z, (from_diagonal, from_up, from_left)
 
 
@@ -128,15 +137,15 @@ def soft_pass(
     diagonal = normalised(load(state, 0), load(state, lanes) + shift)
     store(state, 0, odd[0])
     store(state, lanes, odd[1])
-    peak = odd[1]
+    peak, lowest = odd[1], floor / exponent_unit(state)
     for row in range(rows):
         at = 2 * row * lanes
         left = normalised(load(state, at + 2 * lanes), load(state, at + 3 * lanes) + shift)
         even_up = even
         even, even_terms = soft_cell(
-            diagonal, even_up, left, maximum(load(costs[0], row * lanes) * scale, floor)
+            diagonal, even_up, left, maximum(load(costs[0], row * lanes) * scale, lowest)
         )
-        odd, odd_terms = soft_cell(even_up, odd, even, maximum(load(costs[1], row * lanes) * scale, floor))
+        odd, odd_terms = soft_cell(even_up, odd, even, maximum(load(costs[1], row * lanes) * scale, lowest))
         store(state, at + 2 * lanes, odd[0])
         store(state, at + 3 * lanes, odd[1])
         peak = maximum(peak, odd[1])

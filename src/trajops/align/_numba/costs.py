@@ -76,8 +76,9 @@ def _forbid_outside(costs: Span, shape: Shape, limits: Span, step: int) -> None:
     lanes, odd = lanes_of(costs), costs + shape.column_size
     for at in range(0, shape.rows * lanes, lanes):
         first, last = load_beside(limits, 2 * at, costs), load_beside(limits, 2 * at + lanes, costs)
-        store(costs, at, select((first <= step) & (last >= step), load(costs, at), math.inf))
-        store(odd, at, select((first <= step + 1) & (last > step), load(odd, at), math.inf))
+        # Without the added 0, these become masked stores, which are slow on some processors.
+        store(costs, at, select((first > step) | (last < step), math.inf, load(costs, at) + 0.0))
+        store(odd, at, select((first > step + 1) | (last <= step), math.inf, load(odd, at) + 0.0))
 
 
 @inline

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from trajops._runtime.cpu.jit import inline
 from trajops._runtime.cpu.span import Span, lanes_of, load, splat, store
-from trajops._runtime.cpu.target import VECTOR_REGISTERS
+from trajops._runtime.cpu.target import VECTOR_REGISTERS, keep_in_order
 from trajops._runtime.cpu.vector import Vector, fma, full_like, select
 from trajops.align._numba.layout import ROW_BLOCK, Shape
 
@@ -68,6 +68,8 @@ def sum_differences(
                 following = _add_to_block(
                     following, frames, stride, columns + -shape.pairs, shape.odd_at, absolute
                 )
+            if not TWO_PASSES:  # Loads taken early from the next channel would spill.
+                keep_in_order()
         _store_block(costs + row * lanes, shape.column_size, this)
         if next_too:
             _store_block(costs + row * lanes + 2 * shape.column_size, shape.column_size, following)

@@ -14,7 +14,7 @@ from trajops._runtime.cpu.lanes import mask_bits
 from trajops._runtime.cpu.loops import load_upto, store_upto
 from trajops._runtime.cpu.span import Span, itemsize_of, lanes_of, load, reinterpret, splat, store
 from trajops._runtime.cpu.vector import any_lane, select
-from trajops.align._numba.cells import negligible_flow
+from trajops.align._numba.cells import SAFE_FLOAT32_COST, negligible_flow
 from trajops.align._numba.layout import Problem, Shape, Tables, band_of_row, rows_of_lane
 
 _LOWEST_FLOAT32, _LOWEST_FLOAT64 = float(np.finfo(np.float32).min), float(np.finfo(np.float64).min)
@@ -22,8 +22,19 @@ _LOWEST_FLOAT32, _LOWEST_FLOAT64 = float(np.finfo(np.float32).min), float(np.fin
 
 @inline
 def screen_costs(problem: Problem, pair: int) -> float:
-    """NaN if a given cost in the pair's band is NaN or -inf, and else 0."""
-    lowest = _LOWEST_FLOAT32 if itemsize_of(problem.x) == 4 else _LOWEST_FLOAT64
+    """NaN if a given cost in the pair's band is NaN or -inf, inf if one needs float64, and else 0."""
+    safe = lowest = _LOWEST_FLOAT32 if itemsize_of(problem.x) == 4 else _LOWEST_FLOAT64
+    if itemsize_of(problem.x) == 4 and problem.gamma > 0:
+        # Costs far enough below 0 would outweigh a forbidden cell.
+        safe = max(-2 * SAFE_FLOAT32_COST * problem.gamma, lowest)
+    if _none_below(problem, pair, safe):
+        return 0.0
+    return math.inf if _none_below(problem, pair, lowest) else math.nan
+
+
+@routine
+def _none_below(problem: Problem, pair: int, lowest: float) -> bool:
+    """Nor NaN."""
     rows, columns = problem.x_lengths[pair], problem.y_lengths[pair]
     for row in range(rows):
         first, last = band_of_row(row, rows, columns, problem.band)
@@ -32,8 +43,8 @@ def screen_costs(problem: Problem, pair: int) -> float:
         for at in range(first + lanes_of(costs), last + 1, lanes_of(costs)):
             passed &= load_upto(costs, at, last + 1) >= lowest
         if any_lane(~passed):
-            return math.nan
-    return 0.0
+            return False
+    return True
 
 
 @inline

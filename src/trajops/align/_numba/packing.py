@@ -2,8 +2,8 @@
 
 from trajops._runtime.cpu.emit import transpose_square
 from trajops._runtime.cpu.jit import inline, routine
-from trajops._runtime.cpu.loops import clear_elements
-from trajops._runtime.cpu.span import Span, itemsize_of, lanes_of, load, load_first, store, store_first
+from trajops._runtime.cpu.loops import clear_elements, load_upto, store_upto
+from trajops._runtime.cpu.span import Span, itemsize_of, lanes_of, load, store
 from trajops.align._numba import layout
 from trajops.align._numba.layout import Memory, Problem, Shape, Tables, rows_of_lane
 
@@ -43,11 +43,11 @@ def _move_runs(
                 store(square, k * lanes, load(group, (at + k) * stride) * factor)
         else:
             for lane in range(lanes):
-                store(square, lane * lanes, load_first(batch, starts[lane] + at, lengths[lane] - at))
+                store(square, lane * lanes, load_upto(batch + starts[lane], at, lengths[lane]))
         transpose_square(square, lanes, square, lanes)
         if factor:
             for lane in range(lanes):
-                store_first(batch, starts[lane] + at, load(square, lane * lanes), lengths[lane] - at)
+                store_upto(batch + starts[lane], at, lengths[lane], load(square, lane * lanes))
         else:
             for k in range(count):
                 store(group, (at + k) * stride, load(square, k * lanes))

@@ -11,13 +11,12 @@ from trajops._runtime.cpu.jit import inline, kernel
 from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.span import Span, span
 from trajops._runtime.cpu.target import VECTOR_BYTES
+from trajops._runtime.lending import LENT_FROM
 from trajops._runtime.memory import check_fits
 from trajops._runtime.threads import ALONE, Team, team_for
 from trajops.align._numba.estimate import Choice, Work, estimate
 from trajops.align._numba.layout import ALIGNMENT, ROW_BLOCK, VALUE, Call, Geometry, largest_of
 from trajops.align._numba.working import bytes_of, places_of, shape_of
-
-RECYCLED_FROM = 1 << 20
 
 _MOST_ROWS = 32  # More could overflow a mantissa, or a sum of forbidden exponents.
 _MOST_X_VECTORS = 4096  # In a packed strip, which every pass reads whole.
@@ -31,7 +30,7 @@ class Plan(NamedTuple):
     # The first of `align_groups`.
     arguments: tuple[Team, Team, Geometry, Call, np.ndarray, np.ndarray, np.ndarray, int]
     scratch_bytes: int
-    large: bool  # Whether a result may be worth recycling.
+    large: bool  # Whether a result may be worth lending.
 
 
 def plan_ragged(x_lengths: np.ndarray, y_lengths: np.ndarray, call: Call, everyone: Team) -> Plan:
@@ -46,7 +45,7 @@ def plan_ragged(x_lengths: np.ndarray, y_lengths: np.ndarray, call: Call, everyo
     elements = len(order) * (rows * columns if want == ALIGNMENT else max(rows, columns) * channels)
     teams = (ALONE, team) if shared else (team, ALONE)
     arguments = *teams, geometry, call, order, x_lengths, y_lengths, group_bytes
-    return Plan(arguments, scratch_bytes, elements * itemsize >= RECYCLED_FROM)
+    return Plan(arguments, scratch_bytes, elements * itemsize >= LENT_FROM)
 
 
 @lru_cache(maxsize=16)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trajops._runtime.cpu.jit import inline, routine
+from trajops._runtime.cpu.powers import exponent_unit
 from trajops._runtime.cpu.span import Span, lanes_of, load, load_beside, load_first, reinterpret, splat, store
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import any_lane
@@ -217,7 +218,8 @@ def _read_values(
         if problem.gamma == 0:
             problem.values[pair] = 0 - exponent if math.isfinite(exponent) else math.inf
         elif forbidden_exponent(state) / 2 < exponent < math.inf:
-            problem.values[pair] = 0 - problem.gamma * (exponent * _LN2 + math.log(np.float64(state[at])))
+            log_z = exponent / exponent_unit(state) * _LN2 + math.log(np.float64(state[at]))
+            problem.values[pair] = 0 - problem.gamma * log_z
         else:
             problem.values[pair] = math.inf
 
