@@ -14,5 +14,7 @@ if __name__ == "__main__" and platform.machine() in ("x86_64", "AMD64"):
         "TRAJOPS_HEADLINES": "",
     }
     subprocess.run(
-        [sys.executable, "-m", "benchmarks.bench_align", "headline", "hard"], env=environment, check=True
+        [sys.executable, "-m", "benchmarks.bench_align", "headline", "odd", "hard"],
+        env=environment,
+        check=True,
     )

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
+from llvmlite.binding import get_host_cpu_name
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -84,6 +85,7 @@ def print_machine(*peers):
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     model = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
+    model += f" ({get_host_cpu_name()})"  # A virtual machine may not name its generation.
     versions = ", ".join(f"{name} {version(name)}" for name in ("trajops", "torch", "numba", *peers))
     model = f"{torch.cuda.get_device_name()} and {model}" if DEVICE.type == "cuda" else model
     print(f"{model}, {torch.get_num_threads()} threads; Python {platform.python_version()}, {versions}")
