@@ -41,10 +41,10 @@ def peers(cost=None):
     }
 
 
-def with_gradients(loss, x, y):
+def with_gradients(loss, *inputs):
     def run():
-        values = loss(x, y)
-        return values, *torch.autograd.grad(values.sum(), (x, y))
+        values = loss(*inputs)
+        return values, *torch.autograd.grad(values.sum(), inputs)
 
     return run
 
@@ -135,17 +135,9 @@ def batch_sizes():
 
 def given_row(batch, rows, columns):
     costs = matmul_cost(torch.randn(batch, rows, 2), torch.randn(batch, columns, 2)).requires_grad_()
-
-    def with_gradient(loss, costs):
-        def run():
-            values = loss(costs)
-            return values, torch.autograd.grad(values.sum(), costs)[0]
-
-        return run
-
-    ours = with_gradient(trajops.soft_dtw_from_cost, costs.detach().to(DEVICE).requires_grad_())
+    ours = with_gradients(trajops.soft_dtw_from_cost, costs.detach().to(DEVICE).requires_grad_())
     contenders = {
-        name: with_gradient(lambda costs, loss=loss: loss(costs, costs), costs)
+        name: with_gradients(lambda costs, loss=loss: loss(costs, costs), costs)
         for name, loss in peers(lambda costs, _: costs).items()
     }
     for theirs in contenders.values():

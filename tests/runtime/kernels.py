@@ -42,7 +42,7 @@ def powers_of_two(a, out):
 def scale_down(a, steps, out):
     x = span(a)
     for i in range(0, a.size, lanes_of(x)):
-        larger = powers.whole(load(span(steps), i)) * powers.exponent_unit(x)
+        larger = powers.nearest_whole(load(span(steps), i)) * powers.exponent_unit(x)
         store(span(out), i, powers.rescaled(load(x, i), v.full_like(larger, 0), larger))
 
 

@@ -17,9 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from trajops._runtime.memory import HUGE_PAGE, tensor_on
+
 LENT_FROM = 1 << 20  # Below it, fresh pages cost less than the search.
 _MOST_HELD = 128 << 20
-_HUGE_PAGE = 2 << 20
 
 # No lock: each call on a deque is atomic, and a thread examines only a storage that it has taken out.
 _held: deque[UntypedStorage] = deque(maxlen=8)
@@ -38,7 +39,7 @@ def lent(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         with suppress(IndexError):
             while sum(held.nbytes() for held in _held.copy()) > _MOST_HELD:
                 _held.popleft()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, ())
+    return tensor_on(storage, shape, dtype)
 
 
 def _take_abandoned(size: int) -> UntypedStorage | None:
@@ -62,9 +63,9 @@ def _take_abandoned(size: int) -> UntypedStorage | None:
 def _allocate(size: int) -> UntypedStorage:
     """In huge pages where it covers any, as they fault in faster."""
     storage = torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()
-    skipped = -storage.data_ptr() % _HUGE_PAGE
-    covered = (size - skipped) // _HUGE_PAGE * _HUGE_PAGE
-    if covered > 0 and sys.platform == "linux":
+    skipped = -storage.data_ptr() % HUGE_PAGE
+    covered = (size - skipped) // HUGE_PAGE * HUGE_PAGE
+    if covered > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
         _madvise()(
             ctypes.c_void_p(storage.data_ptr() + skipped), ctypes.c_size_t(covered), mmap.MADV_HUGEPAGE
         )

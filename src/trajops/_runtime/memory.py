@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 CACHE_LINE = 64
+HUGE_PAGE = 2 << 20
 _HUGE_PAGES_FROM = 4 << 20  # NumPy asks for huge pages from this size on.
 _KEPT_SCRATCH = 16 << 20
 _ALWAYS_FITS = 256 << 20
@@ -28,7 +29,10 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str =
 
 def tensor_in(block: np.ndarray, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A tensor that lies in these bytes, and keeps them alive."""
-    storage = torch.from_numpy(block).untyped_storage()
+    return tensor_on(torch.from_numpy(block).untyped_storage(), shape, dtype)
+
+
+def tensor_on(storage: UntypedStorage, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     # Not a view, so that autograd lets the caller change the result in place.
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, ())
 

@@ -15,9 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajops._runtime.memory import empty, tensor_in
+from trajops._runtime.memory import HUGE_PAGE, empty, tensor_in
 
-_HUGE_PAGE = 2 << 20
 _RECYCLED_FROM = 4 << 20
 
 # No lock: a finaliser may run at any moment on any thread, and each call on a deque is atomic.
@@ -44,7 +43,7 @@ def _take(size: int) -> mmap.mmap:
     with suppress(IndexError):  # The sizes in use have changed, so let an old block go.
         _dead.popleft()
     try:
-        block = mmap.mmap(-1, -(-size // _HUGE_PAGE) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        block = mmap.mmap(-1, -(-size // HUGE_PAGE) * HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"cannot allocate {size / 1e9:,.1f} GB") from error
     with suppress(AttributeError, OSError):  # A system without huge pages.

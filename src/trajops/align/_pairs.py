@@ -53,8 +53,7 @@ class Options(NamedTuple):
         (batch, rows, channels), (y_batch, columns, y_channels) = x.shape, y.shape
         if batch != y_batch or channels != y_channels or not (rows and columns and channels):
             return None
-        band = max(rows, columns) if self.band is None else min(self.band, max(rows, columns))
-        return Pairs(x, y, None, None, self.cost, self.gamma, band, select_backend(x.device, KERNELS))
+        return self._ready(x, y, None, None, self.cost, max(rows, columns))
 
     def pairs(self, x: Series, y: Series) -> Pairs:
         """`x` and `y` hold equally many series."""
@@ -87,7 +86,17 @@ class Options(NamedTuple):
             )
         else:
             x, y, x_lengths, y_lengths = savable(x), savable(y), savable(x_lengths), savable(y_lengths)
-        longest = max(padded_sizes(x, y)[1:])
+        return self._ready(x, y, x_lengths, y_lengths, cost, max(padded_sizes(x, y)[1:]))
+
+    def _ready(
+        self,
+        x: Tensor,
+        y: Tensor | None,
+        x_lengths: Tensor | None,
+        y_lengths: Tensor | None,
+        cost: str,
+        longest: int,
+    ) -> Pairs:
         band = longest if self.band is None else min(self.band, longest)
         return Pairs(x, y, x_lengths, y_lengths, cost, self.gamma, band, select_backend(x.device, KERNELS))
 

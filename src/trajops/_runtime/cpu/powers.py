@@ -45,7 +45,7 @@ def fraction(typing: Any, x: Any) -> Any:
 
 
 @intrinsic
-def whole(typing: Any, x: Any) -> Any:
+def nearest_whole(typing: Any, x: Any) -> Any:
     """x - fraction(x), whose work it shares."""
 
     def emit(builder: Any, vector: VectorType, value: Any) -> Any:

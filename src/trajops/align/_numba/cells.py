@@ -26,8 +26,8 @@ from trajops._runtime.cpu.powers import (
     exponent_unit,
     fraction,
     mantissa_of,
+    nearest_whole,
     rescaled,
-    whole,
 )
 from trajops._runtime.cpu.span import (
     Span,
@@ -84,7 +84,7 @@ def soft_cell(diagonal: Scaled, up: Scaled, left: Scaled, log_k: Vector) -> tupl
     from_up = rescaled(up[0], up[1], exponent)
     from_left = rescaled(left[0], left[1], exponent)
     mantissa = (from_diagonal + from_left + from_up) * exp2_fraction(fraction(log_k))
-    z = mantissa, fma(whole(log_k), exponent_unit(log_k), exponent)
+    z = mantissa, fma(nearest_whole(log_k), exponent_unit(log_k), exponent)
     return z, (from_diagonal, from_up, from_left)
 
 

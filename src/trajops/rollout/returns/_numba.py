@@ -16,7 +16,7 @@ from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.lanes import ahead, first_lane, lanes_below, load_flags
 from trajops._runtime.cpu.moves import bytes_at
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.powers import exp2_fraction, fraction, scale2
+from trajops._runtime.cpu.powers import exp2_fraction, fraction, nearest_whole, scale2
 from trajops._runtime.cpu.span import (
     Span,
     itemsize_of,
@@ -237,8 +237,7 @@ def _terms(data: _Rollout, at: int, next_value: Vector, count: int) -> tuple[Vec
 def _exp(x: Vector, limit: float) -> Vector:
     """As the square of 2**half, which overflows and underflows by itself with `half` cut to the limit."""
     half = minimum(limit, maximum(-limit, x * (0.5 / math.log(2))))
-    part = fraction(half)
-    root = scale2(exp2_fraction(part), half - part)
+    root = scale2(exp2_fraction(fraction(half)), nearest_whole(half))
     return root * root
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from trajops._runtime.cpu.jit import inline
-from trajops._runtime.cpu.powers import exp2_fraction, fraction, scale2
+from trajops._runtime.cpu.powers import exp2_fraction, fraction, nearest_whole, scale2
 from trajops._runtime.cpu.span import Span, itemsize_of
 from trajops._runtime.cpu.vector import Vector, fma, full_like, maximum, minimum
 
@@ -17,8 +17,7 @@ _TAYLOR = np.array([math.log(2) ** k / math.factorial(k) for k in range(14)])  #
 @inline
 def _split(power: Vector) -> tuple[Vector, Vector]:
     power = maximum(-_SATURATED, minimum(_SATURATED, power))
-    part = fraction(power)
-    return power - part, part
+    return nearest_whole(power), fraction(power)
 
 
 @inline
