@@ -1,6 +1,6 @@
 """Fast, exact PyTorch ops on batches of trajectories of unequal length."""
 
-from trajops._runtime.backend import use_backend
+from trajops._runtime.backend import set_backend, use_backend
 from trajops.align import (
     SoftDTWLoss,
     barycenter,
@@ -43,6 +43,7 @@ __all__ = [
     "pack_batches",
     "pairwise_dtw",
     "run_inflight",
+    "set_backend",
     "soft_alignment",
     "soft_dtw",
     "soft_dtw_divergence",

@@ -1,59 +1,96 @@
-"""Allocation of results and of working memory."""
+"""Allocation of results and of working memory.
 
+Faulting fresh pages in can take longer than a kernel. So large CPU tensors lie in huge pages, and the
+buffers that every training step frees and allocates again are recycled.
+"""
+
+import ctypes
 import math
+import mmap
 import os
 import threading
-from collections.abc import Sequence
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 CACHE_LINE = 64
-HUGE_PAGE = 2 << 20
-_HUGE_PAGES_FROM = 4 << 20  # NumPy asks for huge pages from this size on.
+_HUGE_PAGE = 2 << 20
+_LARGE = 4 << 20
 _KEPT_SCRATCH = 16 << 20
 _ALWAYS_FITS = 256 << 20
+_ROOT = Path("/")
 
 _thread = threading.local()
+# No lock: a finaliser may run at any moment on any thread, and each call on a deque is atomic.
+_freed: deque[mmap.mmap] = deque(maxlen=8)
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
-    """`torch.empty` for op bodies. Large CPU tensors lie in huge pages, which fault in faster."""
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An uninitialised CPU tensor that can be resized, as a user's gradient must be."""
+    tensor = torch.empty(size=shape, dtype=dtype, device="cpu")  # By name, a size is parsed in half the time.
+    if tensor.nbytes >= _LARGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -tensor.data_ptr() % _HUGE_PAGE
+        start, size = tensor.data_ptr() + skipped, (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def recycled(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """`empty`, but a large tensor reuses the memory of a freed one of about its size, and cannot be resized."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _HUGE_PAGES_FROM or torch.device(device).type != "cpu":
-        return torch.empty(size=shape, dtype=dtype, device=device)  # By name, it is parsed in half the time.
-    return tensor_in(_aligned_bytes(size), shape, dtype)
-
-
-def tensor_in(block: np.ndarray, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A tensor that lies in these bytes, and keeps them alive."""
-    return tensor_on(torch.from_numpy(block).untyped_storage(), shape, dtype)
-
-
-def tensor_on(storage: UntypedStorage, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    if size < _LARGE or not hasattr(mmap, "MADV_FREE"):
+        return empty(shape, dtype)
+    block = _take_block(size)
+    array = np.frombuffer(block, np.uint8, size)
+    weakref.finalize(array, _keep_block, block).atexit = False
     # Not a view, so that autograd lets the caller change the result in place.
+    storage = torch.from_numpy(array).untyped_storage()
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, ())
 
 
-def scratch(size: int) -> np.ndarray:
-    """`size` uninitialised bytes on a cache line, valid until this thread asks again.
+def _take_block(size: int) -> mmap.mmap:
+    for block in reversed(_freed.copy()):
+        if size <= len(block) <= 2 * size:
+            with suppress(ValueError, IndexError, RuntimeError):  # Another thread took it first.
+                _freed.remove(block)
+                return block
+    with suppress(IndexError):  # The sizes in use have changed, so let an old block go.
+        _freed.popleft()
+    try:
+        block = mmap.mmap(-1, -(-size // _HUGE_PAGE) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {size / 1e9:,.1f} GB") from error
+    with suppress(AttributeError, OSError):  # A system without huge pages.
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
 
-    Modest sizes are kept between calls, as faulting fresh pages in can take longer than a kernel.
-    """
-    if size > _KEPT_SCRATCH:
-        return _aligned_bytes(size)
+
+def _keep_block(block: mmap.mmap) -> None:
+    with suppress(OSError):
+        block.madvise(mmap.MADV_FREE)  # The system takes its pages back if it needs them.
+        _freed.append(block)
+
+
+def scratch(size: int) -> np.ndarray:
+    """`size` uninitialised bytes on a cache line, valid until this thread asks again."""
     kept = getattr(_thread, "scratch", None)
     if kept is None or kept.size < size:
-        kept = _thread.scratch = _aligned_bytes(size)
+        block = np.empty(size + CACHE_LINE, np.uint8)
+        kept = block[-block.ctypes.data % CACHE_LINE :]
+        if size <= _KEPT_SCRATCH:
+            _thread.scratch = kept
     return kept[:size]
 
 
-def _aligned_bytes(size: int) -> np.ndarray:
-    block = np.empty(size + CACHE_LINE, np.uint8)
-    start = -block.ctypes.data % CACHE_LINE
-    return block[start : start + size]
+def as_array(tensor: Tensor) -> np.ndarray:
+    """A tensor's values, which may share its memory. `Tensor.numpy` would forbid resizing it for good."""
+    return np.from_dlpack(tensor.detach().cpu().resolve_conj().resolve_neg())
 
 
 def check_fits(what: str, size: int, device: torch.device) -> None:
@@ -70,8 +107,21 @@ def _capacity(device: torch.device) -> float:
         return torch.cuda.get_device_properties(device).total_memory
     if device.type != "cpu" or not hasattr(os, "sysconf"):
         return math.inf
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    try:
-        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):  # No container, or one without a limit.
-        return physical
+    capacity = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for file in _cgroup_limit_files():
+        with suppress(OSError, ValueError):  # The group is not visible from here, or its limit is "max".
+            capacity = min(capacity, int(file.read_text()))
+    return capacity
+
+
+def _cgroup_limit_files() -> Iterator[Path]:
+    """Where the memory limits of this process's control group, and of all that enclose it, would be."""
+    listing, mount = _ROOT / "proc/self/cgroup", _ROOT / "sys/fs/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            if not controllers:
+                yield mount / folder / "memory.max"
+            elif "memory" in controllers.split(","):  # Version 1.
+                yield mount / "memory" / folder / "memory.limit_in_bytes"

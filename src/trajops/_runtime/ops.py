@@ -1,91 +1,107 @@
-"""Registration of ops with torch's dispatcher.
+"""The one way into a kernel: `define_op` decides on the route, the backend and the fallback.
 
-A registered op is opaque to `torch.compile`, and its bodies see plain tensors, whose values they may
-check. It has no derivative of its own. Call it inside an `autograd.Function` that has `setup_context`,
-`generate_vmap_rule = True` and no `jvp`, or on detached inputs: `torch.library.register_autograd`
-gives silent zeros in forward mode, and a `jvp` breaks `fullgraph=True`.
+A body takes one NamedTuple, its *job*, whose tensors are plain ones, so it may check their values. An op has
+no derivative of its own, and raises if autograd asks for one. Call it on detached inputs, or inside an
+`autograd.Function` that has `setup_context`, `generate_vmap_rule = True` and no `jvp`, which would break
+`fullgraph=True`.
 """
 
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
-_LIBRARY = torch.library.Library("trajops", "FRAGMENT")
+from trajops._runtime import threads
+from trajops._runtime.backend import BackendError, chosen_backend, give_up_on, resolve_backend
+from trajops._runtime.modes import in_onnx_export, is_eager, is_recorded, is_transformed, needs_gradient
+from trajops._runtime.registry import VmapRule, register
+from trajops._runtime.torch_internals import hidden_from_dynamo
+
+Job = TypeVar("Job", contravariant=True)
+Body: TypeAlias = str | Callable[[Any], Any]
+
+
+class Op(Protocol[Job]):
+    def __call__(self, job: Job, backend: str | None = None) -> Any:
+        """A backward pass gives the `chosen_backend()` of its forward pass. The default is today's."""
 
 
 def define_op(
-    schema: str,
+    name: str,
+    job_type: type[Job],
     *,
-    bodies: Mapping[str, str],
-    fake: Callable[..., Any],
-    vmap: Callable[..., Any] | None = None,
-) -> Callable[..., Any]:
-    """Register `trajops::<schema>`, whose last argument is `str backend`.
+    results: type | None,
+    bodies: Mapping[str, Body],
+    fake: Callable[[Job], Any],
+    vmap: VmapRule | None = None,
+    mutates: Collection[str] = (),
+    differentiable: bool = False,
+) -> Op[Job]:
+    """Register `trajops::<name>`, and return the function that runs it.
 
     Args:
-        schema: such as `"scale(Tensor x, float by, str backend) -> Tensor"`.
-        bodies: for each backend, `"module:function"`, imported at first use. A body takes every
-            argument but the last, and returns fresh tensors, which a caller may change in place.
-        fake: takes the same arguments, and returns empty tensors of the results' shapes and strides.
-        vmap: `(op, size, in_dims, *args) -> (results, out_dims)`; see `fold_into_batch`.
+        job_type: a NamedTuple, whose annotations give the schema. Its first field sets the device.
+        results: `Tensor`, a NamedTuple of tensors, or None. They are fresh, so a caller may change them.
+        bodies: for each backend a function, or `"module:function"` to import at first use. `"torch"` must be
+            among them.
+        fake: returns empty results of the right shapes and strides. It must not read the job's floats.
+        vmap: see `fold_into_batch`.
+        mutates: the fields that bodies write to.
+        differentiable: whether the portable body, given as a function, is plain torch ops that autograd can
+            follow. It then serves the calls that need a derivative.
     """
-    name = schema.partition("(")[0]
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, run_body(bodies), "CompositeExplicitAutograd")
-    op = getattr(torch.ops.trajops, name).default
-    # A Meta kernel serves fake tensors too, without the stack inspection that makes register_fake slow.
-    _LIBRARY.impl(name, lambda *args: fake(*args[:-1]), "Meta")
-    if vmap is not None:
-        torch.library.register_vmap(
-            op, lambda info, in_dims, *args: vmap(op, info.batch_size, in_dims, *args), lib=_LIBRARY
-        )
+    run = hidden_from_dynamo(lambda job, backend: _run(bodies, job, backend, tensors_of(job)[0]))
+    tensors_of, dispatch = register(
+        name, job_type, results=results, run=run, fake=fake, vmap=vmap, mutates=mutates
+    )
+    portable = bodies["torch"]
+
+    def op(job: Job, backend: str | None = None) -> Any:
+        backend, tensors = backend or chosen_backend(), tensors_of(job)
+        tracked = needs_gradient(*tensors)
+        if not tracked and is_eager(*tensors):  # The dispatcher can take longer than a small kernel.
+            return run(job, backend)
+        if (differentiable and (tracked or needs_torch_ops())) or in_onnx_export():
+            return (portable if callable(portable) else _load(portable))(job)
+        return dispatch(job, backend)
+
     return op
 
 
-def run_body(bodies: Mapping[str, str]) -> Callable[..., Any]:
-    """The op without the dispatcher, which can take as long as a small call. It is for `is_plain` tensors."""
-    return untraced(lambda *args: _body(bodies[args[-1]])(*args[:-1]))
+def needs_torch_ops() -> bool:
+    """Whether a kernel's work must be spelled out in torch's ops: for a transform, or a portable graph."""
+    return is_transformed() or (is_recorded() and (chosen_backend() == "torch" or in_onnx_export()))
 
 
-def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, hidden from `torch.compile`, which after a graph break traces every call, Numba's too."""
-    # Its first call imports the compiler, which takes a second. It sets an attribute, which a method refuses.
-    hidden = torch._disable_dynamo(lambda *args: function(*args))
-    return lambda *args: (hidden if "torch._dynamo" in sys.modules else function)(*args)
+def host_loop(loop: Callable[..., Any]) -> Callable[..., Any]:
+    """An op on NumPy arrays, with nothing for torch to trace. Its one source runs compiled or as it is."""
+    compiled = cache(lambda: _load("trajops._runtime.cpu.jit:plain_kernel")(loop))
+    bodies = {"torch": lambda args: loop(*args), "numba": lambda args: compiled()(*args)}
+    return hidden_from_dynamo(lambda *args: _run(bodies, args, chosen_backend(), None))
+
+
+def _run(bodies: Mapping[str, Body], job: Any, chosen: str, first: Tensor | None) -> Any:
+    if threads.would_hang():
+        with threads.one_thread():
+            return _run(bodies, job, chosen, first)
+    backend = resolve_backend(chosen, bodies, first)
+    body = bodies[backend]
+    try:
+        return (body if callable(body) else _load(body))(job)
+    except BackendError as error:
+        if chosen != "auto" or backend == "torch":
+            raise
+        give_up_on(backend, error)
+    return _run(bodies, job, "torch", first)
 
 
 @cache
-def _body(path: str) -> Callable[..., Any]:
+def _load(path: str) -> Callable[..., Any]:
     module, _, function = path.partition(":")
-    return getattr(import_module(module), function)
-
-
-def mapped_first(tensor: Tensor, in_dim: int | None, size: int) -> Tensor:
-    """`tensor` with the axis that `vmap` maps over in front, added if it has none."""
-    return tensor.expand(size, *tensor.shape) if in_dim is None else tensor.movedim(in_dim, 0)
-
-
-def fold_into_batch(op: Callable[..., Any], size: int, in_dims: tuple[Any, ...], *args: Any) -> Any:
-    """The `vmap` rule of an op whose tensors, in and out, all have independent items along axis 0."""
-    folded = list(args)
-    for position, (arg, in_dim) in enumerate(zip(args, in_dims, strict=True)):
-        if isinstance(arg, Tensor):
-            stacked = mapped_first(arg, in_dim, size)
-            batch = stacked.shape[1]
-            folded[position] = stacked.flatten(0, 1)
-    results = op(*folded)
-    if isinstance(results, Tensor):
-        return results.unflatten(0, (size, batch)), 0
-    return tuple(result.unflatten(0, (size, batch)) for result in results), (0,) * len(results)
-
-
-def one_at_a_time(op: Callable[..., Any], size: int, in_dims: tuple[Any, ...], *args: Any) -> Any:
-    """The `vmap` rule of an op with one result, whose calls are large enough to make in a loop."""
-    mapped = list(zip(args, in_dims, strict=True))
-    calls = ([arg if dim is None else arg.select(dim, index) for arg, dim in mapped] for index in range(size))
-    return torch.stack([op(*call) for call in calls]), 0
+    try:
+        return getattr(import_module(module), function)
+    except Exception as error:  # A broken install can raise anything.
+        raise BackendError(f"importing it failed with {type(error).__name__}: {error}") from error

@@ -8,11 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from trajops._runtime.checks import describe
+from trajops._runtime.memory import as_array
 
 
 def fingerprint(values: Tensor | np.ndarray) -> str:
     """A digest of an array's shape and values, the same on every machine. Saved states hold it."""
-    array = values.numpy(force=True) if isinstance(values, Tensor) else values
+    array = as_array(values) if isinstance(values, Tensor) else values
     digest = hashlib.sha256(repr(array.shape).encode())
     digest.update(np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("<")).tobytes())
     return digest.hexdigest()[:16]

@@ -6,19 +6,69 @@ would compete with torch's workers, which keep spinning for a while after every 
 
 import ctypes
 import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 
-# The address of `torch_parallel_for`, and the number of threads.
-Team: TypeAlias = tuple[int, int]
+from trajops._runtime.torch_internals import EXTENSION_FILE
 
-ALONE: Team = (0, 1)
 _MICROSECONDS_PER_THREAD = 15
+_INTERRUPTIBLE_FROM = 200_000  # Microseconds.
+_FORKED_WITHOUT_EXEC = 0x40  # Among the flags in Linux's /proc/self/stat.
 
-_forked = False
+
+class Team(NamedTuple):
+    size: int
+    launcher: int  # The address of `torch_parallel_for`.
+    cancelled: int = 0  # The address of a flag that makes `parallel_for` skip its tasks, or 0.
+
+
+ALONE = Team(size=1, launcher=0)
+
+
+def team_for(microseconds: float) -> Team:
+    """The threads for work that one thread would do in roughly that time."""
+    size = int(min(torch.get_num_threads(), microseconds / _MICROSECONDS_PER_THREAD))
+    launcher = size > 1 and _launcher_address()
+    return Team(size, launcher) if launcher else ALONE
+
+
+def run_interruptibly(kernel: Callable[..., Any], microseconds: float, team: Team, *arguments: Any) -> None:
+    """`kernel(team, *arguments)`. Long work runs on another thread, so that this one can hear Ctrl-C."""
+    if microseconds < _INTERRUPTIBLE_FROM or threading.current_thread() is not threading.main_thread():
+        kernel(team, *arguments)
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    cancelled = ctypes.c_int64(0)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            pool.submit(lambda: kernel(team._replace(cancelled=ctypes.addressof(cancelled)), *arguments)).result()
+        finally:
+            cancelled.value = 1
+
+
+@cache
+def _launcher_address() -> int:
+    for library in (EXTENSION_FILE, Path(torch.__file__).parent / "lib" / "torch_cpu.dll"):
+        try:
+            return ctypes.cast(ctypes.CDLL(str(library)).torch_parallel_for, ctypes.c_void_p).value or 0
+        except (OSError, AttributeError):
+            continue
+    return 0
+
+
+def _forked_before_import() -> bool:
+    stat = Path("/proc/self/stat")
+    return stat.exists() and bool(int(stat.read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+
+
+_forked = _forked_before_import()
 
 
 def _note_fork() -> None:
@@ -30,21 +80,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-def team_for(microseconds: float) -> Team:
-    """The threads for work that one thread would do in roughly that time."""
-    size = int(min(torch.get_num_threads(), microseconds / _MICROSECONDS_PER_THREAD))
-    # A forked child inherits the pool's bookkeeping without its threads, and would wait for them forever.
-    if size < 2 or _forked:
-        return ALONE
-    launcher = _launcher_address()
-    return (launcher, size) if launcher else ALONE
+def would_hang() -> bool:
+    """A forked child inherits the pool's bookkeeping without its threads, and would wait for them forever."""
+    return _forked and torch.get_num_threads() > 1
 
 
-@cache
-def _launcher_address() -> int:
-    for library in (torch._C.__file__, Path(torch.__file__).parent / "lib" / "torch_cpu.dll"):
-        try:
-            return ctypes.cast(ctypes.CDLL(str(library)).torch_parallel_for, ctypes.c_void_p).value or 0
-        except (OSError, AttributeError):
-            continue
-    return 0
+@contextmanager
+def one_thread() -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,76 +1,67 @@
 """Compiled kernels on disk.
 
-Numba picks the folder: `NUMBA_CACHE_DIR`, else `__pycache__`, else the user's cache folder. The files
-are ours, because Numba's own do not notice a change in another source file, and their shared index can
-pair a signature with the wrong code when two processes compile at once.
+Numba's own cache does not notice a change in another source file, ignores a folder that it cannot write to,
+and can pair a signature with the wrong code when two processes compile at once.
 """
 
 import hashlib
 import inspect
-import pickle
+import os
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core.caching import FunctionCache
-from numba.core.serialize import dumps
 
 _RUNTIME = Path(__file__).parents[1]
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
-def enable_cache(dispatcher: Any) -> None:
-    # With no writable folder Numba raises, and the kernel is compiled once a process instead.
-    with suppress(RuntimeError):
-        dispatcher._cache = _KernelCache(dispatcher.py_func)
+class KernelFiles:
+    """One file for each `key` of a kernel, written whole or not at all.
 
+    They lie in `NUMBA_CACHE_DIR` if that is set, and else in `__pycache__`. What cannot be written there goes
+    to the user's cache folder. Both are read.
+    """
 
-class _KernelCache(FunctionCache):
-    def __init__(self, function: Any) -> None:
-        super().__init__(function)
+    def __init__(self, function: Callable[..., Any]) -> None:
         source = Path(inspect.getfile(function))
-        self._cache_file = _KernelFiles(
-            Path(self.cache_path), f"{source.stem}.{function.__name__}", _source_digest(_family_of(source))
-        )
+        self._name, self._sources = f"{source.stem}.{function.__name__}", _source_digest(_family_of(source))
+        own = f"{source.parent.name}_{_digest(str(source.parent).encode())}"
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        first = Path(numba.config.CACHE_DIR, own) if numba.config.CACHE_DIR else source.parent / "__pycache__"
+        self._folders = first, Path(home, "trajops", own)
 
-    def save_overload(self, signature: Any, result: Any) -> None:
-        with suppress(OSError):  # A full disk must not fail the call.
-            super().save_overload(signature, result)
+    def load(self, key: Any) -> bytes | None:
+        for folder in self._folders:
+            with suppress(OSError):
+                content = (folder / self._file_name(key)).read_bytes()
+                checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+                if hashlib.sha256(payload).digest() == checksum:
+                    return payload
+        return None
 
+    def save(self, key: Any, payload: bytes) -> None:
+        for folder in self._folders:
+            with suppress(OSError):  # A read-only folder or a full disk must not fail the call.
+                folder.mkdir(parents=True, exist_ok=True)
+                partial = folder / f"{uuid.uuid4().hex}.partial"
+                try:
+                    partial.write_bytes(hashlib.sha256(payload).digest() + payload)
+                    partial.replace(folder / self._file_name(key))
+                finally:
+                    partial.unlink(missing_ok=True)
+                for path in folder.glob(f"{self._name}-*.kernel"):
+                    if f"-{self._sources}-" not in path.name:
+                        path.unlink(missing_ok=True)
+                return
 
-class _KernelFiles:
-    """One file for each signature and target, written whole or not at all."""
-
-    def __init__(self, folder: Path, name: str, source_digest: str) -> None:
-        self._folder, self._name, self._source_digest = folder, name, source_digest
-
-    def load(self, key: Any) -> Any:
-        try:
-            content = self._path(key).read_bytes()
-        except OSError:
-            return None
-        checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
-        return pickle.loads(payload) if hashlib.sha256(payload).digest() == checksum else None
-
-    def save(self, key: Any, data: Any) -> None:
-        payload = dumps(data)
-        partial = self._folder / f"{uuid.uuid4().hex}.partial"
-        try:
-            partial.write_bytes(hashlib.sha256(payload).digest() + payload)
-            partial.replace(self._path(key))
-        finally:
-            partial.unlink(missing_ok=True)
-        for path in self._folder.glob(f"{self._name}-*.kernel"):
-            if f"-{self._source_digest}-" not in path.name:
-                path.unlink(missing_ok=True)
-
-    def _path(self, key: Any) -> Path:
+    def _file_name(self, key: Any) -> str:
         target = repr((key, numba.__version__, numba.config.BOUNDSCHECK, numba.config.OPT))
-        digest = hashlib.sha256(target.encode()).hexdigest()[:16]
-        return self._folder / f"{self._name}-{self._source_digest}-{digest}.kernel"
+        return f"{self._name}-{self._sources}-{_digest(target.encode())}.kernel"
 
 
 def _family_of(source: Path) -> Path:
@@ -80,7 +71,8 @@ def _family_of(source: Path) -> Path:
 
 @cache
 def _source_digest(family: Path) -> str:
-    digest = hashlib.sha256()
-    for path in sorted([*_RUNTIME.rglob("*.py"), *family.rglob("*.py")]):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+    return _digest(b"".join(path.read_bytes() for path in sorted([*_RUNTIME.rglob("*.py"), *family.rglob("*.py")])))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -1,13 +1,15 @@
 """Intrinsics built from other intrinsics, for code whose length depends on the processor or on a tuple."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
-from trajops._runtime.cpu.span import SpanType, load, span, splat, store
+from trajops._runtime.cpu.span import load, splat, store
 from trajops._runtime.cpu.target import INT32, INT64
 from trajops._runtime.cpu.vector import fma
 
@@ -60,16 +62,26 @@ def transpose_square(typing: Any, target: Any, target_stride: Any, source: Any, 
     return types.none(target, types.int64, source, types.int64), build
 
 
-@intrinsic
-def spans(typing: Any, arrays: Any) -> Any:
-    """The `span` of each array in a tuple."""
-    result = types.Tuple([SpanType(array.dtype) for array in arrays])
+def only_with(field: str) -> Callable[[Any], Any]:
+    """Leave a function that returns nothing out of the kernels in which its first argument's `field` is None.
 
-    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        items = [
-            _call(context, builder, span, (array,), builder.extract_value(values[0], i))
-            for i, array in enumerate(arrays)
-        ]
-        return context.make_tuple(builder, result, items)
+    A call then compiles only the code that it needs.
+    """
 
-    return result(arrays), build
+    def decorate(function: Any) -> Any:
+        @intrinsic
+        def call_if_present(typing: Any, first: Any, *others: Any) -> Any:
+            others = tuple(map(types.unliteral, others))
+            present = first[first.fields.index(field)] != types.none
+
+            def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+                if present:
+                    rest = cgutils.unpack_tuple(builder, values[1])
+                    _call(context, builder, function, (first, *others), values[0], *rest)
+                return context.get_dummy_value()
+
+            return types.none(first, types.StarArgTuple.from_types(others)), build
+
+        return call_if_present
+
+    return decorate

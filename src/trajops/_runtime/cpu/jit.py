@@ -1,16 +1,23 @@
 """The decorators that compile CPU code."""
 
+import gc
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.extending import register_jitable
 
-from trajops._runtime.cpu.cache import enable_cache
-from trajops._runtime.cpu.linking import LinkingCompiler, share_across_constants
-from trajops._runtime.ops import untraced
+from trajops._runtime.backend import BackendError
+from trajops._runtime.cpu.numba_internals import (
+    LinkingCompiler,
+    around_compiling,
+    cache_on_disk,
+    share_across_constants,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -19,11 +26,31 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(function: Function) -> Function:
-    """An entry point, called from Python with NumPy arrays. It releases the GIL and is cached on disk."""
+    """An entry point, which a body calls. It releases the GIL and is cached on disk."""
     dispatcher = numba.njit(**_OPTIONS)(function)
-    enable_cache(dispatcher)
-    dispatcher._compile_for_args = untraced(dispatcher._compile_for_args)
+    cache_on_disk(dispatcher, on_miss=_announce_compiling)
+    around_compiling(dispatcher, _compiling)
     return cast(Function, dispatcher)
+
+
+@cache
+def _announce_compiling() -> None:
+    if sys.stderr is not None and sys.stderr.isatty():
+        print("trajops: compiling a kernel for this processor; it will be cached on disk.", file=sys.stderr)
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()  # The compiler's many objects would set off repeated walks over all of torch's.
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise BackendError(f"compiling a kernel failed with {type(error).__name__}: {cause}") from error
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def plain_kernel(function: Function) -> Function:

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from trajops._runtime.cpu.jit import inline
-from trajops._runtime.cpu.span import BOUNDS_CHECKED, Span, SpanType, check_access
+from trajops._runtime.cpu.span import Span, SpanType, check_access, span_at
 from trajops._runtime.cpu.target import INT32, INT64, IS_X86, call_llvm, has_feature
 from trajops._runtime.memory import CACHE_LINE
 
@@ -18,16 +19,9 @@ _SHUFFLE_BYTES = 64 if has_feature("avx512vbmi") else 16  # What one instruction
 _BYTES = SpanType(types.uint8)
 
 
-@intrinsic
-def bytes_at(typing: Any, address: Any, size: Any) -> Any:
-    """The span of `size` bytes from `address`, as `Tensor.data_ptr` gives it."""
-
-    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        limits = [values[0], builder.add(*values)] if BOUNDS_CHECKED else []
-        pointer = builder.inttoptr(values[0], cgutils.voidptr_t)
-        return cgutils.make_anonymous_struct(builder, [pointer, *limits])
-
-    return _BYTES(types.int64, types.int64), build
+@inline
+def bytes_at(address: int, size: int) -> Span:
+    return span_at(address, size, np.uint8)
 
 
 def _block(context: Any, builder: Any, source: Any, size: int, offset: Any = None) -> Any:

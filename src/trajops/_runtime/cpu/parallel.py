@@ -1,5 +1,6 @@
 """The parallel loop of CPU kernels."""
 
+import sys
 from typing import Any
 
 from llvmlite import ir
@@ -7,11 +8,16 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from trajops._runtime.cpu.target import INT32, INT64
+from trajops._runtime.cpu.target import INT32, INT64, call_llvm
 
 _ADDRESS = cgutils.voidptr_t
 _WORKER = ir.FunctionType(ir.VoidType(), [INT64, INT64, _ADDRESS])
 _LAUNCHER = ir.FunctionType(INT32, [INT64, INT64, INT64, _WORKER.as_pointer(), _ADDRESS])
+_YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+_SPINS_BEFORE_YIELDING = 20_000  # About ten microseconds.
+
+# What the threads of a loop share.
+_UPCOMING, _FINISHED, _RAISED, _COUNT, _WIDTH, _CANCELLED, _ARGUMENTS = range(7)
 
 
 @intrinsic
@@ -20,35 +26,59 @@ def parallel_for(typing: Any, team: Any, task: Any, count: Any, arguments: Any) 
 
     `team` comes from `team_for`, and `task` is a `routine` that returns nothing. Each thread takes the
     next index as it falls free, so put long tasks first. `worker`, below the team's size, is unique
-    among the tasks that run at one time: use it to pick scratch memory. A launch takes microseconds,
-    so a kernel may make many. If a task raises, so does this call.
+    among the tasks that run at one time: use it to pick scratch memory. A launch takes microseconds.
+    If a task raises, so does this call.
     """
-    task_signature = typing.resolve_function_type(task, (types.int64, types.int64, *arguments), {})
+    launch = _launcher(typing, team, task, arguments)
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        launcher, size = cgutils.unpack_tuple(builder, values[0])
-        # What the threads share: the next index, the count, whether a task raised, and the arguments.
-        fields = [INT64(0), values[2], INT64(0), values[3]]
+        return launch(context, builder, team=values[0], count=values[2], width=values[2], packed=values[3])
+
+    return types.none(team, task, types.int64, arguments), build
+
+
+@intrinsic
+def parallel_stages(typing: Any, team: Any, task: Any, stages: Any, width: Any, arguments: Any) -> Any:
+    """`parallel_for` over `stages` runs of `width` tasks, each of which waits for the run before it.
+
+    A launch for each stage would wait for every thread, even one that has lost its core to another process.
+    Here a thread waits only for tasks under way, and soon offers its own core to them.
+    """
+    launch = _launcher(typing, team, task, arguments)
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        count = builder.mul(values[2], values[3])
+        return launch(context, builder, team=values[0], count=count, width=values[3], packed=values[4])
+
+    return types.none(team, task, types.int64, types.int64, arguments), build
+
+
+def _launcher(typing: Any, team_type: Any, task: Any, arguments: Any) -> Any:
+    task_signature = typing.resolve_function_type(task, (types.int64, types.int64, *arguments), {})
+
+    def launch(context: Any, builder: Any, *, team: Any, count: Any, width: Any, packed: Any) -> Any:
+        team = dict(zip(team_type.fields, cgutils.unpack_tuple(builder, team), strict=True))
+        fields = [INT64(0), INT64(0), INT64(0), count, width, team["cancelled"], packed]
         shared = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, fields))
         compiled = task.dispatcher.overloads[task_signature.args]
         context.add_linking_libs([compiled.library])
         worker = _define_worker(context, builder.module, compiled, shared.type, arguments)
 
-        threads = builder.select(builder.icmp_signed("<", values[2], size), values[2], size)
+        threads = builder.select(builder.icmp_signed("<", width, team["size"]), width, team["size"])
         address = builder.bitcast(shared, _ADDRESS)
         with builder.if_else(builder.icmp_signed(">", threads, INT64(1))) as (several, one):
             with several:
-                launch = builder.inttoptr(launcher, _LAUNCHER.as_pointer())
-                builder.call(launch, [INT64(0), threads, INT64(1), worker, address])
+                launcher = builder.inttoptr(team["launcher"], _LAUNCHER.as_pointer())
+                builder.call(launcher, [INT64(0), threads, INT64(1), worker, address])
             with one:
                 builder.call(worker, [INT64(0), INT64(1), address])
-        raised = builder.load(cgutils.gep_inbounds(builder, shared, 0, 2))
+        raised = builder.load(cgutils.gep_inbounds(builder, shared, 0, _RAISED))
         with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, raised)):
             message = f"a task of {compiled.fndesc.qualname} raised an exception"
             context.call_conv.return_user_exc(builder, RuntimeError, (message,))
         return context.get_dummy_value()
 
-    return types.none(types.UniTuple(types.int64, 2), task, types.int64, arguments), build
+    return launch
 
 
 def _define_worker(context: Any, module: Any, compiled: Any, shared_type: Any, arguments: Any) -> Any:
@@ -59,20 +89,42 @@ def _define_worker(context: Any, module: Any, compiled: Any, shared_type: Any, a
     entry, take, run, done = (worker.append_basic_block(name) for name in ("entry", "take", "run", "done"))
     builder = ir.IRBuilder(entry)
     shared = builder.bitcast(worker.args[2], shared_type)
-    upcoming, count, raised, packed = (cgutils.gep_inbounds(builder, shared, 0, i) for i in range(4))
+    field = [cgutils.gep_inbounds(builder, shared, 0, i) for i in range(_ARGUMENTS + 1)]
+    count, width, cancelled = (builder.load(field[i]) for i in (_COUNT, _WIDTH, _CANCELLED))
     builder.branch(take)
 
     builder.position_at_end(take)
-    index = builder.atomic_rmw("add", upcoming, INT64(1), "monotonic")
-    builder.cbranch(builder.icmp_signed("<", index, builder.load(count)), run, done)
+    with builder.if_then(cgutils.is_not_null(builder, cancelled)):
+        flag = builder.load_atomic(builder.inttoptr(cancelled, INT64.as_pointer()), "monotonic", 8)
+        with builder.if_then(cgutils.is_not_null(builder, flag)):
+            builder.branch(done)
+    index = builder.atomic_rmw("add", field[_UPCOMING], INT64(1), "monotonic")
+    builder.cbranch(builder.icmp_signed("<", index, count), run, done)
 
     builder.position_at_end(run)
-    values = [index, worker.args[0], *cgutils.unpack_tuple(builder, builder.load(packed), len(arguments))]
+    _wait_until(builder, field[_FINISHED], builder.sub(index, builder.urem(index, width)))
+    packed = cgutils.unpack_tuple(builder, builder.load(field[_ARGUMENTS]), len(arguments))
+    values = [index, worker.args[0], *packed]
     status, _ = context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, values)
     with cgutils.if_unlikely(builder, status.is_error):
-        builder.atomic_rmw("or", raised, INT64(1), "monotonic")
+        builder.atomic_rmw("or", field[_RAISED], INT64(1), "monotonic")
+    builder.atomic_rmw("add", field[_FINISHED], INT64(1), "release")
     builder.branch(take)
 
     builder.position_at_end(done)
     builder.ret_void()
     return worker
+
+
+def _wait_until(builder: Any, counter: Any, target: Any) -> None:
+    spins = cgutils.alloca_once_value(builder, INT64(0))
+    check, wait, ready = (builder.append_basic_block(name) for name in ("check", "wait", "ready"))
+    builder.branch(check)
+    builder.position_at_end(check)
+    builder.cbranch(builder.icmp_signed("<", builder.load_atomic(counter, "acquire", 8), target), wait, ready)
+    builder.position_at_end(wait)
+    builder.store(builder.add(builder.load(spins), INT64(1)), spins)
+    with builder.if_then(builder.icmp_signed(">", builder.load(spins), INT64(_SPINS_BEFORE_YIELDING))):
+        call_llvm(builder, _YIELD, INT32)
+    builder.branch(check)
+    builder.position_at_end(ready)

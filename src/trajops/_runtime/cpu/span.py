@@ -45,6 +45,24 @@ class _SpanModel(models.StructModel):
         super().__init__(manager, span, [("pointer", types.CPointer(span.dtype)), *limits])
 
 
+def make_span(context: Any, builder: Any, kind: SpanType, address: Any, count: Any) -> Any:
+    """The LLVM value of a span of `count` elements from an integer address."""
+    pointer = builder.inttoptr(address, context.get_data_type(kind.dtype).as_pointer())
+    limits = [address, builder.add(address, builder.mul(count, INT64(kind.itemsize)))] if BOUNDS_CHECKED else []
+    return cgutils.make_anonymous_struct(builder, [pointer, *limits])
+
+
+@intrinsic
+def span_at(typing: Any, address: Any, count: Any, dtype: Any) -> Any:
+    """`count` elements of a type such as `np.int64`, from an address that `Tensor.data_ptr` gave."""
+    kind = SpanType(dtype.instance_type)
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return make_span(context, builder, kind, values[0], values[1])
+
+    return kind(types.int64, types.int64, dtype), build
+
+
 @intrinsic
 def span(typing: Any, array: Any) -> Any:
     """The elements of a C-contiguous array, from its first."""
@@ -53,11 +71,8 @@ def span(typing: Any, array: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         source = context.make_array(array)(context, builder, values[0])
-        begin = builder.ptrtoint(source.data, INT64)
-        limits = (
-            [begin, builder.add(begin, builder.mul(source.nitems, source.itemsize))] if BOUNDS_CHECKED else []
-        )
-        return cgutils.make_anonymous_struct(builder, [source.data, *limits])
+        address = builder.ptrtoint(source.data, INT64)
+        return make_span(context, builder, signature.return_type, address, source.nitems)
 
     return SpanType(array.dtype)(array), build
 

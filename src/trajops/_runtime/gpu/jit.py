@@ -23,15 +23,15 @@ def kernel(function: Callable[..., Any]) -> Any:
     return triton.jit(function, do_not_specialize=sizes)
 
 
-def launch(function: Any, programs: int, *args: Any, **constants: Any) -> None:
+def launch(function: Any, programs: int, /, **arguments: Any) -> None:
     """Run that many programs, if any, on the device and the current stream of the first tensor.
 
     The grid has one axis, as the others end at 65,535. Meta tensors launch nothing, so a body can run
     on them to show that it reads no value on the host.
     """
-    device = next(arg.device for arg in args if isinstance(arg, Tensor))
+    device = next(arg.device for arg in arguments.values() if isinstance(arg, Tensor))
     if programs == 0 or device.type == "meta":
         return
     # The interpreter computes with NumPy, which would warn of every inf and NaN, masked or not.
     with torch.cuda.device(device.index) if device.type == "cuda" else np.errstate(all="ignore"):
-        function[(programs,)](*args, **constants)
+        function[(programs,)](**arguments)

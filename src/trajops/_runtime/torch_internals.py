@@ -1,0 +1,55 @@
+"""Every use of torch's private API.
+
+Where a version lacks a name, its stand-in gives the answer that leads to the slower, general route.
+"""
+
+import sys
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+
+def _find(path: str, stand_in: Any) -> Any:
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        return stand_in
+
+
+in_func_transform: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: True)
+has_dispatch_mode: Callable[[], bool] = _find("_C._len_torch_dispatch_stack", lambda: True)
+has_function_mode: Callable[[], bool] = _find("_C._is_torch_function_mode_enabled", lambda: True)
+is_jit_tracing: Callable[[], bool] = _find("_C._is_tracing", torch.jit.is_tracing)
+is_profiling: Callable[[], bool] = _find("_C._autograd._profiler_enabled", lambda: True)
+# Whether the running backward pass was given `retain_graph`.
+retains_graph: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
+# The number of the running backward pass, or -1 outside one.
+backward_pass_id: Callable[[], int] = _find("_C._current_graph_task_id", lambda: -1)
+# The shared library through which torch's C functions can be found.
+EXTENSION_FILE: str | None = _find("_C.__file__", None)
+
+
+def in_forward_mode() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which torch 2.11 answers with True inside any compiled function."""
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else flag
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> Iterable[Any] | None:
+    """The hooks that a call of `module` would run first, or None if they cannot be found."""
+    hooks = getattr(module, "_forward_pre_hooks", None)
+    return None if hooks is None else hooks.values()
+
+
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, without the second that it takes to import a compiler that is not in use."""
+    # The inner lambda is for methods, which refuse the attribute that hiding sets.
+    hidden = _find("_disable_dynamo", torch.compiler.disable)(lambda *args: function(*args))
+    return lambda *args: (hidden if "torch._dynamo" in sys.modules else function)(*args)
