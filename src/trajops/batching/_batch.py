@@ -64,7 +64,7 @@ class InflightBatch(Mapping[str, Tensor]):
             )
 
     def _check_newcomer(self, state: object) -> Mapping[str, Tensor]:
-        """The first item says which fields there are."""
+        """Check a loaded state against the fields of the first item that was loaded."""
         if not isinstance(state, Mapping) or not list(state.keys()):  # A TensorDict has no truth value.
             raise TypeError(f"load must return a dict of one or more tensors, got {describe(state)}")
         kinds = {}

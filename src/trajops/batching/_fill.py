@@ -1,7 +1,7 @@
 """The packer's loop. It fills one batch after another:
 
 1. Open with the largest item left, since large items are the hardest to place.
-2. While there is ample room, add from the lane whose resource lags: its largest item, or a random one.
+2. While there is ample room, add the largest item, or a random one, whose dominant resource is least used.
 3. Close with the item, or the pair of items, that leaves the least room.
 """
 
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trajops._runtime.ops import host_loop
 from trajops.batching._stock import Stock, fits, largest_fit, next_kind, take
 
 _PAIRS_TRIED = 8
@@ -18,32 +19,29 @@ _NEGLIGIBLE = 1e-4
 class Rules(NamedTuple):
     budget: np.ndarray  # [R]
     max_items: int
-    scale: np.ndarray  # [R]: the resource with the least load x scale lags
+    scale: np.ndarray  # [R]: makes the loads of different resources comparable
     worth: np.ndarray  # [R]: what filling one unit is worth; a full batch is worth 1
     paced: bool  # Whether each batch keeps room for its share of the item count.
     tolerance: float  # The share of a batch that may stay empty before a pair is sought.
 
 
-class Chance(NamedTuple):
-    kinds: np.ndarray  # Lane after lane, every item's kind in random order. Empty for no chance at all.
-    drawn: np.ndarray  # [R]: each lane's place in `kinds`
+class Shuffle(NamedTuple):
+    kinds: (
+        np.ndarray
+    )  # Every item's kind, in random order within each dominant resource. Empty if not shuffled.
+    drawn: np.ndarray  # [R]: each resource's next position in `kinds`
     skips: np.ndarray  # Random numbers of kinds that a best fit passes over, used in a cycle.
 
 
+@host_loop
 def fill(
-    stock: Stock,
-    rules: Rules,
-    chance: Chance,
-    work: np.ndarray,
-    unpacked: np.ndarray,
-    kinds: np.ndarray,
-    ids: np.ndarray,
-    offsets: np.ndarray,
+    stock: Stock, rules: Rules, shuffle: Shuffle, unpacked: np.ndarray, ids: np.ndarray, offsets: np.ndarray
 ) -> int:
     """Write the batches to `ids` and `offsets`, and return their number.
 
-    `unpacked` is the total of each resource. `work` `[3, R]` and `kinds` `[max_items]` are scratch.
+    `unpacked` holds the total size of each resource, and is counted down.
     """
+    work, kinds = np.empty((3, len(unpacked)), np.int64), np.empty(rules.max_items, np.int64)
     room, usable, rest = work[0], work[1], work[2]
     packed = batches = offsets[0] = 0
     while packed < len(ids):
@@ -58,20 +56,20 @@ def fill(
             _subtract(stock, room, kind, room)
             if count == rules.max_items or packed == len(ids):
                 break
-            lane = _lagging_lane(stock, rules, room)
-            _reserve(stock, room, stock.last[lane], quota - count - 1, usable)
-            kind = _ample_choice(stock, chance, lane, usable, rest)
+            needed = _least_used(stock, rules, room)
+            _reserve(stock, room, stock.last[needed], quota - count - 1, usable)
+            kind = _ample_choice(stock, shuffle, needed, usable, rest)
             if kind < 0:
-                skip = chance.skips[packed % len(chance.skips)]
-                kind = _closing_choice(stock, rules, lane, usable, rest, skip, count + 2 <= rules.max_items)
+                skip = shuffle.skips[packed % len(shuffle.skips)]
+                kind = _closing_choice(stock, rules, needed, usable, rest, skip, count + 2 <= rules.max_items)
             if kind < 0 and quota > count + 1:
                 # The quota cannot be met any more: come as near as the smallest items allow.
-                smallest = stock.last[lane]
+                smallest = stock.last[needed]
                 kind = smallest if fits(stock, smallest, room) else _best_fit(stock, rules, room, 0)
         batches += 1
         offsets[batches] = packed
         # Where many items are alike, one search serves many batches.
-        copies = 0 if len(chance.kinds) else _copies_left(stock, kinds, count)
+        copies = 0 if len(shuffle.kinds) else _copies_left(stock, kinds, count)
         for _ in range(copies):
             for place in range(count):
                 ids[packed] = take(stock, kinds[place])
@@ -88,14 +86,14 @@ def _quota(rules: Rules, unpacked: np.ndarray, items: int) -> int:
     batches = items / rules.max_items
     for resource in range(len(unpacked)):
         batches = max(batches, unpacked[resource] / rules.budget[resource])
-    return min(rules.max_items, int(items / batches + 0.75))  # Rounded up, unless barely over.
+    return min(rules.max_items, int(items / batches + 0.75))  # Rounded up, unless just above a whole number.
 
 
 def _largest(stock: Stock, rules: Rules) -> int:
     best, largest = -1, -1.0
-    for lane in range(len(rules.budget)):
-        kind = next_kind(stock, stock.first[lane])
-        if kind <= stock.last[lane]:
+    for dominant in range(len(rules.budget)):
+        kind = next_kind(stock, stock.first[dominant])
+        if kind <= stock.last[dominant]:
             for resource in range(len(rules.budget)):
                 share = stock.sizes[kind, resource] / rules.budget[resource]
                 if share > largest:
@@ -103,12 +101,12 @@ def _largest(stock: Stock, rules: Rules) -> int:
     return best
 
 
-def _lagging_lane(stock: Stock, rules: Rules, room: np.ndarray) -> int:
+def _least_used(stock: Stock, rules: Rules, room: np.ndarray) -> int:
     best, least = -1, np.inf
-    for lane in range(len(room)):
-        load = (rules.budget[lane] - room[lane]) * rules.scale[lane]
-        if stock.last[lane] >= stock.first[lane] and load < least:
-            best, least = lane, load
+    for resource in range(len(room)):
+        load = (rules.budget[resource] - room[resource]) * rules.scale[resource]
+        if stock.last[resource] >= stock.first[resource] and load < least:
+            best, least = resource, load
     return best
 
 
@@ -127,22 +125,22 @@ def _reserve(stock: Stock, room: np.ndarray, kind: int, count: int, rest: np.nda
             rest[resource] = room[resource] - count * size if size <= room[resource] // count else -1
 
 
-def _ample_choice(stock: Stock, chance: Chance, lane: int, room: np.ndarray, rest: np.ndarray) -> int:
-    """The lane's next kind, if its largest would still fit after that; or -1."""
-    kind = largest = next_kind(stock, stock.first[lane])
-    if len(chance.kinds):
-        while stock.left[chance.kinds[chance.drawn[lane]]] == 0:
-            chance.drawn[lane] += 1
-        kind = chance.kinds[chance.drawn[lane]]
+def _ample_choice(stock: Stock, shuffle: Shuffle, resource: int, room: np.ndarray, rest: np.ndarray) -> int:
+    """The resource's next kind, if its largest kind would still fit after that one; or -1."""
+    kind = largest = next_kind(stock, stock.first[resource])
+    if len(shuffle.kinds):
+        while stock.left[shuffle.kinds[shuffle.drawn[resource]]] == 0:
+            shuffle.drawn[resource] += 1
+        kind = shuffle.kinds[shuffle.drawn[resource]]
     _subtract(stock, room, kind, rest)
     if not fits(stock, largest, rest):
         return -1
-    chance.drawn[lane] += 1
+    shuffle.drawn[resource] += 1
     return kind
 
 
 def _closing_choice(
-    stock: Stock, rules: Rules, lane: int, room: np.ndarray, rest: np.ndarray, skip: int, two_places: bool
+    stock: Stock, rules: Rules, resource: int, room: np.ndarray, rest: np.ndarray, skip: int, two_places: bool
 ) -> int:
     """The best fit, unless it leaves a useless gap that the first of a pair would not; or -1."""
     best = _best_fit(stock, rules, room, skip)
@@ -156,7 +154,7 @@ def _closing_choice(
         return best
     filled = _worth(stock, rules, best)
     enough = filled + gap - _NEGLIGIBLE
-    _subtract(stock, room, stock.last[lane], rest)
+    _subtract(stock, room, stock.last[resource], rest)
     kind = _best_fit(stock, rules, rest, skip)
     for _ in range(_PAIRS_TRIED):
         if kind < 0 or kind == len(stock.left) or filled >= enough:
@@ -173,8 +171,8 @@ def _closing_choice(
 
 def _best_fit(stock: Stock, rules: Rules, room: np.ndarray, skip: int) -> int:
     best, most = -1, -1.0
-    for lane in range(len(room)):
-        kind = largest_fit(stock, lane, room, skip)
+    for resource in range(len(room)):
+        kind = largest_fit(stock, resource, room, skip)
         if kind >= 0 and _worth(stock, rules, kind) > most:
             best, most = kind, _worth(stock, rules, kind)
     return best

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, as_integers, check_choice, check_int, describe
+from trajops._runtime.memory import as_array
 
 # A load within the budget plus any one size still fits in int64.
 LARGEST = 2**62 - 1
@@ -41,7 +42,7 @@ class Items:
         return np.array([float(sum(column.tolist())) for column in sizes.T])
 
     def tensor(self, values: np.ndarray) -> Tensor:
-        """`values`, which the caller gives up, on the device of the sizes."""
+        """`values` as a tensor on the device of the sizes. It may share their memory."""
         tensor = torch.from_numpy(values)
         return tensor if self.device == tensor.device else tensor.to(self.device)
 
@@ -56,7 +57,7 @@ def check_items(
     given = _read_sizes(sizes)
     if given.ndim not in (1, 2) or given.shape[1:] == (0,):
         raise ValueError(f"sizes must have shape [N] or [N, R] with R at least 1, got {describe(given)}")
-    table = np.array(given.numpy(force=True), order="C", copy=kept or None)
+    table = np.array(as_array(given), order="C", copy=kept or None)
     if table.ndim == 1:
         # An empty list cannot say how many resources it has.
         table = table.reshape(len(table), 1 if len(table) else max(1, as_integers("budget", budget).numel()))
@@ -86,7 +87,7 @@ def _read_sizes(sizes: TensorLike) -> Tensor:
     """`as_integers`, with short cuts for two common forms that it reads more slowly than they are packed."""
     if isinstance(sizes, list) and sizes and type(sizes[0]) is int:
         with suppress(TypeError, OverflowError):
-            return torch.frombuffer(array("Q", sizes), dtype=torch.int64)  # Unsigned reads 5 times as fast.
+            return torch.frombuffer(array("Q", sizes), dtype=torch.int64)  # Unsigned is 5 times as fast.
     if type(sizes) is np.ndarray and sizes.dtype == np.int64 and sizes.flags.carray:
         return torch.from_numpy(sizes)
     return as_integers("sizes", sizes)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.checks import TensorLike
+from trajops._runtime.memory import as_array
 from trajops.batching._items import check_items
 from trajops.batching._packer import pack
 
@@ -26,7 +27,7 @@ class Batches(Sequence[Tensor]):
 
     def __init__(self, indices: Tensor, offsets: Tensor, efficiency: float, dropped: Tensor) -> None:
         self.indices, self.offsets, self.efficiency, self.dropped = indices, offsets, efficiency, dropped
-        self._bounds = offsets.numpy(force=True)
+        self._bounds = as_array(offsets).copy()  # The tensor's memory moves if it is resized or shared.
 
     def __len__(self) -> int:
         return len(self._bounds) - 1

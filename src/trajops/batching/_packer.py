@@ -6,10 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from trajops.batching._fill import Chance, Rules, fill
+from trajops.batching._fill import Rules, Shuffle, fill
 from trajops.batching._items import Items
 from trajops.batching._layout import Layout
-from trajops.batching._loops import fastest
 from trajops.batching._shuffle import generator_for, permutation
 from trajops.batching._stock import Stock, build_stock
 
@@ -21,7 +20,7 @@ def pack(items: Items, generator: torch.Generator | None = None) -> Layout:
     if generator is not None or len(items.budget) == 1:
         layout, _ = _pack_once(items, generator)
     else:
-        # Chance mixes several resources faster than sorting does, and mostly as well.
+        # A random order mixes several resources faster than sorting does, and usually as well.
         layout, close_enough = _pack_once(items, generator_for(0))
         if not close_enough:
             layout = min(layout, _pack_once(items, None)[0], key=len)
@@ -29,7 +28,7 @@ def pack(items: Items, generator: torch.Generator | None = None) -> Layout:
 
 
 def _pack_once(items: Items, generator: torch.Generator | None) -> tuple[Layout, bool]:
-    """The items within the budget, and whether further tries could gain next to nothing."""
+    """Batches of the items within the budget, and whether their number is close to its lower bound."""
     sizes, ids = items.sizes, None
     if generator is not None or len(items.alone) or len(items.dropped):
         ids = items.ids_without(items.alone, items.dropped)
@@ -53,9 +52,8 @@ def _pack_once(items: Items, generator: torch.Generator | None) -> tuple[Layout,
 
 def _fill(sizes: np.ndarray, totals: np.ndarray, rules: Rules, generator: torch.Generator | None) -> Layout:
     stock = build_stock(sizes, rules.scale)
-    work, kinds = np.empty((3, len(totals)), np.int64), np.empty(rules.max_items, np.int64)
     ids, offsets = np.empty(len(sizes), np.int64), np.empty(len(sizes) + 1, np.int64)
-    batches = fastest(fill)(stock, rules, _chance(stock, generator), work, totals.copy(), kinds, ids, offsets)
+    batches = fill(stock, rules, _shuffle(stock, generator), totals.copy(), ids, offsets)
     offsets.resize(batches + 1, refcheck=False)
     return Layout(ids, offsets)
 
@@ -64,27 +62,27 @@ def _tactics(totals: np.ndarray, budget: np.ndarray, max_items: int, capped: boo
     totals = np.maximum(totals, 1)
     demand = totals / budget
     worth = demand * demand / math.fsum(demand * demand) / budget
-    # Each batch gets the mix of the whole.
+    # Each batch uses the resources in the same proportions as the whole dataset.
     rules = Rules(budget, max_items, 1 / totals, worth, paced=capped, tolerance=1e-4)
     yield rules
     if len(budget) > 1:
         yield rules._replace(scale=1 / budget)  # Each batch fills its budgets evenly.
     else:
-        yield rules._replace(tolerance=0.1)  # Pairs spend small items that later batches may miss.
+        yield rules._replace(tolerance=0.1)  # Fewer pairs, which use up the small items.
         yield rules._replace(paced=False, tolerance=math.inf)  # First fit decreasing.
 
 
-def _chance(stock: Stock, generator: torch.Generator | None) -> Chance:
+def _shuffle(stock: Stock, generator: torch.Generator | None) -> Shuffle:
     if generator is None:
-        return Chance(np.empty(0, np.int64), np.zeros_like(stock.first), np.zeros(1, np.int64))
+        return Shuffle(np.empty(0, np.int64), np.zeros_like(stock.first), np.zeros(1, np.int64))
     count = len(stock.ids)
     # The items came shuffled, so their own order is a random one.
     kinds = np.empty(count, np.int64)
     kinds[stock.ids] = np.repeat(np.arange(len(stock.left)), stock.left)
     if len(stock.first) > 1:
-        lanes = zip(stock.first, stock.last, strict=True)
-        kinds = np.concatenate([kinds[(kinds >= first) & (kinds <= last)] for first, last in lanes])
+        ranges = zip(stock.first, stock.last, strict=True)
+        kinds = np.concatenate([kinds[(kinds >= first) & (kinds <= last)] for first, last in ranges])
     # Where sizes all differ, the very best fit would be the same mate in every epoch.
     choices = math.ceil(max(4, count / 1000) * len(stock.left) / count)
     skips = torch.randint(choices, (_SKIPS,), generator=generator, device="cpu").numpy()
-    return Chance(kinds, np.append(0, stock.ends)[stock.first], skips)
+    return Shuffle(kinds, np.append(0, stock.ends)[stock.first], skips)

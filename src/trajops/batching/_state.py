@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.checks import check_int, describe
+from trajops._runtime.memory import as_array
 from trajops._runtime.state import check_state, seal_state
 
 _KIND, _VERSION = "InflightScheduler", 1
@@ -33,7 +34,7 @@ def write_progress(progress: Progress, built_for: Mapping[str, Any]) -> dict[str
 
 
 def read_progress(state: object, built_for: Mapping[str, Any], count: int) -> Progress:
-    """From one state, or a list of them."""
+    """The progress in one state, or in a list of the states of all ranks."""
     if not isinstance(state, list | tuple):
         return _read_one(state, built_for, count)
     finished, none = np.zeros(count, bool), np.empty(0, np.int64)
@@ -66,4 +67,4 @@ def _array(state: Mapping[str, Any], field: str, dtype: torch.dtype, length: int
     ):
         shape = f"[{'n' if length is None else length}]"
         raise ValueError(f"state[{field!r}] must be {dtype} of shape {shape}, got {describe(value)}")
-    return value.numpy(force=True)
+    return as_array(value)

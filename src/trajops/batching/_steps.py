@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
+from trajops._runtime.ops import host_loop
 from trajops.batching._items import Items
 from trajops.batching._layout import Layout
-from trajops.batching._loops import fastest
 from trajops.batching._shuffle import permutation
 
 
@@ -29,7 +29,7 @@ def arrange(
     weights = items.sizes[:, fullest]
     layout = _level_lightest_step(layout.select(order), items, weights, ranks)
     table = np.argsort(-layout.loads(weights), kind="stable").reshape(-1, ranks)
-    # Turn each step, so that no rank always gets the heaviest.
+    # Rotate each step's batches, so that no rank always gets the heaviest.
     table = np.take_along_axis(table, (np.arange(len(table))[:, None] + np.arange(ranks)) % ranks, 1)
     return layout, table if generator is None else table[permutation(len(table), generator)]
 
@@ -56,11 +56,12 @@ def _spread(ids: np.ndarray, items: Items, weights: np.ndarray, batches: int) ->
     rooms, counts = np.tile(items.budget, (batches, 1)), np.zeros(batches, np.int64)
     loads, homes = np.zeros_like(counts), np.empty_like(ids)
     max_items = items.max_items or len(ids)
-    if not fastest(_add_to_lightest)(items.sizes[ids], weights[ids], max_items, rooms, counts, loads, homes):
+    if not _add_to_lightest(items.sizes[ids], weights[ids], max_items, rooms, counts, loads, homes):
         return None
     return Layout.of_counts(ids[np.argsort(homes, kind="stable")], counts)
 
 
+@host_loop
 def _add_to_lightest(
     sizes: np.ndarray,
     weights: np.ndarray,
@@ -92,7 +93,7 @@ def _add_to_lightest(
 
 
 def _split(layout: Layout, items: Items, weights: np.ndarray, more: int) -> Layout:
-    """`more` batches than before. Parts of one batch always keep within the budgets."""
+    """Split batches until there are `more` extra. Parts of one batch always keep within the budgets."""
     parts, counts, loads = np.ones(len(layout), np.int64), layout.counts(), layout.loads(weights)
     for _ in range(more):
         parts[np.where(parts < counts, loads / parts, -1).argmax()] += 1

@@ -1,14 +1,14 @@
 """The items that are not packed yet, sorted so that the largest that fits is found at once.
 
-Items of equal size form a *kind*. Each kind lies in the *lane* of the resource that it uses most, and a
-lane is sorted by that resource, largest first. With one budget there is one lane.
+Items of equal size form a *kind*, whose *dominant* resource is the one that it uses most. Kinds are grouped
+by their dominant resource, and each group is sorted by that resource, largest first.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from trajops.batching._loops import fastest
+from trajops._runtime.ops import host_loop
 
 _NEIGHBOURS = 16
 
@@ -18,10 +18,10 @@ class Stock(NamedTuple):
     sizes: np.ndarray  # [kinds, R]
     ends: np.ndarray  # [kinds]: where each kind ends in `ids`
     left: np.ndarray  # [kinds]: how many are not packed yet
-    uses: np.ndarray  # [kinds]: zeros, to count in
-    onward: np.ndarray  # [kinds + 1]: a kind itself while any is left, then a later kind
-    first: np.ndarray  # [R]: each lane's first kind
-    last: np.ndarray  # [R]: its last kind of which any is left; below `first` once there is none
+    uses: np.ndarray  # [kinds]: scratch counters, zero between uses
+    onward: np.ndarray  # [kinds + 1]: the kind itself while it has items left, and then a later kind
+    first: np.ndarray  # [R]: the first kind of each resource's group
+    last: np.ndarray  # [R]: the group's last kind that has items left; below `first` if there is none
 
 
 def build_stock(sizes: np.ndarray, scale: np.ndarray) -> Stock:
@@ -29,19 +29,21 @@ def build_stock(sizes: np.ndarray, scale: np.ndarray) -> Stock:
     count, resources = sizes.shape
     if resources == 1 and (largest := int(sizes.max())) <= count:
         ids, tally = np.empty(count, np.int64), np.zeros(largest + 1, np.int64)
-        fastest(_sort_by_counting)(sizes.reshape(-1), tally, ids)
+        _sort_by_counting(sizes.reshape(-1), tally, ids)
         lengths = np.flatnonzero(np.diff(tally[::-1], prepend=0))
         kinds, ends = (largest - lengths)[:, None], tally[::-1][lengths]
-        lanes = np.zeros(len(ends), np.int64)
+        dominant = np.zeros(len(ends), np.int64)
     else:
-        lanes = (sizes * scale).argmax(1)
-        members = [np.flatnonzero(lanes == lane) for lane in range(resources)]
-        ids = np.concatenate([ids[largest_first(sizes[ids, lane])] for lane, ids in enumerate(members)])
+        dominant = (sizes * scale).argmax(1)
+        members = [np.flatnonzero(dominant == resource) for resource in range(resources)]
+        ids = np.concatenate(
+            [ids[largest_first(sizes[ids, resource])] for resource, ids in enumerate(members)]
+        )
         rows = sizes.take(ids, 0)
         differs = np.logical_or.reduce([column[1:] != column[:-1] for column in rows.T])
         ends = np.append(np.flatnonzero(differs) + 1, count)
-        kinds, lanes = rows.take(ends - 1, 0), lanes[ids[ends - 1]]
-    bounds = np.searchsorted(lanes, np.arange(resources + 1))
+        kinds, dominant = rows.take(ends - 1, 0), dominant[ids[ends - 1]]
+    bounds = np.searchsorted(dominant, np.arange(resources + 1))
     left, uses, onward = np.diff(ends, prepend=0), np.zeros(len(ends), np.int64), np.arange(len(ends) + 1)
     return Stock(ids, kinds, ends, left, uses, onward, bounds[:-1], bounds[1:] - 1)
 
@@ -57,6 +59,7 @@ def largest_first(values: np.ndarray) -> np.ndarray:
     return tagged & ((1 << bits) - 1)
 
 
+@host_loop
 def _sort_by_counting(sizes: np.ndarray, tally: np.ndarray, ids: np.ndarray) -> None:
     """Fill `ids`, largest first, and leave in `tally` where each size ends."""
     for size in sizes:
@@ -70,7 +73,7 @@ def _sort_by_counting(sizes: np.ndarray, tally: np.ndarray, ids: np.ndarray) -> 
 
 
 def next_kind(stock: Stock, kind: int) -> int:
-    """The first kind from `kind` on of which any is left."""
+    """The first kind, from `kind` on, that has items left."""
     while stock.onward[kind] != kind:
         stock.onward[kind] = stock.onward[stock.onward[kind]]
         kind = stock.onward[kind]
@@ -83,9 +86,9 @@ def take(stock: Stock, kind: int) -> int:
     stock.left[kind] -= 1
     if stock.left[kind] == 0:
         stock.onward[kind] = kind + 1
-        for lane in range(len(stock.last)):
-            while stock.last[lane] >= stock.first[lane] and stock.left[stock.last[lane]] == 0:
-                stock.last[lane] -= 1
+        for resource in range(len(stock.last)):
+            while stock.last[resource] >= stock.first[resource] and stock.left[stock.last[resource]] == 0:
+                stock.last[resource] -= 1
     return item
 
 
@@ -96,15 +99,15 @@ def fits(stock: Stock, kind: int, room: np.ndarray) -> bool:
     return True
 
 
-def largest_fit(stock: Stock, lane: int, room: np.ndarray, skip: int) -> int:
-    """About the lane's largest kind that fits in `room`, after passing over `skip` more; or -1."""
-    low, last = stock.first[lane], stock.last[lane]
-    if last < low or stock.sizes[last, lane] > room[lane]:
+def largest_fit(stock: Stock, resource: int, room: np.ndarray, skip: int) -> int:
+    """About the largest kind of the resource's group that fits in `room`, less `skip` places; or -1."""
+    low, last = stock.first[resource], stock.last[resource]
+    if last < low or stock.sizes[last, resource] > room[resource]:
         return -1
     span = last - low + 1
     while span > 1:
         half = span // 2
-        low += half * (stock.sizes[low + half - 1, lane] > room[lane])
+        low += half * (stock.sizes[low + half - 1, resource] > room[resource])
         span -= half
     # The other resources are in no order: try the neighbours, then ever longer strides.
     kind, stride, tries = next_kind(stock, min(low + skip, last)), 1, 0

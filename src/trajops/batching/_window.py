@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trajops.batching._loops import fastest
+from trajops._runtime.ops import host_loop
 
 LOOKAHEAD = 256
 # How many later items may pass one before the batch is drained to make room for it.
@@ -16,13 +16,12 @@ _NO_LIMIT = np.iinfo(np.int64).max
 
 
 class Window:
-    """Also keeps the free budget, which the loop spends."""
+    """The oldest waiting items, and the budget that is free for them."""
 
     def __init__(self, sizes: np.ndarray, budget: np.ndarray) -> None:
         self._sizes = sizes
         self._table = np.empty((_SIZES + len(budget), LOOKAHEAD), np.int64)  # A column an item, in no order.
         self._amounts = np.tile(budget, (4, 1))
-        self._scores = np.empty(LOOKAHEAD)
         self._arrivals = 0
         self.count = 0
 
@@ -54,23 +53,22 @@ class Window:
     def take(self, places: int, running: int, max_items: int) -> list[int]:
         """Up to `places` ids, to join `running` others."""
         held = self.count
-        self.count = fastest(_take)(
-            self._table, held, self._arrivals, self._amounts, self._scores, places, running, max_items
-        )
+        self.count = _take(self._table, held, self._arrivals, self._amounts, places, running, max_items)
         return self._table[_ID, self.count : held].tolist()[::-1]
 
 
+@host_loop
 def _take(
     table: np.ndarray,
     count: int,
     arrivals: int,
     amounts: np.ndarray,
-    scores: np.ndarray,
     places: int,
     running: int,
     max_items: int,
 ) -> int:
-    """Move each chosen item behind those that still wait, and return how many do."""
+    """Move each chosen item behind those that still wait, and return how many still wait."""
+    scores = np.empty(count)
     for _ in range(min(places, count)):
         slot = _choose(table, count, arrivals, amounts, scores, running, max_items)
         if slot < 0:

@@ -10,6 +10,7 @@ from torch.utils.data import Sampler
 
 from trajops import InflightScheduler
 from trajops._runtime.checks import TensorLike, as_integers, check_float, check_int, describe
+from trajops._runtime.memory import as_array
 from trajops._runtime.optional import require
 
 __all__ = ["SizeAwareSampler"]
@@ -162,9 +163,7 @@ def _optional(name: str, value: int | None, minimum: int | None = None) -> int |
 
 def _read_sizes(dataset: Any) -> np.ndarray:
     rows = [dataset.get_metadata(item) for item in range(len(dataset))]
-    sizes = (
-        as_integers("dataset.get_metadata(i)", rows).numpy(force=True) if rows else np.empty((0, 2), np.int64)
-    )
+    sizes = as_array(as_integers("dataset.get_metadata(i)", rows)) if rows else np.empty((0, 2), np.int64)
     if sizes.shape != (len(rows), 2):
         raise ValueError(f"dataset.get_metadata(i) must be (atoms, edges), got {describe(rows[0])}")
     return sizes

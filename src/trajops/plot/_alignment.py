@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from trajops._runtime.checks import TensorLike, as_tensor, describe
+from trajops._runtime.memory import as_array
 from trajops.plot._axes import axes_or_new
 
 if TYPE_CHECKING:
@@ -28,10 +29,10 @@ def alignment(weights: TensorLike, ax: "Axes | None" = None, *, path: TensorLike
         if path.ndim != 2 or path.shape[1] != 2:
             raise ValueError(f"path must be [K, 2], such as dtw_path(x, y)[0], got {describe(path)}")
     ax = axes_or_new(ax)
-    image = ax.imshow(weights.float().numpy(force=True), origin="lower", aspect="auto", cmap="Blues", vmin=0)
+    image = ax.imshow(as_array(weights.float()), origin="lower", aspect="auto", cmap="Blues", vmin=0)
     ax.figure.colorbar(image, ax=ax, label="share of paths")
     if path is not None:
-        rows, columns = path.numpy(force=True).T
+        rows, columns = as_array(path).T
         ax.plot(columns, rows, color="tab:red", linewidth=1)
     ax.set(xlabel="frame of y", ylabel="frame of x")
     ax.locator_params(integer=True)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from trajops._runtime.checks import TensorLike, as_tensor, describe
+from trajops._runtime.memory import as_array
 from trajops.plot._axes import axes_or_new
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ def occupancy(history: TensorLike, names: Sequence[str] | None = None, ax: "Axes
     if len(names) != resources:
         raise ValueError(f"names must have one name for each of {resources} resources, got {describe(names)}")
     ax = axes_or_new(ax)
-    for name, column in zip(names, shares.T.numpy(force=True), strict=True):
+    for name, column in zip(names, as_array(shares).T, strict=True):
         ax.plot(column, linewidth=1, label=f"{name} (mean {column.mean():.1%})")
     # Given outright, as matplotlib would hide a label that starts with "_"; and "$" stays a dollar.
     lines = [line for line in ax.get_lines() if not str(line.get_label()).startswith("_child")]

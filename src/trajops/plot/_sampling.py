@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trajops._runtime.checks import describe
+from trajops._runtime.memory import as_array
 from trajops.motion import MotionSampler
 from trajops.plot._axes import axes_or_new
 
@@ -27,12 +28,12 @@ def sampling_distribution(
     """
     if not isinstance(sampler, MotionSampler):
         raise TypeError(f"sampler must be a MotionSampler, got {describe(sampler)}")
-    lengths = sampler.clip_lengths.numpy(force=True)
+    lengths = as_array(sampler.clip_lengths)
     if names is not None and (isinstance(names, str) or len(names) != len(lengths)):
         raise ValueError(f"names must be {len(lengths)} strings, one a clip, got {describe(names)}")
     starts, total = lengths.cumsum() - lengths, lengths.sum()
-    edges = np.append(starts[sampler.bin_clip.numpy(force=True)] + sampler.bin_start.numpy(force=True), total)
-    heights = sampler.probabilities().numpy(force=True) / np.diff(edges) * total
+    edges = np.append(starts[as_array(sampler.bin_clip)] + as_array(sampler.bin_start), total)
+    heights = as_array(sampler.probabilities()) / np.diff(edges) * total
     # Bins far narrower than a pixel are drawn as their highest, so that no peak vanishes.
     kept = np.arange(0, len(heights), -(-len(heights) // _MOST_STEPS))
 
