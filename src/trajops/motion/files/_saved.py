@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.checks import check_float
+from trajops._runtime.memory import as_array
 from trajops.motion._clips import Clips
 from trajops.motion.files._paths import PathLike, as_path
 from trajops.motion.files._source import Source
@@ -29,7 +30,7 @@ def save_clips(clips: Clips, file: PathLike) -> None:
         if not isinstance(value, Tensor):
             return {"text": value}
         name, is_bfloat16 = f"array_{len(arrays)}", value.dtype == torch.bfloat16  # NumPy has no bfloat16.
-        arrays[name] = (value.detach().view(torch.int16) if is_bfloat16 else value).numpy(force=True)
+        arrays[name] = as_array(value.detach().view(torch.int16) if is_bfloat16 else value)
         return {"array": name, "bfloat16": is_bfloat16}
 
     header = {

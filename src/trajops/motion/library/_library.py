@@ -10,11 +10,11 @@ from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, as_integers, as_tensor, check_choice, check_float, describe
 from trajops._runtime.dtypes import wide_dtype
+from trajops._runtime.indices import checked_indices
 from trajops.motion._clips import Clips
-from trajops.motion._indices import check_below
 from trajops.motion.files._paths import PathLike
 from trajops.motion.library._arguments import join_clips
-from trajops.motion.library._lookup import between, resample, take
+from trajops.motion.library._lookup import Places, at_frames, between_frames, resample
 
 
 class MotionLibrary:
@@ -86,7 +86,9 @@ class MotionLibrary:
         from trajops.motion.files._load import load_clips  # The readers would double the time to import.
 
         library = cls._of(load_clips(paths, fps, source_fps, quat_order, skip, max_bytes, progress))
-        return library.to(torch.get_default_device() if device is None else device)
+        if device is None and (device := torch.get_default_device()).type == "meta":
+            return library  # As with lists, a default device of "meta" must not lose the values.
+        return library.to(device)
 
     def save(self, file: PathLike) -> None:
         """Write one pickle-free file that `load` restores whole. An interruption leaves the old file."""
@@ -142,21 +144,15 @@ class MotionLibrary:
         self, clip: TensorLike, frame: TensorLike, fields: str | Iterable[str] | None = None
     ) -> dict[str, Tensor]:
         """`{field: [..., *shape]}`. `clip` and `frame` broadcast, and `frame` is clamped to its clip."""
-        chosen = self._select(fields)
-        first, last, frame = self._locate(clip, "frame", as_integers("frame", frame, self._device))
-        rows = (first + frame.clamp(min=0).minimum(last)).reshape(-1)
-        return _shaped({name: take(values, rows) for name, values in chosen.items()}, frame.shape)
+        frame = as_integers("frame", frame, self._device)
+        return at_frames(self._select(fields), self._locate(clip, "frame", frame))
 
     def at(
         self, clip: TensorLike, seconds: TensorLike, fields: str | Iterable[str] | None = None
     ) -> dict[str, Tensor]:
         """`frames` at any time: linear, quaternions along the shortest arc, non-floats by nearest frame."""
-        chosen = self._select(fields)
-        first, last, position = self._locate(clip, "seconds", self._as_seconds(seconds) * self.fps)
-        flat = between(
-            chosen, self._clips.quaternions, first.reshape(-1), last.reshape(-1), position.reshape(-1)
-        )
-        return _shaped(flat, position.shape)
+        places = self._locate(clip, "seconds", self._as_seconds(seconds) * self.fps)
+        return between_frames(self._select(fields), self._clips.quaternions, places)
 
     def resample(self, fps: float) -> Self:
         """The clips at another rate. Each keeps its start, and ends at the last new frame that it covers."""
@@ -180,28 +176,27 @@ class MotionLibrary:
         return {name: stored[check_choice("fields", name, stored)] for name in names}
 
     def _as_seconds(self, seconds: TensorLike) -> Tensor:
-        given, dtype = as_tensor("seconds", seconds, self._device), wide_dtype(self._device)
+        dtype = wide_dtype(self._device)
+        if isinstance(
+            seconds, float
+        ):  # torch.compile keeps a float symbolic in a product, but not in `tensor`.
+            return torch.ones((), dtype=dtype, device=self._device) * seconds
+        given = as_tensor("seconds", seconds, self._device)
         if given.is_complex() or given.dtype == torch.bool:
             raise TypeError(f"seconds must be real numbers, got {describe(given)}")
-        if isinstance(seconds, float | list | tuple):  # Python's floats keep their precision.
+        if isinstance(seconds, list | tuple):  # Read again, as `given` has rounded them to float32.
             return torch.tensor(seconds, dtype=dtype, device=self._device)
         return given.to(dtype)
 
-    def _locate(self, clip: TensorLike, name: str, where: Tensor) -> tuple[Tensor, ...]:
-        """Each clip's first row, its last frame, and `where`, in one shape."""
-        clip = as_integers("clip", clip)
-        check_below("clip", clip, len(self))
+    def _locate(self, clip: TensorLike, name: str, position: Tensor) -> Places:
+        clip = checked_indices("clip", as_integers("clip", clip), 0, len(self) - 1)
         if any(
-            a != b and a != 1 and b != 1 for a, b in zip(clip.shape[::-1], where.shape[::-1], strict=False)
+            a != b and a != 1 and b != 1 for a, b in zip(clip.shape[::-1], position.shape[::-1], strict=False)
         ):
             raise ValueError(
-                f"clip and {name} must broadcast, got shapes {list(clip.shape)} and {list(where.shape)}; "
+                f"clip and {name} must broadcast, got shapes {list(clip.shape)} and {list(position.shape)}; "
                 "for a window of frames, pass clip[:, None]"
             )
-        flat = clip.to(self._device).clamp(0, len(self) - 1).reshape(-1)
+        flat = clip.to(self._device).reshape(-1)
         first, last = (table.index_select(0, flat).reshape(clip.shape) for table in (self._first, self._last))
-        return torch.broadcast_tensors(first, last, where)
-
-
-def _shaped(flat: Mapping[str, Tensor], shape: torch.Size) -> dict[str, Tensor]:
-    return {name: values.reshape((*shape, *values.shape[1:])) for name, values in flat.items()}
+        return Places(*torch.broadcast_tensors(first, last, position))

@@ -1,52 +1,54 @@
 """Reads fields at rows, and between them."""
 
 from collections.abc import Mapping
-from importlib import import_module
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trajops._runtime.autograd import is_untracked
-from trajops._runtime.backend import select_backend
 from trajops._runtime.dtypes import wide_dtype
-from trajops._runtime.memory import check_fits, empty
-from trajops.motion.library import _torch
+from trajops._runtime.memory import check_fits
+from trajops.motion.library._op import blend_op, gather_op
+from trajops.motion.library._torch import Blend, Gather
 
 # A position this near a frame is that frame: float64 rounding must not cost a clip its last one.
 _SAME_FRAME = 1e-9
 
 
-def take(values: Tensor, rows: Tensor) -> Tensor:
-    """`values[rows]` for flat `rows`."""
-    if not values.is_cpu or not is_untracked(values):
-        return values.index_select(0, rows)
-    return torch.index_select(values, 0, rows, out=empty((len(rows), *values.shape[1:]), values.dtype))
+class Places(NamedTuple):
+    """Where to read. All three have one shape."""
+
+    first: Tensor  # The row at which the clip begins.
+    last: Tensor  # The number of the clip's last frame.
+    position: Tensor  # In frames from the clip's start. It is clamped to the clip.
 
 
-def between(
-    fields: Mapping[str, Tensor],
-    quaternions: Mapping[str, str],
-    first: Tensor,
-    last: Tensor,
-    position: Tensor,
+def at_frames(fields: Mapping[str, Tensor], places: Places) -> dict[str, Tensor]:
+    """The fields at integer positions."""
+    rows = (places.first + places.position.clamp(min=0).minimum(places.last)).reshape(-1)
+    return {name: _shaped(gather_op(Gather(values, rows)), places) for name, values in fields.items()}
+
+
+def between_frames(
+    fields: Mapping[str, Tensor], quaternions: Mapping[str, str], places: Places
 ) -> dict[str, Tensor]:
-    """The fields at `position` frames into the clips that begin at row `first` and have `last + 1` frames.
-
-    The three are flat. A NaN position gives NaN, or the first frame of a field that cannot hold one.
-    """
+    """The fields at float positions. A NaN gives NaN, or the first frame of a field that cannot hold one."""
+    first, last, position = (place.reshape(-1) for place in places)
     position = position.clamp(min=0).clamp(max=last.to(position.dtype))
     whole = position.detach().nan_to_num(0).long().minimum(last)
     lower, upper, fraction = first + whole, first + (whole + 1).minimum(last), position - whole
-    backend = select_backend(position.device, ("numba",))
     results = {}
     for name, values in fields.items():
-        if not values.is_floating_point():
-            results[name] = take(values, torch.where(fraction >= 0.5, upper, lower))
-            continue
-        fused = backend == "numba" and values.is_cpu and is_untracked(values, fraction)
-        body = import_module("trajops.motion.library._numba") if fused else _torch
-        results[name] = body.interpolate(values, lower, upper, fraction, name in quaternions)
+        if values.is_floating_point():
+            flat = blend_op(Blend(values, lower, upper, fraction, spherical=name in quaternions))
+        else:
+            flat = gather_op(Gather(values, torch.where(fraction >= 0.5, upper, lower)))
+        results[name] = _shaped(flat, places)
     return results
+
+
+def _shaped(flat: Tensor, places: Places) -> Tensor:
+    return flat.reshape((*places.position.shape, *flat.shape[1:]))
 
 
 def resample(
@@ -62,5 +64,9 @@ def resample(
     clip = torch.repeat_interleave(counts)
     position = (torch.arange(len(clip), device="cpu") - (counts.cumsum(0) - counts)[clip]) * strides[clip]
     position = torch.where((position - position.round()).abs() < _SAME_FRAME, position.round(), position)
-    places = (lengths.cumsum(0) - lengths)[clip], lengths[clip] - 1, position.to(wide_dtype(device))
-    return between(fields, quaternions, *(place.to(device) for place in places)), counts
+    places = Places(
+        first=(lengths.cumsum(0) - lengths)[clip].to(device),
+        last=(lengths[clip] - 1).to(device),
+        position=position.to(wide_dtype(device)).to(device),
+    )
+    return between_frames(fields, quaternions, places), counts

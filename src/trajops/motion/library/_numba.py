@@ -1,19 +1,18 @@
 """The CPU body of interpolation: gathers and blends in one pass, a register of quaternions at a time."""
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from trajops._runtime.cpu.arrays import as_array
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.moves import prefetch
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.span import Span, lanes_of, load_first, span, splat, store_first
+from trajops._runtime.cpu.pointers import Pointers, spans
+from trajops._runtime.cpu.span import Span, lanes_of, load_first, splat, store_first
 from trajops._runtime.cpu.target import VECTOR_BYTES
 from trajops._runtime.cpu.vector import Vector, any_lane, fma, minimum, select, sqrt
 from trajops._runtime.memory import empty
@@ -27,49 +26,56 @@ _ROWS_AHEAD, _PREFETCHED_REGISTERS = 4, 32
 _FIRST_TERMS = 3
 
 
-def interpolate(values: Tensor, lower: Tensor, upper: Tensor, fraction: Tensor, spherical: bool) -> Tensor:
+class _Arguments(NamedTuple):
+    """A `Blend` as its kernel takes it."""
+
+    values: Span
+    lower: Span
+    upper: Span
+    fraction: Span
+    result: Span
+    rows: int  # Of the result.
+    width: int  # The elements of a row.
+    tolerance: float  # The slerp's series stops at a term below this. It is 0 for a linear blend.
+
+
+def blend(job: _torch.Blend) -> Tensor:
+    values, pointers = job.values, Pointers()
     if values.dtype not in (torch.float32, torch.float64) or 4 * values.itemsize > VECTOR_BYTES:
-        return _torch.interpolate(values, lower, upper, fraction, spherical)
-    result = empty((len(lower), *values.shape[1:]), values.dtype)
-    source, target = as_array(values).reshape(-1), result.numpy().reshape(-1)
-    # The series stops at a term below this, and the rest sum to less than that term.
-    tolerance = torch.finfo(values.dtype).eps / 4 if spherical else 0.0
-    places = as_array(lower), as_array(upper), as_array(fraction)
-    _interpolate(team_for(target.size * 5e-4), source, values[0].numel(), *places, tolerance, target)
+        return _torch.blend(job)
+    result = empty((len(job.lower), *values.shape[1:]), values.dtype)
+    arguments = _Arguments(
+        values=pointers.to(values),
+        lower=pointers.to(job.lower),
+        upper=pointers.to(job.upper),
+        fraction=pointers.to(job.fraction),
+        result=pointers.to(result),
+        rows=len(result),
+        width=values.shape[1:].numel(),
+        tolerance=torch.finfo(values.dtype).eps / 4 if job.spherical else 0.0,
+    )
+    _blend(team_for(result.numel() * 5e-4), arguments)
     return result
 
 
 @kernel
-def _interpolate(
-    team: Team,
-    values: np.ndarray,
-    width: int,
-    lower: np.ndarray,
-    upper: np.ndarray,
-    fraction: np.ndarray,
-    tolerance: float,
-    result: np.ndarray,
-) -> None:
-    places = span(lower), span(upper), span(fraction)
-    arguments = lower.size, places, span(values), width, tolerance, span(result)
-    parallel_for(team, _blend_rows, -(-lower.size // _ROWS_PER_TASK), arguments)
+def _blend(team: Team, arguments: _Arguments) -> None:
+    parallel_for(team, _blend_rows, -(-arguments.rows // _ROWS_PER_TASK), (spans(arguments),))
 
 
 @routine
-def _blend_rows(
-    task: int, worker: int, rows: int, places: Any, values: Span, width: int, tolerance: float, result: Span
-) -> None:
-    lower, upper, fraction = places
-    lanes = lanes_of(values)
+def _blend_rows(task: int, worker: int, job: _Arguments) -> None:
+    values, lower, rows, width, lanes = job.values, job.lower, job.rows, job.width, lanes_of(job.values)
     for row in range(task * _ROWS_PER_TASK, min((task + 1) * _ROWS_PER_TASK, rows)):
-        before, after, target = values + lower[row] * width, values + upper[row] * width, result + row * width
-        upcoming, t = values + lower[min(row + _ROWS_AHEAD, rows - 1)] * width, splat(values, fraction[row])
+        before, after = values + lower[row] * width, values + job.upper[row] * width
+        target, t = job.result + row * width, splat(values, job.fraction[row])
+        upcoming = values + lower[min(row + _ROWS_AHEAD, rows - 1)] * width
         for i in range(0, min(2 * width, _PREFETCHED_REGISTERS * lanes), lanes):
             prefetch(upcoming + i)
-        if tolerance:
+        if job.tolerance:
             for i in range(0, width, 4 * lanes):
                 a, b = _load_quaternions(before + i, width - i), _load_quaternions(after + i, width - i)
-                _store_quaternions(target + i, _slerp(a, b, t, tolerance), width - i)
+                _store_quaternions(target + i, _slerp(a, b, t, job.tolerance), width - i)
         else:
             for i in range(0, width, lanes):
                 start, end = load_first(before, i, width - i), load_first(after, i, width - i)

@@ -1,4 +1,6 @@
-"""The portable body of interpolation. It is differentiable."""
+"""The jobs of the library's ops, and their portable bodies, which are differentiable."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -6,11 +8,28 @@ from torch import Tensor
 from trajops._runtime.dtypes import compute_dtype
 
 
-def interpolate(values: Tensor, lower: Tensor, upper: Tensor, fraction: Tensor, spherical: bool) -> Tensor:
-    dtype = compute_dtype(values.dtype)
-    a, b = values.index_select(0, lower).to(dtype), values.index_select(0, upper).to(dtype)
-    t = fraction.to(dtype).reshape(-1, *[1] * (values.ndim - 1))
-    return (_slerp(a, b, t) if spherical else torch.lerp(a, b, t)).to(values.dtype)
+class Gather(NamedTuple):
+    values: Tensor  # [all frames, ...]
+    rows: Tensor  # int64 [n]
+
+
+class Blend(NamedTuple):
+    values: Tensor  # floats [all frames, ...]
+    lower: Tensor  # int64 [n]: the row before each place
+    upper: Tensor  # int64 [n]: the row after it
+    fraction: Tensor  # [n]: from 0 at `lower` to 1 at `upper`
+    spherical: bool  # Whether the last axis holds quaternions.
+
+
+def gather(job: Gather) -> Tensor:
+    return job.values.index_select(0, job.rows)
+
+
+def blend(job: Blend) -> Tensor:
+    values, dtype = job.values, compute_dtype(job.values.dtype)
+    a, b = values.index_select(0, job.lower).to(dtype), values.index_select(0, job.upper).to(dtype)
+    t = job.fraction.to(dtype).reshape(-1, *[1] * (values.ndim - 1))
+    return (_slerp(a, b, t) if job.spherical else torch.lerp(a, b, t)).to(values.dtype)
 
 
 def _slerp(a: Tensor, b: Tensor, t: Tensor) -> Tensor:

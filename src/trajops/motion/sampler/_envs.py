@@ -1,12 +1,21 @@
-"""The two ways to choose environments: a mask or ids. Values are checked on the CPU only."""
+"""Chooses environments, by a mask or by ids, and places them. Values are checked on the CPU only."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, as_integers, as_tensor, describe
-from trajops.motion._indices import check_below
+from trajops._runtime.indices import checked_indices
 from trajops.motion.sampler import _tables as t
 from trajops.motion.sampler._tables import Tables
+
+
+class Placement(NamedTuple):
+    tables: Tables
+    envs: Tensor  # From `check_envs`.
+    clip: Tensor  # int64: one number, one for each chosen environment, or [envs] beside a mask
+    frame: Tensor  # Likewise.
 
 
 def check_envs(envs: TensorLike | None, count: int, device: torch.device) -> Tensor:
@@ -24,7 +33,8 @@ def check_envs(envs: TensorLike | None, count: int, device: torch.device) -> Ten
         raise TypeError(f"envs must be a bool mask or int64 ids, got {describe(chosen)}")
     if chosen.ndim > 1:
         raise ValueError(f"envs must be one id or a list of them, got {describe(chosen)}")
-    check_below("envs", chosen, count)
+    if chosen.is_cpu:  # Elsewhere the check would clamp a wrong id, and so choose another environment.
+        chosen = checked_indices("envs", chosen, 0, count - 1)
     return chosen.to(device).reshape(-1)
 
 
@@ -38,35 +48,39 @@ def _spread(ids: Tensor, values: Tensor, count: int) -> Tensor:
     return values.new_zeros(count + 1).scatter_(0, slots, values)[:count]
 
 
-def check_places(
-    envs: Tensor, clip: TensorLike, frame: TensorLike, tables: Tables
-) -> tuple[Tensor, Tensor, Tensor]:
-    """A mask, and a valid clip and frame for every environment."""
-    count = len(tables.draws)
+def as_numbers(name: str, value: TensorLike, device: torch.device) -> Tensor:
+    """`as_integers`, but one number is made on the device, as a CUDA graph cannot capture a host copy."""
+    if isinstance(value, int) and not isinstance(value, bool) and abs(value) < 2**63:
+        return torch.full((), value, device=device)
+    return as_integers(name, value, device)
+
+
+def place(job: Placement) -> None:
+    """The body of `MotionSampler.place`. It changes nothing until every check has passed."""
+    tables, envs, count = job.tables, job.envs, len(job.tables.draws)
     mask = mask_of(envs, count)
-    checks_values = mask.is_cpu and not torch.compiler.is_compiling()
-    if checks_values and envs.dtype != torch.bool and int(mask.sum()) < len(envs):
+    if envs.is_cpu and envs.dtype != torch.bool and int(mask.sum()) < len(envs):
         raise ValueError(
             f"envs must differ from each other, got {int(envs.bincount().argmax())} more than once"
         )
-    clips, frames = (
-        torch.where(mask, _for_every_env(name, value, envs, count), 0)
-        for name, value in (("clip", clip), ("frame", frame))
+    clips, wanted = (
+        torch.where(mask, _for_every_env(name, values, envs, count), 0)
+        for name, values in (("clip", job.clip), ("frame", job.frame))
     )
-    check_below("clip", clips, len(tables.clips))
-    clips = clips.clamp(0, len(tables.clips) - 1)
-    inside = frames.clamp(min=0).minimum(tables.clips[clips, t.LENGTH] - 1)
-    if checks_values and not torch.equal(inside, frames):
-        env = (inside != frames).nonzero()[0, 0]
-        last = int(tables.clips[clips[env], t.LENGTH]) - 1
-        raise ValueError(f"frame must be from 0 to {last} in clip {int(clips[env])}, got {int(frames[env])}")
-    return mask, clips, inside
+    clips = checked_indices("clip", clips, 0, len(tables.clips) - 1)
+    last = tables.clips[clips, t.LENGTH] - 1
+    frames = wanted.clamp(min=0).minimum(last)
+    if envs.is_cpu and not torch.equal(frames, wanted):
+        env = (frames != wanted).nonzero()[0, 0]
+        raise ValueError(
+            f"frame must be from 0 to {int(last[env])} in clip {int(clips[env])}, got {int(wanted[env])}"
+        )
+    global_frames = tables.clips[clips, t.FIRST_FRAME] + frames
+    for live, new in (tables.clip, clips), (tables.frame, frames), (tables.global_frame, global_frames):
+        live.copy_(torch.where(mask, new, live))
 
 
-def _for_every_env(name: str, value: TensorLike, envs: Tensor, count: int) -> Tensor:
-    if isinstance(value, int) and not isinstance(value, bool) and abs(value) < 2**63:
-        return torch.full((), value, device=envs.device)  # A copy from the host could not be captured.
-    values = as_integers(name, value, envs.device)
+def _for_every_env(name: str, values: Tensor, envs: Tensor, count: int) -> Tensor:
     if values.ndim == 0 or (envs.dtype == torch.bool and values.shape == (count,)):
         return values
     ids = envs.nonzero()[:, 0] if envs.dtype == torch.bool else envs

@@ -29,7 +29,7 @@ def check_weights(clip_weights: TensorLike, clips: int) -> Tensor:
     weights = as_tensor("clip_weights", clip_weights, _CPU)
     if weights.shape != (clips,) or weights.is_complex():
         raise ValueError(f"clip_weights must be {clips} numbers, one a clip, got {describe(weights)}")
-    # A list is read again, as it came in as float32.
+    # A list is read again, as `as_tensor` has rounded it to float32.
     weights = (
         torch.tensor(clip_weights, dtype=torch.float64, device=_CPU)
         if isinstance(clip_weights, list | tuple)
@@ -66,12 +66,19 @@ def build_tables(
         mass *= (weights / lengths)[bin_clip]
     cumulative, counts = (empty((2, bins + 1), torch.float64).zero_() for _ in range(2))
     cumulative[t.BASE, 1:] = mass.cumsum(0)
-    per_env = [torch.zeros(envs, dtype=torch.int64, device=device) for _ in range(4)]
-    scalars = [
-        torch.tensor([slots[index] for index in sorted(slots)], dtype=dtype, device=device)
-        for slots, dtype in ((integers, torch.int64), (reals, torch.float64))
-    ]
-    return Tables(*(table.to(device) for table in (*per_env, clips, bin_clip, counts, cumulative, *scalars)))
+    clip, frame, global_frame, draws = (torch.zeros(envs, dtype=torch.int64, device=device) for _ in range(4))
+    return Tables(
+        clip=clip,
+        frame=frame,
+        global_frame=global_frame,
+        draws=draws,
+        clips=clips.to(device),
+        bin_clip=bin_clip.to(device),
+        counts=counts.to(device),
+        cumulative=cumulative.to(device),
+        integers=torch.tensor([integers[i] for i in sorted(integers)], dtype=torch.int64, device=device),
+        reals=torch.tensor([reals[i] for i in sorted(reals)], dtype=torch.float64, device=device),
+    )
 
 
 def bin_starts(clips: Tensor, bin_clip: Tensor, bin_frames: int) -> Tensor:

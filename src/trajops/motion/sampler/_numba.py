@@ -1,15 +1,15 @@
 """The CPU body: one pass over the environments for an update, and one over the bins for a refresh."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trajops._runtime.cpu.arrays import as_array
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.moves import prefetch
 from trajops._runtime.cpu.parallel import parallel_for
+from trajops._runtime.cpu.pointers import Pointers, spans
 from trajops._runtime.cpu.span import (
     Span,
     keep_alive,
@@ -20,138 +20,130 @@ from trajops._runtime.cpu.span import (
     splat,
     store_first,
 )
-from trajops._runtime.cpu.vector import select
+from trajops._runtime.cpu.vector import Vector, select
+from trajops._runtime.memory import empty
 from trajops._runtime.threads import Team, team_for
 from trajops.motion.sampler import _tables as t
-from trajops.motion.sampler._tables import Tables
+from trajops.motion.sampler._tables import Refresh, Tables, Update
 
 _BLOCK = 8192  # The bins of one task of a refresh.
-_RUN, _AHEAD = 64, 256  # It sums this many at a time, while those so far ahead come from memory.
+_RUN, _AHEAD = 64, 256  # A refresh sums `_RUN` bins at a time, and prefetches `_AHEAD` bins further on.
 _SEARCHES = 32  # The draws whose searches are interleaved, so that their cache misses overlap.
-_NO_FLAGS = np.empty(0, np.bool_)
 
 
-def _arrays(tables: Tables) -> tuple[np.ndarray, ...]:
-    # A live tensor moves to shared memory if it is sent to another process.
-    addresses = tables.clip.data_ptr(), tables.frame.data_ptr(), tables.global_frame.data_ptr()
-    if tables.arrays is None or tables.arrays[0] != addresses:
-        tables.arrays = addresses, tuple(tensor.numpy() for tensor in tables.tensors())
-    return tables.arrays[1]
+class _Arguments(NamedTuple):
+    """What the kernel of an `Update` takes beside the tables."""
+
+    stages: int
+    flags: Span
+    active: Span
+    ended: Span
+    masked: bool  # Whether `active` was given.
+    key: int  # -1 unless a generator has drawn one.
+    envs: int
+    clips: int
+    bins: int
 
 
-def update(
-    tables: Tables, stages: int, flags: Tensor | None, active: Tensor | None, key: Tensor | None
-) -> Tensor | None:
-    ended = _update(
-        stages,
-        _NO_FLAGS if flags is None else as_array(flags),
-        _NO_FLAGS if active is None else as_array(active),
-        -1 if key is None else int(key),
-        *_arrays(tables),
-    )
-    if stages != t.RECORD:
-        # Autograd must notice if it has saved one of them as an index.
-        torch.autograd.graph.increment_version((tables.clip, tables.frame, tables.global_frame))
-    return torch.from_numpy(ended) if stages & t.ADVANCE else None
-
-
-@kernel
-def _update(
-    stages: int,
-    flags: np.ndarray,
-    active: np.ndarray,
-    key: int,
-    clip: np.ndarray,
-    frame: np.ndarray,
-    global_frame: np.ndarray,
-    draws: np.ndarray,
-    clips: np.ndarray,
-    bin_clip: np.ndarray,
-    counts: np.ndarray,
-    cumulative: np.ndarray,
-    integers: np.ndarray,
-    reals: np.ndarray,
-) -> np.ndarray:
-    """Returns which environments ended. `key` is -1 unless a generator has drawn one."""
-    envs, bins = draws.size, bin_clip.size
-    if clip.size != envs or frame.size != envs or global_frame.size != envs:
+def update(job: Update) -> Tensor:
+    tables, stages, envs, pointers = job.tables, job.stages, job.tables.draws.numel(), Pointers()
+    live = tables.clip, tables.frame, tables.global_frame
+    if not tables.clip.numel() == tables.frame.numel() == tables.global_frame.numel() == envs:
         raise ValueError("the sampler's clip, frame and global_frame must keep their shape")
-    live = span(clip), span(frame), span(global_frame)
-    weight = reals[t.WEIGHT] * reals[t.GROWTH]
-    ended, work = np.zeros(envs, np.bool_), np.empty(3 * _SEARCHES + envs, np.int64)
-    chosen = span(work) + 3 * _SEARCHES
-    given = span(flags), span(active), span(ended), chosen
-    layout = span(clips), len(clips), integers[t.BIN_FRAMES], bins
-
-    # Constant stages leave each loop without tests.
-    masked, state = active.size > 0, (envs, given, live, layout, span(counts), weight)
-    exposed = failed = resets = 0
-    if stages == t.RECORD | t.ADVANCE | t.RESET and not masked:
-        exposed, failed, resets = _visit(t.RECORD | t.ADVANCE | t.RESET, False, state)
-    else:
-        if stages & t.RECORD:
-            exposed, failed, _ = _visit(t.RECORD, masked, state)
-        if stages & t.ADVANCE:
-            _visit(t.ADVANCE, masked, state)
-        if stages & t.RESET:
-            resets = _list_chosen(envs, span(flags), span(ended if stages & t.ADVANCE else flags), chosen)
-
-    if stages & t.RECORD:
-        counts[t.EXPOSURE, bins] += exposed * weight
-        counts[t.FAILURES, bins] += failed * weight
-        if weight > t.LARGEST_WEIGHT:
-            weight /= t.LARGEST_WEIGHT
-            for i in range(counts.size):
-                span(counts)[i] /= t.LARGEST_WEIGHT
-        reals[t.WEIGHT] = weight
-        integers[t.STEPS] += 1
-
-    for first in range(0, resets, _SEARCHES):
-        _draw(
-            chosen + first,
-            min(_SEARCHES, resets - first),
-            (key >= 0, key if key >= 0 else integers[t.KEY], span(draws)),
-            live,
-            layout,
-            (span(bin_clip), span(cumulative), span(reals)),
-            span(work),
-        )
-    keep_alive(work)
+    ended = empty((envs if stages & t.ADVANCE else 0,), torch.bool)
+    arguments = _Arguments(
+        stages=stages,
+        flags=pointers.to(job.flags, torch.bool),
+        active=pointers.to(job.active, torch.bool),
+        ended=pointers.to(ended),
+        masked=job.active is not None,
+        key=-1 if job.key is None else int(job.key),
+        envs=envs,
+        clips=tables.clips.shape[0],
+        bins=tables.bin_clip.numel(),
+    )
+    _update(Tables._make(map(pointers.to, tables)), arguments)
+    if stages != t.RECORD:
+        torch.autograd.graph.increment_version(live)  # Autograd must notice if it has saved one as an index.
     return ended
 
 
+@kernel
+def _update(pointers: Tables, arguments: _Arguments) -> None:
+    tables, job = spans(pointers), spans(arguments)
+    stages, counts, bins = job.stages, tables.counts, job.bins
+    weight = tables.reals[t.WEIGHT] * tables.reals[t.GROWTH]
+    work = np.empty(3 * _SEARCHES + job.envs, np.int64)
+    chosen = span(work) + 3 * _SEARCHES
+
+    # Constant stages leave each loop without tests.
+    exposed = failed = resets = 0
+    if stages == t.RECORD | t.ADVANCE | t.RESET and not job.masked:
+        exposed, failed, resets = _visit(t.RECORD | t.ADVANCE | t.RESET, False, tables, job, weight, chosen)
+    else:
+        if stages & t.RECORD:
+            exposed, failed, _ = _visit(t.RECORD, job.masked, tables, job, weight, chosen)
+        if stages & t.ADVANCE:
+            _visit(t.ADVANCE, job.masked, tables, job, weight, chosen)
+        if stages & t.RESET:
+            resets = _list_chosen(job.envs, job.flags, job.ended if stages & t.ADVANCE else job.flags, chosen)
+
+    if stages & t.RECORD:
+        counts[t.EXPOSURE * (bins + 1) + bins] += exposed * weight
+        counts[t.FAILURES * (bins + 1) + bins] += failed * weight
+        if weight > t.LARGEST_WEIGHT:
+            weight /= t.LARGEST_WEIGHT
+            for i in range(2 * (bins + 1)):
+                counts[i] /= t.LARGEST_WEIGHT
+        tables.reals[t.WEIGHT] = weight
+        tables.integers[t.STEPS] += 1
+
+    for first in range(0, resets, _SEARCHES):
+        _draw(chosen + first, min(_SEARCHES, resets - first), tables, job, span(work))
+    keep_alive(work)
+
+
 @inline
-def _visit(stages: int, masked: bool, state: Any) -> tuple[int, int, int]:
-    """Record and advance every environment, and list those to reset."""
-    envs, (flags, active, ended, chosen), (clip, frame, global_frame), layout, counts, weight = state
-    clips, clip_count, bin_frames, bins = layout
-    exposure, failures = counts + t.EXPOSURE * (bins + 1), counts + t.FAILURES * (bins + 1)
+def _visit(
+    stages: int, masked: bool, tables: Any, job: _Arguments, weight: float, chosen: Span
+) -> tuple[int, int, int]:
+    """Record and advance every environment, and list those to reset in `chosen`.
+
+    Returns how many were active, how many failed, and how many are listed.
+    """
+    exposure, failures = (
+        tables.counts + t.EXPOSURE * (job.bins + 1),
+        tables.counts + t.FAILURES * (job.bins + 1),
+    )
+    bin_frames = np.uint64(tables.integers[t.BIN_FRAMES])
     skipped = failed = resets = 0
-    for env in range(envs):
-        if masked and not active[env]:
+    for env in range(job.envs):
+        if stages & t.ADVANCE:
+            job.ended[env] = False
+        if masked and not job.active[env]:
             skipped += 1
             continue
-        # The live tensors are the user's too, so their values are not trusted.
-        row = clips + 3 * _clamp(clip[env], clip_count - 1)
+        # The user can write to `clip` and `frame`, so their values are clamped.
+        row = tables.clips + 3 * _clamp(tables.clip[env], job.clips - 1)
         last = row[t.LENGTH] - 1
-        now = _clamp(frame[env], last)
-        bin_ = row[t.FIRST_BIN] + np.int64(np.uint64(now) // np.uint64(bin_frames))
-        flagged = stages != t.ADVANCE and flags[env]
+        now = _clamp(tables.frame[env], last)
+        bin_ = row[t.FIRST_BIN] + np.int64(np.uint64(now) // bin_frames)
+        flagged = stages != t.ADVANCE and job.flags[env] != 0
         if stages & t.RECORD:
             exposure[bin_] += weight
         if stages & t.ADVANCE:
-            frame[env] = min(now + 1, last)
-            global_frame[env] = row[t.FIRST_FRAME] + min(now + 1, last)
+            tables.frame[env] = min(now + 1, last)
+            tables.global_frame[env] = row[t.FIRST_FRAME] + min(now + 1, last)
         if flagged | (now == last):
             if stages & t.RECORD and flagged:
                 failures[bin_] += weight
                 failed += 1
             if stages & t.ADVANCE:
-                ended[env] = now == last
+                job.ended[env] = now == last
             if stages & t.RESET:
                 chosen[resets] = env
                 resets += 1
-    return envs - skipped, failed, resets
+    return job.envs - skipped, failed, resets
 
 
 @inline
@@ -191,11 +183,11 @@ def _uniform(stream: int, index: int) -> float:
 
 
 @routine
-def _draw(envs: Span, count: int, source: Any, live: Any, layout: Any, distribution: Any, work: Span) -> None:
-    keyed, key, draws = source
-    clip, frame, global_frame = live
-    clips, _, bin_frames, bins = layout
-    bin_clip, cumulative, reals = distribution
+def _draw(envs: Span, count: int, tables: Any, job: _Arguments, work: Span) -> None:
+    """Draw a new frame for each of the first `count` of `envs`."""
+    draws, bin_clip, cumulative, reals = tables.draws, tables.bin_clip, tables.cumulative, tables.reals
+    bins, bin_frames, keyed = job.bins, tables.integers[t.BIN_FRAMES], job.key >= 0
+    key = job.key if keyed else tables.integers[t.KEY]
     streams, found, targets = work, work + _SEARCHES, reinterpret(work + 2 * _SEARCHES, reals)
     adaptive = t.ADAPTIVE * (bins + 1)
     any_failed = cumulative[adaptive + bins] > t.SMALLEST_MASS
@@ -218,83 +210,99 @@ def _draw(envs: Span, count: int, source: Any, live: Any, layout: Any, distribut
 
     for i in range(count):
         env, bin_ = envs[i], found[i] - adaptive if found[i] >= adaptive else found[i]
-        row = clips + 3 * bin_clip[bin_]
+        row = tables.clips + 3 * bin_clip[bin_]
         start = (bin_ - row[t.FIRST_BIN]) * bin_frames
         drawn = start + _shift(_number(streams[i], 2), 1) % min(row[t.LENGTH] - start, bin_frames)
         if _uniform(streams[i], 3) < reals[t.START_RATIO]:
             drawn = 0
-        clip[env], frame[env], global_frame[env] = bin_clip[bin_], drawn, row[t.FIRST_FRAME] + drawn
+        tables.clip[env], tables.frame[env] = bin_clip[bin_], drawn
+        tables.global_frame[env] = row[t.FIRST_FRAME] + drawn
 
 
-def refresh(tables: Tables, kernel_size: int, only_if_due: bool) -> None:
-    *_, bin_clip, counts, cumulative, integers, reals = _arrays(tables)
-    if only_if_due and integers[t.STEPS] % integers[t.REFRESH_EVERY]:
-        return
-    team = team_for(len(bin_clip) * kernel_size * 1e-3)
-    offsets = np.empty(-(-len(bin_clip) // _BLOCK))
-    _refresh(team, kernel_size, bin_clip, counts, cumulative, reals, offsets)
+class _Scores(NamedTuple):
+    """What the tasks of a refresh share."""
+
+    bins: int
+    bin_clip: Span
+    exposure: Span
+    failures: Span
+    weight: float
+    overall_rate: float
+    kernel_size: int
+    kernel_decay: float
+    base: Span  # The running sums of the base distribution, from 0.
+    sums: Span  # Those of the adaptive one, without the 0.
+
+
+def refresh(job: Refresh) -> None:
+    bins, pointers = job.tables.bin_clip.numel(), Pointers()
+    tables = Tables._make(map(pointers.to, job.tables))
+    _refresh(team_for(bins * job.kernel_size * 1e-3), tables, bins, job.kernel_size, job.only_if_due)
 
 
 @kernel
-def _refresh(
-    team: Team,
-    kernel_size: int,
-    bin_clip: np.ndarray,
-    counts: np.ndarray,
-    cumulative: np.ndarray,
-    reals: np.ndarray,
-    offsets: np.ndarray,
-) -> None:
-    bins = bin_clip.size
-    exposure, failures = span(counts) + t.EXPOSURE * (bins + 1), span(counts) + t.FAILURES * (bins + 1)
-    base, sums = span(cumulative) + t.BASE * (bins + 1), span(cumulative) + t.ADAPTIVE * (bins + 1) + 1
-    overall = failures[bins] / exposure[bins] if exposure[bins] > 0 else 0.0
-    rates = exposure, failures, reals[t.WEIGHT], overall
-    lookahead = span(bin_clip), kernel_size, reals[t.KERNEL_DECAY]
-    parallel_for(team, _sum_block, offsets.size, (bins, rates, lookahead, base, sums))
+def _refresh(team: Team, pointers: Tables, bins: int, kernel_size: int, only_if_due: bool) -> None:
+    tables = spans(pointers)
+    if only_if_due and tables.integers[t.STEPS] % tables.integers[t.REFRESH_EVERY]:
+        return
+    exposure, failures = tables.counts + t.EXPOSURE * (bins + 1), tables.counts + t.FAILURES * (bins + 1)
+    scores = _Scores(
+        bins=bins,
+        bin_clip=tables.bin_clip,
+        exposure=exposure,
+        failures=failures,
+        weight=tables.reals[t.WEIGHT],
+        overall_rate=failures[bins] / exposure[bins] if exposure[bins] > 0 else 0.0,
+        kernel_size=kernel_size,
+        kernel_decay=tables.reals[t.KERNEL_DECAY],
+        base=tables.cumulative + t.BASE * (bins + 1),
+        sums=tables.cumulative + t.ADAPTIVE * (bins + 1) + 1,
+    )
+    offsets = np.empty(-(-bins // _BLOCK))
+    parallel_for(team, _sum_block, offsets.size, (scores,))
     offsets[0] = 0
     for block in range(1, offsets.size):
-        offsets[block] = offsets[block - 1] + sums[block * _BLOCK - 1]
-    parallel_for(team, _offset_block, offsets.size, (bins, span(offsets), sums))
+        offsets[block] = offsets[block - 1] + scores.sums[block * _BLOCK - 1]
+    parallel_for(team, _offset_block, offsets.size, (bins, span(offsets), scores.sums))
+    keep_alive(offsets)
 
 
 @inline
-def _rate(rates: Any, first: int, count: int) -> Any:
-    exposure, failures, weight, overall = rates
-    return (load_first(failures, first, count) + weight * overall) / (
-        load_first(exposure, first, count) + weight
-    )
+def _rate(scores: _Scores, first: int) -> Vector:
+    """The failure rates of a register of bins, from bin `first` on."""
+    failures = load_first(scores.failures, first, scores.bins - first)
+    exposure = load_first(scores.exposure, first, scores.bins - first)
+    return (failures + scores.weight * scores.overall_rate) / (exposure + scores.weight)
 
 
 @inline
-def _score(first: int, bins: int, rates: Any, lookahead: Any, base: Span) -> Any:
-    bin_clip, kernel_size, decay = lookahead
-    score = _rate(rates, first, bins - first)
-    if kernel_size == 1:
+def _score(scores: _Scores, first: int) -> Vector:
+    bins, bin_clip, base = scores.bins, scores.bin_clip, scores.base
+    score = _rate(scores, first)
+    if scores.kernel_size == 1:
         return score
     clip, shares, share = load_first(bin_clip, first, bins - first), splat(base, 1), 1.0
-    for i in range(first + 1, min(first + kernel_size, bins)):
-        share *= decay
+    for i in range(first + 1, min(first + scores.kernel_size, bins)):
+        share *= scores.kernel_decay
         # Lanes past the last bin load as clip 0, but with a base sum of 0, unlike a bin with mass.
         inside = (load_first(bin_clip, i, bins - i) == clip) & (load_first(base, i + 1, bins - i) > 0)
-        score += select(inside, share * _rate(rates, i, bins - i), 0)
+        score += select(inside, share * _rate(scores, i), 0)
         shares += select(inside, splat(base, share), 0)
     return score / shares
 
 
 @routine
-def _sum_block(
-    block: int, worker: int, bins: int, rates: Any, lookahead: Any, base: Span, sums: Span
-) -> None:
+def _sum_block(block: int, worker: int, scores: _Scores) -> None:
     """The running sums of base x score, from the block's start."""
-    begin, end, total = block * _BLOCK, min((block + 1) * _BLOCK, bins), 0.0
+    base, sums = scores.base, scores.sums
+    begin, end, total = block * _BLOCK, min((block + 1) * _BLOCK, scores.bins), 0.0
     for first in range(begin, end, _RUN):
         stop = min(first + _RUN, end)
         for i in range(first, stop, lanes_of(sums)):
-            for stream in rates[0], rates[1], base, sums:
+            for stream in scores.exposure, scores.failures, base, sums:
                 prefetch(stream + (i + _AHEAD))
             mass = load_first(base, i + 1, end - i) - load_first(base, i, end - i)
-            store_first(sums, i, mass * _score(i, bins, rates, lookahead, base), end - i)
+            store_first(sums, i, mass * _score(scores, i), end - i)
         total = _accumulate(sums + first, stop - first, total)
 
 

@@ -7,10 +7,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from trajops._runtime.backend import select_backend
 from trajops._runtime.checks import (
     TensorLike,
     as_flags,
+    as_integers,
     check_bool,
     check_float,
     check_int,
@@ -18,13 +18,15 @@ from trajops._runtime.checks import (
     describe,
 )
 from trajops._runtime.distributed import process_group_place
+from trajops._runtime.modes import check_not_replayed, in_onnx_export
 from trajops._runtime.state import check_state, fingerprint, seal_state
 from trajops.motion.sampler import _tables as t
-from trajops.motion.sampler._envs import check_envs, check_places, mask_of
+from trajops.motion.sampler._envs import Placement, as_numbers, check_envs, mask_of
 from trajops.motion.sampler._layout import MOST_FRAMES, bin_starts, build_tables, check_lengths, check_weights
-from trajops.motion.sampler._op import KERNELS, body_of, update, update_op
+from trajops.motion.sampler._op import place_op, refresh_op, update_op
 from trajops.motion.sampler._ranks import key_for, pool
 from trajops.motion.sampler._state import FIELDS, check_fields
+from trajops.motion.sampler._tables import Refresh, Update
 
 _VERSION = 1
 
@@ -73,7 +75,7 @@ class MotionSampler:
         device: torch.device | str | None = None,
     ) -> None:
         if device is None:
-            device = clip_lengths.device if isinstance(clip_lengths, Tensor) else torch.get_default_device()
+            device = as_integers("clip_lengths", clip_lengths).device
         if torch.device(device).type == "mps":
             raise ValueError("device must have float64, which mps lacks: pass device='cpu'")
         lengths = check_lengths(clip_lengths)
@@ -172,11 +174,12 @@ class MotionSampler:
         flags = self._flags("failed", failed)
         mask = None if active is None else self._flags("active", active)
         if self._training:
-            self._update(t.RECORD, flags, mask)
+            self._update(Update(self._tables, t.RECORD, flags, mask))
 
     def advance(self, active: TensorLike | None = None) -> Tensor:
         """Move on one frame. Returns which active environments were on their clip's last, where they stay."""
-        return self._update(t.ADVANCE, None, None if active is None else self._flags("active", active))
+        mask = None if active is None else self._flags("active", active)
+        return self._update(Update(self._tables, t.ADVANCE, None, mask))
 
     def reset(self, envs: TensorLike | None = None, *, generator: torch.Generator | None = None) -> None:
         """Draw new frames for `envs`: a bool mask, int64 ids, or None for all.
@@ -191,12 +194,12 @@ class MotionSampler:
                     f"generator must be a torch.Generator on {self._device}, got {describe(generator)}"
                 )
             key = torch.randint(2**63 - 1, (), generator=generator, device=self._device)
-        self._update(t.RESET, mask, None, key)
+        self._update(Update(self._tables, t.RESET, mask, key=key))
 
     def step(self, failed: TensorLike) -> Tensor:
         """`record`, `advance`, then `reset` of the failed and the ended. Returns which ended."""
         stages = t.RECORD | t.ADVANCE | t.RESET if self._training else t.ADVANCE | t.RESET
-        return self._update(stages, self._flags("failed", failed), None)
+        return self._update(Update(self._tables, stages, self._flags("failed", failed)))
 
     def place(self, envs: TensorLike | None, clip: TensorLike, frame: TensorLike) -> None:
         """Put `envs`, given as for `reset`, at a frame of a clip.
@@ -204,17 +207,15 @@ class MotionSampler:
         `clip` and `frame` are each one number, or one for each chosen environment. With a mask they may
         also be `[num_envs]`, and then a GPU does not wait for the host.
         """
-        tables = self._tables
-        mask, clips, frames = check_places(
-            check_envs(envs, self._num_envs, self._device), clip, frame, tables
-        )
-        global_frames = tables.clips[clips, t.FIRST_FRAME] + frames
-        for live, new in (tables.clip, clips), (tables.frame, frames), (tables.global_frame, global_frames):
-            live.copy_(torch.where(mask, new, live))
+        _check_not_replayed()
+        envs = check_envs(envs, self._num_envs, self._device)
+        clip, frame = as_numbers("clip", clip, self._device), as_numbers("frame", frame, self._device)
+        place_op(Placement(self._tables, envs, clip, frame))
 
     def refresh(self) -> None:
         """Bring the distribution up to date now."""
-        body_of(select_backend(self._device, KERNELS)).refresh(self._tables, self._kernel_size, False)
+        _check_not_replayed()
+        refresh_op(Refresh(self._tables, self._kernel_size, only_if_due=False))
 
     def probabilities(self) -> Tensor:
         """Each bin's chance as of the last refresh, before `start_ratio`: float64 `[bins]`."""
@@ -312,23 +313,27 @@ class MotionSampler:
             )
         return flags
 
-    def _update(
-        self, stages: int, flags: Tensor | None, active: Tensor | None, key: Tensor | None = None
-    ) -> Any:
-        backend = select_backend(self._device, KERNELS)
-        if torch.compiler.is_compiling():
-            if stages & t.RECORD:
-                self._steps = None
-            return update_op(
-                self._tables.tensors(), stages, flags, active, key, self._kernel_size, backend, "any"
-            )
-        may_refresh = bool(stages & t.RECORD) and self._count_step()
-        return update(backend, self._tables, stages, flags, active, key, self._kernel_size, may_refresh)
-
-    def _count_step(self) -> bool:
-        """Whether a refresh may be due after the step that is about to be recorded."""
-        if self._steps is None or (self._tables.clip.is_cuda and torch.cuda.is_current_stream_capturing()):
+    def _update(self, job: Update) -> Tensor:
+        """Run the job, with a refresh after its recording if one may be due."""
+        _check_not_replayed()
+        if not job.stages & t.RECORD:
+            return update_op(job)
+        if torch.compiler.is_compiling() or (
+            job.tables.clip.is_cuda and torch.cuda.is_current_stream_capturing()
+        ):
             self._steps = None
-            return True
-        self._steps += 1
-        return self._steps % self._refresh_every == 0
+        if self._steps is None or (self._steps + 1) % self._refresh_every == 0:
+            ended = update_op(job._replace(stages=t.RECORD))
+            refresh_op(Refresh(job.tables, self._kernel_size, only_if_due=True))
+            if job.stages != t.RECORD:
+                ended = update_op(job._replace(stages=job.stages & ~t.RECORD))
+        else:
+            ended = update_op(job)
+        if self._steps is not None and type(ended) is Tensor:  # A step on fake tensors changes nothing.
+            self._steps += 1
+        return ended
+
+
+def _check_not_replayed() -> None:
+    # torch.compile and torch.export keep the ops' writes to the tables. ONNX has no place for them.
+    check_not_replayed("MotionSampler", traceable=torch.compiler.is_compiling() and not in_onnx_export())

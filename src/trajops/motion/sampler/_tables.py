@@ -1,4 +1,4 @@
-"""The sampler's state as its bodies see it: tensors only, so that a captured step needs no host.
+"""The sampler's state, and the jobs that change it. It is tensors only, so a captured step needs no host.
 
 Counts decay without being touched. Each recorded step adds a `weight` that grows by `2 ** (1 / half_life)`,
 and a count's present value is its entry over that weight.
@@ -7,8 +7,7 @@ Random numbers are SplitMix64 (Steele, Lea and Flood 2014) of a key, the environ
 draws so far. They are the same on every backend, and no environment's draws depend on another's.
 """
 
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,30 +38,40 @@ FIRST_MIXER = 0xBF58476D1CE4E5B9 - 2**64
 SECOND_MIXER = 0x94D049BB133111EB - 2**64
 
 
-@dataclass
-class Tables:
+class Tables(NamedTuple):
     clip: Tensor  # int64 [envs]
     frame: Tensor  # int64 [envs]
     global_frame: Tensor  # int64 [envs]
-    draws: Tensor  # int64 [envs]: how many each has made
+    draws: Tensor  # int64 [envs]: how many draws each has made
     clips: Tensor  # int64 [clips, 3]
     bin_clip: Tensor  # int64 [bins]
     counts: Tensor  # float64 [2, bins + 1]; the last column holds the totals
     cumulative: Tensor  # float64 [2, bins + 1]: running sums of the bins' masses from 0, not normalised
     integers: Tensor  # int64 [5]
     reals: Tensor  # float64 [5]
-    # The CPU body's NumPy views of the tensors, which take longer to make than to use.
-    arrays: Any = field(default=None, repr=False)
-
-    def tensors(self) -> list[Tensor]:
-        per_env = [self.clip, self.frame, self.global_frame, self.draws]
-        return [*per_env, self.clips, self.bin_clip, self.counts, self.cumulative, self.integers, self.reals]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Clones, since multiprocessing would move the tensors to shared memory, from under `arrays`.
-        return _restore, tuple(tensor.clone() for tensor in self.tensors())
+        # Clones, since multiprocessing would share the tensors' memory with the other process.
+        return _restore, tuple(tensor.clone() for tensor in self)
 
 
 def _restore(*tensors: Tensor) -> Tables:
+    """Pickles hold this function's name, and the tensors in the order of `Tables`."""
     with torch.inference_mode(False):
-        return Tables(*(tensor.clone() for tensor in tensors))
+        return Tables._make(tensor.clone() for tensor in tensors)
+
+
+class Update(NamedTuple):
+    """Its result is bool `[envs]`, which environments ended. It is empty unless the update advances."""
+
+    tables: Tables
+    stages: int
+    flags: Tensor | None  # bool [envs]: the failed environments, or those to reset
+    active: Tensor | None = None  # bool [envs]: those that take part, if not all
+    key: Tensor | None = None  # int64 []: takes the place of the sampler's key and its counts of draws
+
+
+class Refresh(NamedTuple):
+    tables: Tables
+    kernel_size: int
+    only_if_due: bool  # By the count of steps on the device.

@@ -4,12 +4,11 @@ import torch
 from torch import Tensor
 
 from trajops.motion.sampler import _tables as t
-from trajops.motion.sampler._tables import Tables
+from trajops.motion.sampler._tables import Refresh, Tables, Update
 
 
-def update(
-    tables: Tables, stages: int, flags: Tensor | None, active: Tensor | None, key: Tensor | None
-) -> Tensor | None:
+def update(job: Update) -> Tensor:
+    tables, stages, flags, active = job.tables, job.stages, job.flags, job.active
     clip = tables.clip.clamp(0, len(tables.clips) - 1)
     length, first_bin, first_frame = tables.clips.index_select(0, clip).unbind(1)
     frame = tables.frame.clamp(min=0).minimum(length - 1)
@@ -24,11 +23,12 @@ def update(
         torch.add(first_frame, tables.frame, out=tables.global_frame)
     if stages & t.RESET:
         assert flags is not None
-        _reset(tables, flags if ended is None else flags | ended, key)
-    return ended
+        _reset(tables, flags if ended is None else flags | ended, job.key)
+    return clip.new_empty(0, dtype=torch.bool) if ended is None else ended
 
 
 def _may_hold(condition: Tensor) -> bool:
+    """Off the CPU, reading the condition would wait for the device, so it counts as true."""
     return not condition.is_cpu or bool(condition)
 
 
@@ -82,7 +82,8 @@ def _reset(tables: Tables, chosen: Tensor, key: Tensor | None) -> None:
         live[envs] = torch.where(chosen[envs], drawn, live[envs])
 
 
-def refresh(tables: Tables, kernel_size: int, only_if_due: bool) -> None:
+def refresh(job: Refresh) -> None:
+    tables, only_if_due = job.tables, job.only_if_due
     due = tables.integers[t.STEPS] % tables.integers[t.REFRESH_EVERY] == 0
     if only_if_due and not _may_hold(due):
         return
@@ -91,7 +92,7 @@ def refresh(tables: Tables, kernel_size: int, only_if_due: bool) -> None:
     overall = torch.where(exposure[-1] > 0, failures[-1] / exposure[-1], 0)
     rate = (failures[:-1] + weight * overall) / (exposure[:-1] + weight)
     score, shares = rate.clone(), torch.ones_like(rate)
-    for ahead in range(1, kernel_size):
+    for ahead in range(1, job.kernel_size):
         share = (bin_clip[ahead:] == bin_clip[:-ahead]) * tables.reals[t.KERNEL_DECAY] ** ahead
         score[:-ahead] += share * rate[ahead:]
         shares[:-ahead] += share

@@ -7,23 +7,37 @@ from torch import Tensor
 
 from trajops._runtime.gpu.jit import kernel, launch
 from trajops.motion.sampler import _tables as t
-from trajops.motion.sampler._tables import Tables
+from trajops.motion.sampler._tables import Refresh, Update
 
 ENVS_PER_PROGRAM = 128
 BLOCK = 1024
 
 
-def update(
-    tables: Tables, stages: int, flags: Tensor | None, active: Tensor | None, key: Tensor | None
-) -> Tensor | None:
+def update(job: Update) -> Tensor:
+    tables, stages = job.tables, job.stages
     envs, bins = len(tables.draws), len(tables.bin_clip)
-    flags, active = (None if mask is None else mask.contiguous() for mask in (flags, active))
-    ended = torch.empty_like(tables.draws, dtype=torch.bool) if stages & t.ADVANCE else None
+    flags, active = (None if mask is None else mask.contiguous() for mask in (job.flags, job.active))
+    ended = tables.draws.new_empty(envs if stages & t.ADVANCE else 0, dtype=torch.bool)
     launch(
         _update,
         triton.cdiv(envs, ENVS_PER_PROGRAM),
-        *tables.tensors(),
-        *(flags, active, key, ended, envs, len(tables.clips), bins),
+        clip_of=tables.clip,
+        frame_of=tables.frame,
+        global_frame_of=tables.global_frame,
+        draws=tables.draws,
+        clips=tables.clips,
+        bin_clip=tables.bin_clip,
+        counts=tables.counts,
+        cumulative=tables.cumulative,
+        integers=tables.integers,
+        reals=tables.reals,
+        flags=flags,
+        active=active,
+        key=job.key,
+        ended=ended if stages & t.ADVANCE else None,
+        envs=envs,
+        clip_count=len(tables.clips),
+        bins=bins,
         RECORD=bool(stages & t.RECORD),
         RESET=bool(stages & t.RESET),
         BLOCK=ENVS_PER_PROGRAM,
@@ -32,16 +46,17 @@ def update(
         launch(
             _close_step,
             1,
-            tables.counts,
-            tables.integers,
-            tables.reals,
-            flags,
-            active,
-            envs,
-            bins,
+            counts=tables.counts,
+            integers=tables.integers,
+            reals=tables.reals,
+            failed=flags,
+            active=active,
+            envs=envs,
+            bins=bins,
             BLOCK=BLOCK,
         )
     if stages != t.RECORD:
+        # Autograd must notice if it has saved one of them as an index.
         torch.autograd.graph.increment_version((tables.clip, tables.frame, tables.global_frame))
     return ended
 
@@ -73,13 +88,13 @@ def _update(
     taking_part = _flags(active, env, envs)
     chosen = taking_part & _flags(flags, env, envs)
     bin_frames = tl.load(integers + t.BIN_FRAMES)
-    # The live tensors are the user's too, so their values are not trusted.
+    # The user can write to `clip` and `frame`, so their values are clamped.
     clip = _clamp(tl.load(clip_of + env, taking_part, other=0), clip_count - 1)
     last = tl.load(clips + 3 * clip + t.LENGTH) - 1
     frame = _clamp(tl.load(frame_of + env, taking_part, other=0), last)
 
     if RECORD:
-        # All that a launch adds are equal, so their order cannot change a sum.
+        # Every atomic add of a launch adds the same weight, so their order cannot change a sum.
         weight = tl.load(reals + t.WEIGHT) * tl.load(reals + t.GROWTH) + tl.zeros([BLOCK], tl.float64)
         count = counts + tl.load(clips + 3 * clip + t.FIRST_BIN) + frame // bin_frames
         tl.atomic_add(count + t.EXPOSURE * (bins + 1), weight, taking_part, sem="relaxed")
@@ -175,7 +190,7 @@ def _close_step(
     bins: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program adds the step to the totals, and moves the weight and the clock on."""
+    """One program adds the step to the totals, and moves the weight and the count of steps on."""
     exposed, failures = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
     first = tl.zeros([], tl.int64)
     while first < envs:
@@ -209,12 +224,19 @@ def _close_step(
     tl.store(integers + t.STEPS, steps)
 
 
-def refresh(tables: Tables, kernel_size: int, only_if_due: bool) -> None:
-    bins = len(tables.bin_clip)
+def refresh(job: Refresh) -> None:
+    tables, bins = job.tables, len(job.tables.bin_clip)
     blocks = triton.cdiv(bins, BLOCK)
-    shared = tables.cumulative, tables.reals.new_empty(blocks), tables.integers, bins, int(only_if_due)
-    launch(_sum_block, blocks, tables.counts, tables.bin_clip, tables.reals, *shared, BLOCK=BLOCK)
-    launch(_offset_block, blocks if blocks > 1 else 0, *shared, BLOCK=BLOCK)
+    shared = {
+        "cumulative": tables.cumulative,
+        "block_totals": tables.reals.new_empty(blocks),
+        "integers": tables.integers,
+        "bins": bins,
+        "only_if_due": int(job.only_if_due),
+        "BLOCK": BLOCK,
+    }
+    launch(_sum_block, blocks, counts=tables.counts, bin_clip=tables.bin_clip, reals=tables.reals, **shared)
+    launch(_offset_block, blocks if blocks > 1 else 0, **shared)
 
 
 @triton.jit
