@@ -51,7 +51,7 @@ def define_op(
         vmap: see `fold_into_batch`.
         mutates: the fields that bodies write to.
         differentiable: whether the portable body, given as a function, is plain torch ops that autograd can
-            follow. It then serves the calls that need a derivative.
+            follow. It then serves the calls that need a derivative, and a compiler may fuse it.
     """
     run = hidden_from_dynamo(lambda job, backend: _run(bodies, job, backend, tensors_of(job)[0]))
     tensors_of, dispatch = register(
@@ -64,7 +64,10 @@ def define_op(
         tracked = needs_gradient(*tensors)
         if not tracked and is_eager(*tensors):  # The dispatcher can take longer than a small kernel.
             return run(job, backend)
-        if (differentiable and (tracked or needs_torch_ops())) or in_onnx_export():
+        if in_onnx_export() or (
+            differentiable
+            and (tracked or needs_torch_ops() or resolve_backend(backend, bodies, tensors[0]) == "torch")
+        ):
             return (portable if callable(portable) else _load(portable))(job)
         return dispatch(job, backend)
 

@@ -11,14 +11,13 @@ from trajops._runtime.checks import (
     check_bool,
     check_device,
     check_float,
-    check_float_tensor,
     check_int,
     describe,
 )
 from trajops._runtime.dtypes import compute_dtype, wide_dtype
 from trajops._runtime.progress import progress_bar
-from trajops.align._pairs import Options, soft_options
-from trajops.align._series import Series, SeriesLike, as_series, check_lengths, within
+from trajops.align._options import Options, soft_options
+from trajops.align._series import Series, SeriesLike, as_floats, as_series, check_lengths, within
 
 _SMOOTHING = 10
 
@@ -31,7 +30,7 @@ def barycenter(
     weights: TensorLike = None,
     gamma: float = 1.0,
     band: int | None = None,
-    init: Tensor | None = None,
+    init: TensorLike = None,
     max_iter: int = 100,
     tol: float = 1e-5,
     progress: bool = False,
@@ -50,6 +49,7 @@ def barycenter(
         tol: stop when an iteration gains less, with the data scaled to unit variance.
         progress: show a progress bar.
     """
+    gamma = check_float("gamma", gamma, positive=True)
     options = soft_options(gamma, band)
     max_iter, tol = check_int("max_iter", max_iter, minimum=0), check_float("tol", tol, minimum=0)
     progress = check_bool("progress", progress)
@@ -61,7 +61,7 @@ def barycenter(
     # In units of the data's spread, so that the optimiser's steps and tolerances suit any scale.
     real = frames[within(lengths, frames.shape[1]) & (weights > 0)[:, None]]
     origin = real.mean(0)
-    spread = float((real - origin).square().mean().sqrt()) or options.gamma**0.5
+    spread = float((real - origin).square().mean().sqrt()) or gamma**0.5
     dtype = compute_dtype(given.frames.dtype)
     targets = Series(((frames - origin) / spread).to(dtype), given.lengths)
     centre = ((start - origin) / spread).contiguous()
@@ -69,7 +69,7 @@ def barycenter(
     smooth = max_iter // 4 if init is None else 0
     with progress_bar(progress, max_iter, "iteration") as advance:
         for factor, iterations in ((_SMOOTHING, smooth), (1, max_iter - smooth)):
-            stage = options._replace(gamma=factor * options.gamma / spread / spread)
+            stage = options._replace(gamma=factor * gamma / spread / spread)
             _descend(centre, targets, weights, stage, iterations, tol, advance)
     return (centre * spread + origin).to(given.frames.dtype)
 
@@ -113,7 +113,7 @@ def _check_data(series: Series) -> tuple[Tensor, Tensor]:
     batch, longest, _ = series.frames.shape
     if not batch:
         raise ValueError("x must hold at least one series, got none")
-    lengths = torch.full((batch,), longest) if series.lengths is None else series.lengths.cpu()
+    lengths = torch.full((batch,), longest, device="cpu") if series.lengths is None else series.lengths.cpu()
     check_lengths("lengths", lengths, longest)
     frames = series.zero_padded().detach().to(wide_dtype(series.frames.device))
     for index in (~frames.isfinite().all((1, 2))).nonzero()[:1, 0].tolist():
@@ -122,7 +122,7 @@ def _check_data(series: Series) -> tuple[Tensor, Tensor]:
 
 
 def _check_weights(weights: TensorLike, frames: Tensor) -> Tensor:
-    """They sum to 1."""
+    """The weights, scaled to sum to 1."""
     given = weights
     weights = frames.new_ones(len(frames)) if given is None else as_tensor("weights", given)
     if weights.shape != frames.shape[:1] or weights.is_complex():
@@ -137,8 +137,9 @@ def _check_weights(weights: TensorLike, frames: Tensor) -> Tensor:
     return weights / weights.sum()
 
 
-def _check_init(init: Tensor, frames: Tensor) -> Tensor:
-    check_device("init", check_float_tensor("init", init), frames.device, "x")
+def _check_init(init: TensorLike, frames: Tensor) -> Tensor:
+    init = as_floats("init", init, frames.device)
+    check_device("init", init, frames.device, "x")
     if init.ndim != 2 or not len(init) or init.shape[1] != frames.shape[2]:
         raise ValueError(f"init must be [time, {frames.shape[2]}] and not empty, got {describe(init)}")
     if not init.isfinite().all():

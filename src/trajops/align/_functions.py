@@ -5,17 +5,18 @@ import math
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, check_float_tensor, describe
+from trajops._runtime.checks import TensorLike, describe
 from trajops._runtime.dtypes import compute_dtype
-from trajops.align._pairs import Cost, check_options, soft_options
-from trajops.align._series import SeriesLike, as_lengths, as_series_pair
+from trajops.align._options import Cost, check_options, soft_options
+from trajops.align._second_order import alignment_of
+from trajops.align._series import SeriesLike, as_floats, as_lengths, as_series_pair
 
 
 def soft_dtw(
     x: SeriesLike,
     y: SeriesLike,
     *,
-    gamma: float = 1.0,
+    gamma: float | Tensor = 1.0,
     band: int | None = None,
     x_lengths: TensorLike = None,
     y_lengths: TensorLike = None,
@@ -26,9 +27,10 @@ def soft_dtw(
         R[i, j] = cost(x[i], y[j]) - gamma * log(sum of exp(-R / gamma) at [i-1, j-1], [i-1, j], [i, j-1])
 
     Args:
-        x: `[B, N, D]`, a list of `[n, D]`, a `PackedSequence` or a jagged nested tensor.
-        y: `[B, M, D]`, or any of those.
-        gamma: the smoothing, above 0, in the unit of the costs.
+        x: `[B, N, D]`, a list of `[n, D]`, a `PackedSequence` or a jagged nested tensor. NumPy arrays
+            serve as tensors.
+        y: `[B, M, D]`, or any of those. Mixed float dtypes promote.
+        gamma: the smoothing, above 0, in the unit of the costs. A 0-d tensor gets a gradient.
         band: keep only the cells within this many steps of the pair's own diagonal.
         x_lengths: `[B]`, the lengths of a padded `x`. Padding has no effect and gets zero gradient.
         y_lengths: the same for `y`.
@@ -42,14 +44,16 @@ def soft_dtw(
     >>> soft_dtw(x, y, band=1)
     tensor([4.0897])
     """
-    return soft_options(gamma, band, cost).values(x, y, x_lengths, y_lengths)
+    options = soft_options(gamma, band, cost)
+    first, second = as_series_pair(x, y, x_lengths, y_lengths)
+    return options.values(options.pairs(first, second), compute_dtype(first.frames.dtype))
 
 
 def soft_dtw_divergence(
     x: SeriesLike,
     y: SeriesLike,
     *,
-    gamma: float = 1.0,
+    gamma: float | Tensor = 1.0,
     band: int | None = None,
     x_lengths: TensorLike = None,
     y_lengths: TensorLike = None,
@@ -75,7 +79,7 @@ def soft_alignment(
     x: SeriesLike,
     y: SeriesLike,
     *,
-    gamma: float = 1.0,
+    gamma: float | Tensor = 1.0,
     band: int | None = None,
     x_lengths: TensorLike = None,
     y_lengths: TensorLike = None,
@@ -87,13 +91,13 @@ def soft_alignment(
     """
     options = soft_options(gamma, band, cost)
     first, second = as_series_pair(x, y, x_lengths, y_lengths)
-    return options.pairs(first, second).alignment().to(first.frames.dtype)
+    return alignment_of(options.pairs(first, second)).to(first.frames.dtype)
 
 
 def soft_dtw_from_cost(
-    costs: Tensor,
+    costs: TensorLike,
     *,
-    gamma: float = 1.0,
+    gamma: float | Tensor = 1.0,
     band: int | None = None,
     x_lengths: TensorLike = None,
     y_lengths: TensorLike = None,
@@ -103,11 +107,11 @@ def soft_dtw_from_cost(
     +inf forbids a cell. With no allowed path the value is inf, and its gradient 0.
     """
     options = soft_options(gamma, band)
-    check_float_tensor("costs", costs)
+    costs = as_floats("costs", costs)
     if costs.is_nested or costs.ndim != 3 or (costs.shape[0] and not (costs.shape[1] and costs.shape[2])):
         raise ValueError(f"costs must be [batch, N, M], with N and M from 1, got {describe(costs)}")
     lengths = as_lengths("x_lengths", x_lengths, costs, 1), as_lengths("y_lengths", y_lengths, costs, 2)
-    return options.of_costs(costs, *lengths).values(compute_dtype(costs.dtype))
+    return options.values(options.of_costs(costs, *lengths), compute_dtype(costs.dtype))
 
 
 def dtw(
@@ -121,9 +125,11 @@ def dtw(
 ) -> Tensor:
     """The summed costs of the best warping path, `[B]`, with no square root.
 
-    The gradient is taken along that path. Arguments: see `soft_dtw`.
+    The gradient is taken along `dtw_path`. Arguments: see `soft_dtw`.
     """
-    return check_options(0.0, band, cost).values(x, y, x_lengths, y_lengths)
+    options = check_options(0.0, band, cost)
+    first, second = as_series_pair(x, y, x_lengths, y_lengths)
+    return options.values(options.pairs(first, second), compute_dtype(first.frames.dtype))
 
 
 def dtw_path(

@@ -4,19 +4,20 @@ from torch import Tensor, nn
 
 from trajops._runtime.checks import TensorLike, check_bool, check_choice
 from trajops.align._functions import soft_dtw, soft_dtw_divergence
-from trajops.align._pairs import Cost, soft_options
+from trajops.align._options import Cost, soft_options
 from trajops.align._series import SeriesLike
 
 
 class SoftDTWLoss(nn.Module):
     """`soft_dtw`, or with `divergence` `soft_dtw_divergence`, reduced over the batch.
 
-    `reduction` is `"mean"`, `"sum"` or `"none"`. A `cost` that is a module becomes a submodule.
+    `reduction` is `"mean"`, `"sum"` or `"none"`. A `cost` that is a module becomes a submodule, and
+    a `gamma` that is an `nn.Parameter` is learned.
     """
 
     def __init__(
         self,
-        gamma: float = 1.0,
+        gamma: float | Tensor = 1.0,
         *,
         band: int | None = None,
         divergence: bool = False,
@@ -41,4 +42,4 @@ class SoftDTWLoss(nn.Module):
 
     def extra_repr(self) -> str:
         names = "gamma", "band", "divergence", "cost", "reduction"
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names if name not in self._modules)
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names if name not in dict(self.named_children()))

@@ -1,10 +1,9 @@
-"""The registered op behind every alignment, and what its bodies share.
+"""The ops behind every alignment, and what their bodies share.
 
-    align(x, y, x_lengths, y_lengths, cost, gamma, band, want) -> (values, x_result, y_result)
-
-`x` and `y` are [B, N, D] and [B, M, D], both float32 or float64, in any strides. `cost` is "sqeuclidean",
-"euclidean" or "manhattan"; or it is "given", `x` holds the costs [B, N, M], and `y` is None. `gamma` 0 is
-hard DTW, whose ties go diagonal, up, left. `band` is at most max(N, M), which keeps every cell.
+`align` takes a `Job` and gives `Results`. `x` and `y` are [B, N, D] and [B, M, D], both float32 or float64,
+in any strides. `cost` is "sqeuclidean", "euclidean" or "manhattan"; or it is "given", `x` holds the costs
+[B, N, M], and `y` is None. `gamma` 0 is hard DTW, whose ties go diagonal, up, left. A `band` of None keeps
+every cell.
 
 `values` is [B], in `wide_dtype`, so that a divergence can subtract before it rounds. `want` says what else:
 
@@ -20,16 +19,88 @@ is NaN or -inf. A length out of range raises on a CPU, and gives NaN elsewhere.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trajops._runtime.dtypes import wide_dtype
 from trajops._runtime.memory import check_fits
-from trajops._runtime.ops import define_op, fold_into_batch, one_at_a_time, run_body
+from trajops._runtime.ops import define_op
+from trajops._runtime.vmap import fold_into_batch, one_at_a_time
 from trajops.align._series import check_lengths, within
 
-KERNELS = ("numba", "triton")
+
+class Job(NamedTuple):
+    x: Tensor
+    y: Tensor | None
+    x_lengths: Tensor | None
+    y_lengths: Tensor | None
+    cost: str
+    gamma: float
+    band: int | None
+    want: str
+
+
+class Results(NamedTuple):
+    values: Tensor
+    x_result: Tensor
+    y_result: Tensor
+
+
+class Settings(NamedTuple):
+    cost: str
+    gamma: float
+    band: int | None
+    backend: str
+
+
+class Pairs(NamedTuple):
+    """A job that is yet to say what it wants. Autograd Functions take its fields as their first arguments."""
+
+    x: Tensor
+    y: Tensor | None
+    x_lengths: Tensor | None
+    y_lengths: Tensor | None
+    settings: Settings
+
+    def run(self, want: str) -> Results:
+        """The op's results, which have no derivative."""
+        x, y, x_lengths, y_lengths, settings = self
+        cost, gamma, band, backend = settings
+        return align(Job(x, y, x_lengths, y_lengths, cost=cost, gamma=gamma, band=band, want=want), backend)
+
+    def save(self, ctx: Any) -> None:
+        ctx.save_for_backward(self.x, self.y, self.x_lengths, self.y_lengths)
+        ctx.settings = self.settings
+
+    @staticmethod
+    def saved_in(ctx: Any) -> "Pairs":
+        x, y, x_lengths, y_lengths = ctx.saved_tensors
+        return Pairs(x, y, x_lengths, y_lengths, ctx.settings)
+
+
+class Tangent(NamedTuple):
+    """How the alignment of float64 `costs` changes as they move along `direction`: a Hessian-vector product."""
+
+    costs: Tensor
+    direction: Tensor
+    x_lengths: Tensor | None
+    y_lengths: Tensor | None
+    gamma: float
+    band: int | None
+
+
+class Block(NamedTuple):
+    """Hard DTW of every x with every y, [P, Q], for series with no NaN. A band needs equal lengths a side."""
+
+    x: Tensor
+    y: Tensor
+    x_lengths: Tensor | None
+    y_lengths: Tensor | None
+    cost: str
+    band: int | None
+    upper: bool  # Whether what lies below the diagonal may be left as 0.
 
 
 def padded_sizes(x: Tensor, y: Tensor | None) -> tuple[int, int, int]:
@@ -38,10 +109,14 @@ def padded_sizes(x: Tensor, y: Tensor | None) -> tuple[int, int, int]:
     return batch, rows, last if y is None else y.shape[1]
 
 
-def new_results(
-    x: Tensor, y: Tensor | None, want: str, empty: Callable[..., Tensor] = torch.empty
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Uninitialised and contiguous."""
+def band_width(band: int | None, rows: int, columns: int) -> int:
+    """At most the longer side, which keeps every cell."""
+    return max(rows, columns) if band is None else min(band, max(rows, columns))
+
+
+def new_results(job: Job, empty: Callable[[Sequence[int], torch.dtype], Tensor] | None = None) -> Results:
+    """Contiguous, and from `empty` if it is given."""
+    x, y, want = job.x, job.y, job.want
     batch, rows, columns = padded_sizes(x, y)
     x_shape: Sequence[int] = (batch, 0)
     y_shape = x_shape
@@ -49,43 +124,36 @@ def new_results(
         x_shape, y_shape = x.shape, y.shape
     elif want != "value":
         x_shape = (batch, rows + columns - 1) if want == "path" else (batch, rows, columns)
-    dtype, device = x.dtype, x.device
-    # By name, a size is parsed in half the time.
-    return (
-        empty(size=(batch,), dtype=wide_dtype(device), device=device),
-        empty(size=x_shape, dtype=torch.int64 if want == "path" else dtype, device=device),
-        empty(size=y_shape, dtype=dtype, device=device),
+    empty = empty or (lambda shape, dtype: x.new_empty(shape, dtype=dtype))
+    return Results(
+        values=empty((batch,), wide_dtype(x.device)),
+        x_result=empty(x_shape, torch.int64 if want == "path" else x.dtype),
+        y_result=empty(y_shape, x.dtype),
     )
 
 
-def check_call(
-    x: Tensor, y: Tensor | None, x_lengths: Tensor | None, y_lengths: Tensor | None, want: str
-) -> None:
+def check_job(job: Job) -> None:
     """The checks that every body begins with."""
-    batch, rows, columns = padded_sizes(x, y)
-    check_lengths("x_lengths", x_lengths, rows)
-    check_lengths("y_lengths", y_lengths, columns)
-    if want == "alignment":
-        check_dense_fits("an alignment", batch, rows, columns, x.dtype.itemsize, x.device)
+    sizes = _, rows, columns = padded_sizes(job.x, job.y)
+    check_lengths("x_lengths", job.x_lengths, rows)
+    check_lengths("y_lengths", job.y_lengths, columns)
+    if job.want == "alignment":
+        check_dense_fits("an alignment", sizes, job.x.itemsize, job.x.device)
 
 
-def check_dense_fits(
-    what: str, batch: int, rows: int, columns: int, cell_bytes: int, device: torch.device
-) -> None:
-    check_fits(
-        f"{what} of {batch:,} x {rows:,} x {columns:,} cells", batch * rows * columns * cell_bytes, device
-    )
+def check_dense_fits(what: str, sizes: Sequence[int], cell_bytes: int, device: torch.device) -> None:
+    cells = " x ".join(f"{int(size):,}" for size in sizes)
+    check_fits(f"{what} of {cells} cells", math.prod(sizes) * cell_bytes, device)
 
 
-def settle_non_finite(
-    results: tuple[Tensor, Tensor, Tensor], x_lengths: Tensor | None, y_lengths: Tensor | None, want: str
-) -> None:
+def settle_non_finite(job: Job, results: Results) -> None:
     """In place, give the pairs whose value is inf or NaN the gradients or the alignment that go with it."""
     values, x_result, y_result = results
-    if want not in ("gradient", "alignment"):
-        return
-    gradients = ((x_result, x_lengths, None), (y_result, y_lengths, None))
-    for result, rows, columns in gradients if want == "gradient" else ((x_result, x_lengths, y_lengths),):
+    settled = {
+        "gradient": [(x_result, job.x_lengths, None), (y_result, job.y_lengths, None)],
+        "alignment": [(x_result, job.x_lengths, job.y_lengths)],
+    }
+    for result, rows, columns in settled.get(job.want, []):
         poisoned = values.isnan()[:, None, None]
         if rows is not None:
             poisoned = poisoned & within(rows, result.shape[1])[:, :, None]
@@ -94,35 +162,31 @@ def settle_non_finite(
         result.masked_fill_(~values.isfinite()[:, None, None], 0).masked_fill_(poisoned, math.nan)
 
 
-_BODIES = {
-    "torch": "trajops.align._torch:align",
-    "numba": "trajops.align._numba.body:align",
-    "triton": "trajops.align._triton.body:align",
-}
-align_plain = run_body(_BODIES)
 align = define_op(
-    "align(Tensor x, Tensor? y, Tensor? x_lengths, Tensor? y_lengths, str cost, float gamma, SymInt band, "
-    "str want, str backend) -> (Tensor, Tensor, Tensor)",
-    bodies=_BODIES,
-    fake=lambda x, y, *settings: new_results(x, y, settings[-1]),
+    "align",
+    Job,
+    results=Results,
+    bodies={
+        "torch": "trajops.align._torch:align",
+        "numba": "trajops.align._numba.body:align",
+        "triton": "trajops.align._triton.body:align",
+    },
+    fake=new_results,
     vmap=fold_into_batch,
 )
-
-# How the alignment of float64 `costs` changes as they move along `direction`: a Hessian-vector product.
 alignment_tangent = define_op(
-    "alignment_tangent(Tensor costs, Tensor direction, Tensor? x_lengths, Tensor? y_lengths, float gamma, "
-    "SymInt band, str backend) -> Tensor",
-    bodies={"numba": "trajops.align._numba.tangent:alignment_tangent"},
-    fake=lambda costs, *_: costs.new_empty(costs.shape),
+    "alignment_tangent",
+    Tangent,
+    results=Tensor,
+    bodies={"torch": "trajops.align._torch:tangent", "numba": "trajops.align._numba.tangent:tangent"},
+    fake=lambda job: job.costs.new_empty(job.costs.shape),
     vmap=fold_into_batch,
 )
-
-# Hard DTW of every x with every y, [P, Q], for series with no NaN. A band needs equal lengths on each side.
-# With `upper`, what lies below the diagonal may be left as 0.
 hard_block = define_op(
-    "hard_block(Tensor x, Tensor y, Tensor? x_lengths, Tensor? y_lengths, str cost, SymInt band, bool upper, "
-    "str backend) -> Tensor",
-    bodies={"numba": "trajops.align._numba.all_pairs:hard_block"},
-    fake=lambda x, y, *_: x.new_empty(x.shape[0], y.shape[0]),
+    "hard_block",
+    Block,
+    results=Tensor,
+    bodies={"torch": "trajops.align._torch:hard_block", "numba": "trajops.align._numba.all_pairs:hard_block"},
+    fake=lambda job: job.x.new_empty(job.x.shape[0], job.y.shape[0]),
     vmap=one_at_a_time,
 )

@@ -7,14 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, check_bool, check_float
+from trajops._runtime.backend import resolve_backend
+from trajops._runtime.checks import TensorLike, check_bool
 from trajops._runtime.dtypes import compute_dtype, wide_dtype
 from trajops._runtime.memory import check_fits
+from trajops._runtime.modes import uncompiled
 from trajops._runtime.progress import progress_bar
-from trajops.align._autograd import Pairs, uncompiled
+from trajops.align._autograd import gradients_of
 from trajops.align._functions import divergence_of
-from trajops.align._op import hard_block, padded_sizes
-from trajops.align._pairs import Cost, Options, check_options
+from trajops.align._gamma import check_gamma, times
+from trajops.align._op import Block, Pairs, band_width, hard_block, padded_sizes
+from trajops.align._options import Cost, Options, check_options
 from trajops.align._series import Series, SeriesLike, as_series, as_series_pair, check_lengths
 
 _CHUNK_CELLS = {"torch": 1 << 24, "numba": 1 << 27, "triton": 1 << 31}
@@ -27,7 +30,7 @@ def pairwise_dtw(
     x: SeriesLike,
     y: SeriesLike | None = None,
     *,
-    gamma: float = 0.0,
+    gamma: float | Tensor = 0.0,
     divergence: bool = False,
     band: int | None = None,
     x_lengths: TensorLike = None,
@@ -39,13 +42,13 @@ def pairwise_dtw(
 
     Args:
         y: by default `x`, which with a named cost takes half the work.
-        gamma: 0 for `dtw`, more for `soft_dtw`.
+        gamma: 0 for `dtw`; more, or a 0-d tensor, for `soft_dtw`.
         divergence: subtract the mean of each side's value against itself, as `soft_dtw_divergence` does.
         progress: show a progress bar.
 
     The other arguments are those of `soft_dtw`.
     """
-    options = check_options(check_float("gamma", gamma, minimum=0), band, cost)
+    options = check_options(check_gamma(gamma, may_be_zero=True), band, cost)
     divergence, progress = check_bool("divergence", divergence), check_bool("progress", progress)
     if y is not None:
         first, second = as_series_pair(x, y, x_lengths, y_lengths, matched=False)
@@ -57,7 +60,7 @@ def pairwise_dtw(
     check_lengths("y_lengths", second.lengths, second.frames.shape[1])
     shape, device = (len(first.frames), len(second.frames)), first.frames.device
     dtype = compute_dtype(first.frames.dtype)
-    working = wide_dtype(device) if divergence else dtype
+    working = wide_dtype(device) if divergence or isinstance(gamma, Tensor) else dtype
     check_fits(f"a result of {shape[0]:,} x {shape[1]:,} pairs", math.prod(shape) * working.itemsize, device)
     if 0 in shape:
         return (first.frames[:, :, :0].sum((1, 2))[:, None] + second.frames[:, :, :0].sum((1, 2))).to(dtype)
@@ -66,6 +69,7 @@ def pairwise_dtw(
     with progress_bar(progress, _count(shape, symmetric), "pair") as advance:
         if isinstance(cost, str):
             values = uncompiled(_AllValues.apply)(*options.pairs(first, second), symmetric, working, advance)
+            values = times(values, gamma) if isinstance(gamma, Tensor) else values
         else:  # A function may have parameters, so autograd has to see each call of it.
             size = _CHUNK_ELEMENTS // (first.frames.shape[1] * second.frames.shape[1])
             chunks = _chunks(shape, False, size, device)
@@ -73,11 +77,11 @@ def pairwise_dtw(
                 shape,
                 False,
                 chunks,
-                lambda i, j: options.pairs(first.select(i), second.select(j)).values(working),
+                lambda i, j: options.values(options.pairs(first.select(i), second.select(j)), working),
                 advance,
             )
     if not divergence:
-        return values
+        return values.to(dtype)
     x_own = values.diagonal() if y is None else _with_themselves(options, first)
     y_own = x_own if y is None else _with_themselves(options, second)
     return divergence_of(values, x_own[:, None], y_own).to(dtype)
@@ -134,24 +138,28 @@ def _selected(pairs: Pairs, i: Tensor, j: Tensor) -> Pairs:
     return pairs._replace(x=x.frames, y=y.frames, x_lengths=x.lengths, y_lengths=y.lengths)
 
 
+def _backend_of(pairs: Pairs) -> str:
+    return resolve_backend(pairs.settings.backend, _CHUNK_CELLS, pairs.x)
+
+
 def _cells_of_a_pair(pairs: Pairs) -> int:
     _, rows, columns = padded_sizes(pairs.x, pairs.y)
-    return min(rows * columns, max(rows, columns) * (2 * pairs.band + 32))
+    return min(rows * columns, max(rows, columns) * (2 * band_width(pairs.settings.band, rows, columns) + 32))
 
 
 def _chunks_of(pairs: Pairs, shape: tuple[int, int], symmetric: bool) -> Iterator[tuple[Tensor, Tensor]]:
     elements = sum(padded_sizes(pairs.x, pairs.y)[1:]) * pairs.x.shape[2]
-    size = min(_CHUNK_CELLS[pairs.backend] // _cells_of_a_pair(pairs), _CHUNK_ELEMENTS // elements)
+    size = min(_CHUNK_CELLS[_backend_of(pairs)] // _cells_of_a_pair(pairs), _CHUNK_ELEMENTS // elements)
     return _chunks(shape, symmetric, size, pairs.x.device)
 
 
 def _block_side(pairs: Pairs, shape: tuple[int, int]) -> int:
     """How many series a side `hard_block` takes at a time, or 0 if it does not suit."""
     ragged = pairs.x_lengths is not None or pairs.y_lengths is not None
-    banded = pairs.band < max(padded_sizes(pairs.x, pairs.y)[1:])
+    banded = pairs.settings.band is not None and pairs.settings.band < max(padded_sizes(pairs.x, pairs.y)[1:])
     if (
-        pairs.backend != "numba"
-        or pairs.gamma > 0
+        _backend_of(pairs) != "numba"
+        or pairs.settings.gamma > 0
         or (ragged and banded)
         or max(shape) < _BLOCK_MULTIPLE // 2
     ):
@@ -161,19 +169,18 @@ def _block_side(pairs: Pairs, shape: tuple[int, int]) -> int:
 
 
 def _by_blocks(pairs: Pairs, side: int, symmetric: bool, advance: Callable[[int], object]) -> Tensor:
-    x, y = _sides(pairs)
+    (x, y), settings = _sides(pairs), pairs.settings
     if len(y.frames) < min(len(x.frames), 4 * _BLOCK_MULTIPLE):  # y's series fill the vector lanes.
         return _by_blocks(
-            Pairs(y.frames, x.frames, y.lengths, x.lengths, *pairs[4:]), side, False, advance
+            Pairs(y.frames, x.frames, y.lengths, x.lengths, pairs.settings), side, False, advance
         ).T.contiguous()
-    result = x.frames[:, :1, 0] + y.frames[:, 0, 0]  # To be overwritten. Under vmap, mapped if either is.
+    result = x.frames[:, :1, 0] + y.frames[:, 0, 0]  # Unlike `empty`, mapped by vmap if either side is.
     for top in range(0, len(x.frames), side):
         for left in range(top if symmetric else 0, len(y.frames), side):
             rows, columns, upper = slice(top, top + side), slice(left, left + side), symmetric and top == left
             a, b = x.select(rows), y.select(columns)
-            block = hard_block(
-                a.frames, b.frames, a.lengths, b.lengths, pairs.cost, pairs.band, upper, "numba"
-            )
+            job = Block(a.frames, b.frames, a.lengths, b.lengths, settings.cost, settings.band, upper)
+            block = hard_block(job, settings.backend)
             result[rows, columns] = block = block.triu() + block.triu(1).T if upper else block
             if symmetric:
                 result[columns, rows] = block.T
@@ -189,27 +196,29 @@ class _AllValues(torch.autograd.Function):
 
     @staticmethod
     def forward(*inputs: Any) -> Tensor:
-        pairs, (symmetric, dtype, advance) = Pairs(*inputs[:8]), inputs[8:]
-        shape = len(inputs[0]), len(inputs[1])
+        *fields, symmetric, dtype, advance = inputs
+        pairs = Pairs(*fields)
+        x, y = _sides(pairs)
+        shape = len(x.frames), len(y.frames)
         if side := _block_side(pairs, shape):
             return _by_blocks(pairs, side, symmetric, advance).to(dtype)
         chunks = _chunks_of(pairs, shape, symmetric)
         return _filled(
-            shape, symmetric, chunks, lambda i, j: _selected(pairs, i, j).run("value")[0].to(dtype), advance
+            shape, symmetric, chunks, lambda i, j: _selected(pairs, i, j).run("value").values.to(dtype), advance
         )
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[:4])
-        ctx.settings, ctx.symmetric = inputs[4:8], inputs[8]
+        *fields, ctx.symmetric, _dtype, _advance = inputs
+        Pairs(*fields).save(ctx)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        pairs = Pairs(*ctx.saved_tensors, *ctx.settings)
+        pairs = Pairs.saved_in(ctx)
         if ctx.symmetric:
             upstream = upstream + upstream.tril(-1).T
         x_gradient, y_gradient = (torch.zeros_like(side.frames) for side in _sides(pairs))
         for i, j in _chunks_of(pairs, (len(x_gradient), len(y_gradient)), ctx.symmetric):
-            x_parts, y_parts = _selected(pairs, i, j).gradients(upstream[i, j])
+            x_parts, y_parts = gradients_of(_selected(pairs, i, j), upstream[i, j])
             x_gradient, y_gradient = x_gradient.index_add(0, i, x_parts), y_gradient.index_add(0, j, y_parts)
-        return x_gradient, y_gradient, *(None,) * 9
+        return x_gradient, y_gradient, *(None,) * 6

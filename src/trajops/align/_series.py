@@ -1,17 +1,20 @@
 """A batch of series, from any of the forms that users give it in."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence, pad_sequence
 
-from trajops._runtime.checks import TensorLike, as_integers, check_device, check_float_tensor, describe
+from trajops._runtime.checks import TensorLike, as_integers, as_tensor, check_device, check_float_tensor, describe
 from trajops._runtime.dtypes import compute_dtype
+from trajops._runtime.indices import checked_indices
 
 # Padded [B, N, D], a list of [n, D], a PackedSequence, or a jagged nested tensor.
-SeriesLike: TypeAlias = Tensor | PackedSequence | Sequence[Tensor]
+SeriesLike: TypeAlias = Tensor | np.ndarray | PackedSequence | Sequence[Tensor | np.ndarray]
 
 
 class Series(NamedTuple):
@@ -21,15 +24,8 @@ class Series(NamedTuple):
     def select(self, index: Tensor | slice) -> "Series":
         return Series(self.frames[index], None if self.lengths is None else self.lengths[index])
 
-    def computable(self) -> "Series":
-        """In float32 or float64."""
-        dtype = compute_dtype(self.frames.dtype)
-        return self if dtype == self.frames.dtype else Series(self.frames.to(dtype), self.lengths)
-
     def zero_padded(self) -> Tensor:
-        if self.lengths is None:
-            return self.frames
-        return torch.where(within(self.lengths, self.frames.shape[1])[..., None], self.frames, 0)
+        return without_padding(self.frames, self.lengths)
 
     def last_frame_padded(self) -> Tensor:
         if self.lengths is None:
@@ -44,28 +40,54 @@ def within(lengths: Tensor, padded: int) -> Tensor:
     return torch.arange(padded, device=lengths.device) < lengths[:, None]
 
 
-def as_series(name: str, value: SeriesLike, lengths_name: str, lengths: TensorLike) -> Series:
-    if isinstance(value, Tensor) and not value.is_nested:
-        frames = _check_padded(name, value)
+def without_padding(batch: Tensor, rows: Tensor | None, columns: Tensor | None = None) -> Tensor:
+    """`batch` with zeros past these lengths of its axes 1 and 2, even where it holds NaN."""
+    if rows is not None:
+        batch = torch.where(within(rows, batch.shape[1])[:, :, None], batch, 0)
+    if columns is not None:
+        batch = torch.where(within(columns, batch.shape[2])[:, None, :], batch, 0)
+    return batch
+
+
+def computable(tensor: Tensor) -> Tensor:
+    """In float32 or float64."""
+    dtype = compute_dtype(tensor.dtype)
+    return tensor if dtype == tensor.dtype else tensor.to(dtype)
+
+
+def as_floats(name: str, value: object, device: torch.device | None = None) -> Tensor:
+    """A float tensor as it is, or a copy of a NumPy array on `device`."""
+    return check_float_tensor(name, as_tensor(name, value, device) if isinstance(value, np.ndarray) else value)
+
+
+def as_series(
+    name: str, value: SeriesLike, lengths_name: str, lengths: TensorLike, device: torch.device | None = None
+) -> Series:
+    """NumPy arrays go to `device`."""
+    if isinstance(value, np.ndarray) or (isinstance(value, Tensor) and not value.is_nested):
+        frames = as_floats(name, value, device)
     elif lengths is not None:
         raise ValueError(f"{lengths_name} must be None, as {name} is not padded and has its own lengths")
     else:
-        frames, lengths = _pad(name, value)
-        frames = _check_padded(name, frames)
+        frames, lengths = _pad(name, value, device)
+    _check_padded(name, frames)
     return Series(frames, as_lengths(lengths_name, lengths, frames, 1))
 
 
 def as_series_pair(
     x: SeriesLike, y: SeriesLike, x_lengths: TensorLike, y_lengths: TensorLike, *, matched: bool = True
 ) -> tuple[Series, Series]:
-    first, second = as_series("x", x, "x_lengths", x_lengths), as_series("y", y, "y_lengths", y_lengths)
+    """Both sides, in one dtype and on one device."""
+    first = as_series("x", x, "x_lengths", x_lengths, y.device if isinstance(y, Tensor) else None)
+    second = as_series("y", y, "y_lengths", y_lengths, first.frames.device)
     if isinstance(x, list | tuple) and not x:  # An empty list states no channels, dtype or device.
         first = Series(second.frames[:0].detach(), None)
     if isinstance(y, list | tuple) and not y:
         second = Series(first.frames[:0].detach(), None)
     check_device("y", second.frames, first.frames.device, "x")
     if second.frames.dtype != first.frames.dtype:
-        raise TypeError(f"y must be {first.frames.dtype}, as x is, got {describe(second.frames)}")
+        dtype = torch.promote_types(first.frames.dtype, second.frames.dtype)
+        first, second = (Series(side.frames.to(dtype), side.lengths) for side in (first, second))
     if matched and second.frames.shape[0] != first.frames.shape[0]:
         raise ValueError(
             f"y must hold as many series as x, {first.frames.shape[0]}, got {second.frames.shape[0]}; "
@@ -83,9 +105,9 @@ def as_lengths(name: str, lengths: TensorLike, padded: Tensor, axis: int) -> Ten
         raise ValueError(f"{name} must have shape [{padded.shape[0]}], got {describe(lengths)}")
     if lengths.device == padded.device:
         return lengths  # On a CPU the op checks them, where torch.compile and vmap do not mind.
-    if not torch.compiler.is_compiling():
-        check_lengths(name, lengths, padded.shape[axis])
-    return lengths.to(padded.device, non_blocking=lengths.device.type == "cpu" and not lengths.is_pinned())
+    # The checked copy is not pinned, so the transfer has read it by the time that it returns.
+    checked = checked_indices(name, lengths, 1, padded.shape[axis]) if lengths.is_cpu else lengths
+    return checked.to(padded.device, non_blocking=lengths.is_cpu)
 
 
 def check_lengths(name: str, lengths: Tensor | None, padded: int) -> None:
@@ -98,8 +120,7 @@ def check_lengths(name: str, lengths: Tensor | None, padded: int) -> None:
         raise ValueError(f"{name} must be from 1 to {padded}, got {int(lengths[index])} at index {index}")
 
 
-def _check_padded(name: str, frames: Tensor) -> Tensor:
-    check_float_tensor(name, frames)
+def _check_padded(name: str, frames: Tensor) -> None:
     if frames.ndim != 3:
         hints = {
             1: f": for one series of one channel, pass {name}[None, :, None]",
@@ -109,30 +130,28 @@ def _check_padded(name: str, frames: Tensor) -> Tensor:
         raise ValueError(f"{name} must be [batch, time, channels], got {describe(frames)}{hint}")
     if frames.shape[0] and not (frames.shape[1] and frames.shape[2]):
         raise ValueError(f"{name} must have at least one frame and one channel, got {describe(frames)}")
-    return frames
 
 
-def _pad(name: str, value: object) -> tuple[Tensor, TensorLike]:
+def _pad(name: str, value: object, device: torch.device | None) -> tuple[Tensor, TensorLike]:
     if isinstance(value, PackedSequence):
         return pad_packed_sequence(value, batch_first=True)
     if isinstance(value, Tensor):
         value = value.unbind()
     if not isinstance(value, list | tuple):
         raise TypeError(
-            f"{name} must be a tensor, a list of tensors or a PackedSequence, got {describe(value)}"
+            f"{name} must be a tensor or an array, a list of them, or a PackedSequence, got {describe(value)}"
         )
-    for index, item in enumerate(value):
+    items = [as_floats(f"{name}[{index}]", item, device) for index, item in enumerate(value)]
+    for index, item in enumerate(items):
         label = f"{name}[{index}]"
-        check_float_tensor(label, item)
         if item.ndim != 2 or not item.numel():
             hint = ": add a channel axis with .unsqueeze(-1)" if item.ndim == 1 else ""
             raise ValueError(f"{label} must be [time, channels] and not empty, got {describe(item)}{hint}")
-        check_device(label, item, value[0].device, f"{name}[0]")
-        if item.shape[1] != value[0].shape[1] or item.dtype != value[0].dtype:
-            raise ValueError(
-                f"{label} must have the channels and dtype of {name}[0], {describe(value[0])}, "
-                f"got {describe(item)}"
-            )
-    if not value:
+        check_device(label, item, items[0].device, f"{name}[0]")
+        if item.shape[1] != items[0].shape[1]:
+            raise ValueError(f"{label} must have the channels of {name}[0], {describe(items[0])}, got {describe(item)}")
+    if not items:
         return torch.empty(0, 1, 1), None
-    return pad_sequence(list(value), batch_first=True), [len(item) for item in value]
+    dtype = reduce(torch.promote_types, [item.dtype for item in items])
+    items = [item if item.dtype == dtype else item.to(dtype) for item in items]
+    return pad_sequence(items, batch_first=True), [item.shape[0] for item in items]

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from trajops._runtime.dtypes import wide_dtype
 from trajops._runtime.memory import check_fits
-from trajops.align._op import check_call, new_results, padded_sizes, settle_non_finite
+from trajops.align._op import Block, Job, Results, Tangent, band_width, check_job, new_results, padded_sizes, settle_non_finite
 from trajops.align._series import Series
 
 
@@ -29,9 +29,10 @@ class _Diagonals:
     """Where each pair's band lies on each anti-diagonal. The widths do not depend on the lengths."""
 
     def __init__(
-        self, x: Tensor, y: Tensor | None, x_lengths: Tensor | None, y_lengths: Tensor | None, band: int
+        self, x: Tensor, y: Tensor | None, x_lengths: Tensor | None, y_lengths: Tensor | None, band: int | None
     ) -> None:
         batch, rows, columns = padded_sizes(x, y)
+        band = band_width(band, rows, columns)
         n = x.new_full((batch,), rows, dtype=torch.int64) if x_lengths is None else x_lengths
         m = x.new_full((batch,), columns, dtype=torch.int64) if y_lengths is None else y_lengths
         self.valid = (n >= 1) & (n <= rows) & (m >= 1) & (m <= columns)
@@ -68,7 +69,7 @@ class _Diagonals:
 
 
 def _soft_minimum(options: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
-    """Over the first axis, and each option's share."""
+    """The soft minimum over the first axis, and each option's share of it."""
     lowest = options.detach().amin(0)
     if gamma == 0:
         best = options == lowest
@@ -79,7 +80,7 @@ def _soft_minimum(options: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
     return lowest - gamma * total.log(), weights / total
 
 
-def _sweep_out(
+def _sweep_forward(
     diagonals: _Diagonals, costs: Iterable[Tensor], gamma: float, like: Tensor, keep: bool
 ) -> tuple[Tensor, list[Tensor]]:
     """The values, and with `keep` each diagonal's shares. `costs` are inf outside the band."""
@@ -98,7 +99,7 @@ def _sweep_out(
     return values, kept
 
 
-def _sweep_back(diagonals: _Diagonals, values: Tensor, shares: list[Tensor]) -> Iterator[tuple[int, Tensor]]:
+def _sweep_backward(diagonals: _Diagonals, values: Tensor, shares: list[Tensor]) -> Iterator[tuple[int, Tensor]]:
     """Each cell's share of all paths, from the last diagonal to the first."""
     final = torch.where(values < math.inf, diagonals.final, -1)[:, None]
     current, previous = (
@@ -146,32 +147,35 @@ def _given_costs(diagonals: _Diagonals, costs: Tensor) -> tuple[tuple[Tensor, ..
     return _usable(chosen, inside).split(diagonals.widths, 1), places, (inside & ~(chosen > -math.inf)).any(1)
 
 
-def differentiable_alignment(
-    costs: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, gamma: float, band: int
-) -> Tensor:
+def tangent(job: Tangent) -> Tensor:
+    return torch.func.vjp(lambda costs: _differentiable_alignment(costs, job), job.costs)[1](job.direction)[0]
+
+
+def _differentiable_alignment(costs: Tensor, job: Tangent) -> Tensor:
     """The alignment of costs in `wide_dtype`, by ops that autograd follows."""
-    diagonals = _Diagonals(costs, None, x_lengths, y_lengths, band)
+    diagonals = _Diagonals(costs, None, job.x_lengths, job.y_lengths, job.band)
     by_diagonal, places, poisoned = _given_costs(diagonals, costs)
-    values, shares = _sweep_out(diagonals, by_diagonal, gamma, costs, keep=True)
-    weights = [weights for _, weights in _sweep_back(diagonals, values, shares)]
-    # A factor, so that the derivatives are NaN too.
+    values, shares = _sweep_forward(diagonals, by_diagonal, job.gamma, costs, keep=True)
+    weights = [weights for _, weights in _sweep_backward(diagonals, values, shares)]
+    # NaN enters as a factor, so that the derivatives are NaN too.
     spoiled = torch.cat(weights[::-1], 1) * torch.ones_like(values).masked_fill(poisoned, math.nan)[:, None]
     allowed = torch.where(torch.cat(by_diagonal, 1) < math.inf, spoiled, 0)
     return torch.zeros_like(costs).flatten(1).scatter_add(1, places, allowed).view(costs.shape)
 
 
-def align(
-    x: Tensor,
-    y: Tensor | None,
-    x_lengths: Tensor | None,
-    y_lengths: Tensor | None,
-    cost: str,
-    gamma: float,
-    band: int,
-    want: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    check_call(x, y, x_lengths, y_lengths, want)
-    results = values, x_result, y_result = new_results(x, y, want, torch.zeros)
+def hard_block(job: Block) -> Tensor:
+    x, y, rows = job.x, job.y, []
+    for index in range(len(x)):
+        lengths = None if job.x_lengths is None else job.x_lengths[index].expand(len(y))
+        copies = x[index].expand(len(y), -1, -1)
+        rows.append(align(Job(copies, y, lengths, job.y_lengths, job.cost, gamma=0, band=job.band, want="value")).values)
+    return torch.stack(rows).to(x.dtype)
+
+
+def align(job: Job) -> Results:
+    check_job(job)
+    x, y, x_lengths, y_lengths, cost, gamma, band, want = job
+    results = values, x_result, y_result = new_results(job, lambda shape, dtype: job.x.new_zeros(shape, dtype=dtype))
     if not len(x):
         return results
     diagonals = _Diagonals(x, y, x_lengths, y_lengths, band)
@@ -190,7 +194,7 @@ def align(
         poisoned = x.isnan().any((1, 2)) | y.isnan().any((1, 2))
         every = map(diagonals.cells, range(diagonals.count))
         costs = (_usable(_cost_of(_differences(x, y, cells), cost), cells.inside) for cells in every)
-    reached, shares = _sweep_out(diagonals, costs, gamma, x, keep=want != "value")
+    reached, shares = _sweep_forward(diagonals, costs, gamma, x, keep=want != "value")
     values.copy_(reached).masked_fill_(poisoned | ~diagonals.valid, math.nan)
     if want == "value":
         return results
@@ -198,7 +202,7 @@ def align(
     x_gradient, y_gradient = (
         torch.zeros_like(series) for series in ((x, y) if y is not None else (values, values))
     )
-    for d, weights in _sweep_back(diagonals, values, shares):
+    for d, weights in _sweep_backward(diagonals, values, shares):
         cells = diagonals.cells(d)
         if want == "path":
             x_result[:, d] = torch.where(weights > 0, cells.rows, -1).amax(1)
@@ -214,5 +218,5 @@ def align(
     if want == "gradient":
         x_result.copy_(x_gradient)
         y_result.copy_(y_gradient)
-    settle_non_finite(results, x_lengths, y_lengths, want)
+    settle_non_finite(job, results)
     return results

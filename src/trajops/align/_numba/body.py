@@ -1,118 +1,105 @@
 """The op's CPU body."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from trajops._runtime.cpu.arrays import as_array
-from trajops._runtime.lending import lent
-from trajops._runtime.memory import scratch
-from trajops._runtime.threads import team_for
+from trajops._runtime.cpu.pointers import Pointers
+from trajops._runtime.memory import empty, scratch
+from trajops._runtime.threads import run_interruptibly, team_for
 from trajops.align._numba.cells import SAFE_FLOAT32_COST, SMALLEST_GAMMA
 from trajops.align._numba.groups import align_groups
-from trajops.align._numba.layout import COST_CODES, WANT_CODES, lengths_array
-from trajops.align._numba.plan import plan_full, plan_ragged
-from trajops.align._op import check_call, new_results, padded_sizes, settle_non_finite
+from trajops.align._numba.layout import COST_CODES, WANT_CODES, Problem, lengths_array
+from trajops.align._numba.plan import Call, Plan, plan_full, plan_ragged
+from trajops.align._op import (
+    Job,
+    Results,
+    band_width,
+    check_job,
+    new_results,
+    padded_sizes,
+    settle_non_finite,
+)
 from trajops.align._series import Series
 
-_FLOAT32_GAMMAS = 1e-20, 1e20
+_LEAST_FLOAT32_GAMMA, _MOST_FLOAT32_GAMMA = 1e-20, 1e20
 
 
-def align(
-    x: Tensor,
-    y: Tensor | None,
-    x_lengths: Tensor | None,
-    y_lengths: Tensor | None,
-    cost: str,
-    gamma: float,
-    band: int,
-    want: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    check_call(x, y, x_lengths, y_lengths, want)
-    tensors, settings = (x, y, x_lengths, y_lengths), (cost, gamma, band, want)
+def align(job: Job) -> Results:
+    check_job(job)
+    x, y, gamma = job.x, job.y, job.gamma
+    if not len(x):
+        return new_results(job)
     narrow = x.dtype == torch.float32
-    if narrow and (want == "path" or not (gamma == 0 or _FLOAT32_GAMMAS[0] < gamma < _FLOAT32_GAMMAS[1])):
-        return _in_float64(tensors, settings)
-    results = _run_kernel(*tensors, *settings)
-    if math.isfinite(sum(results[0].tolist())):
+    # Rounded costs could tip a hard path, and a gradient must follow the one that `dtw_path` gives.
+    if narrow and not (_LEAST_FLOAT32_GAMMA < gamma < _MOST_FLOAT32_GAMMA if gamma else job.want == "value"):
+        return _in_float64(job)
+    results = run_kernel(job, _plan_for(job))
+    if math.isfinite(sum(results.values.tolist())):
         return results
     if y is not None:  # To the kernel, a NaN frame is a row or a column that no path can cross.
-        for series in (Series(x, x_lengths), Series(y, y_lengths)):
-            results[0].masked_fill_(series.zero_padded().isnan().any((1, 2)), math.nan)
-    settle_non_finite(results, x_lengths, y_lengths, want)
-    if narrow and gamma > 0:
-        # Costs over gamma may have overflowed. Given costs are seldom that large: they just leave no path.
-        again = results[0].isinf()
+        for series in (Series(x, job.x_lengths), Series(y, job.y_lengths)):
+            results.values.masked_fill_(series.zero_padded().isnan().any((1, 2)), math.nan)
+    settle_non_finite(job, results)
+    if narrow:
+        # Costs, or costs over gamma, may have overflowed. Given ones seldom do: they just leave no path.
+        again = results.values.isinf()
         if y is None:
             again &= x.nan_to_num(0, 0, 0).abs().amax((1, 2)) > SAFE_FLOAT32_COST * gamma
         if again.any():
-            chosen = [None if tensor is None else tensor[again] for tensor in tensors]
-            for result, better in zip(results, _in_float64(chosen, settings), strict=True):
+            chosen = Job._make(field[again] if isinstance(field, torch.Tensor) else field for field in job)
+            for result, better in zip(results, _in_float64(chosen), strict=True):
                 result[again] = better
     return results
 
 
-def _lent_result(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return lent(size, dtype)
+def _in_float64(job: Job) -> Results:
+    wide = job._replace(x=job.x.double(), y=None if job.y is None else job.y.double())
+    values, x_result, y_result = align(wide)
+    return Results(values, x_result.float() if x_result.is_floating_point() else x_result, y_result.float())
 
 
-def _in_float64(
-    tensors: Sequence[Any], settings: tuple[str, float, int, str]
-) -> tuple[Tensor, Tensor, Tensor]:
-    x, y, x_lengths, y_lengths = tensors
-    values, x_result, y_result = align(
-        x.double(), None if y is None else y.double(), x_lengths, y_lengths, *settings
+def _plan_for(job: Job) -> Plan:
+    batch, rows, columns = padded_sizes(job.x, job.y)
+    call = Call(
+        channels=0 if job.y is None else job.x.shape[2],
+        itemsize=job.x.itemsize,
+        band=band_width(job.band, rows, columns),
+        want=WANT_CODES[job.want],
+        threads=team_for(math.inf).size,
     )
-    return values, x_result.float() if x_result.is_floating_point() else x_result, y_result.float()
+    if job.x_lengths is None and job.y_lengths is None:
+        return plan_full(call, batch, rows, columns)
+    x_lengths, y_lengths = lengths_array(job.x_lengths, batch, rows), lengths_array(job.y_lengths, batch, columns)
+    return plan_ragged(call, x_lengths, y_lengths)
 
 
-def _run_kernel(
-    x: Tensor,
-    y: Tensor | None,
-    x_lengths: Tensor | None,
-    y_lengths: Tensor | None,
-    cost: str,
-    gamma: float,
-    band: int,
-    want: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    batch, rows, columns = padded_sizes(x, y)
-    if not batch:
-        return new_results(x, y, want)
-    work = rows, columns, 0 if y is None else x.shape[2], x.itemsize, band, WANT_CODES[want]
-    team = team_for(math.inf)
-    if x_lengths is None and y_lengths is None:
-        plan = plan_full(batch, work, team)
-    else:
-        plan = plan_ragged(
-            lengths_array(x_lengths, batch, rows), lengths_array(y_lengths, batch, columns), work, team
-        )
-
-    results = values, x_result, y_result = new_results(
-        x, y, want, _lent_result if plan.large else torch.empty
+def run_kernel(job: Job, plan: Plan) -> Results:
+    _, rows, columns = padded_sizes(job.x, job.y)
+    results, pointers, dtype = new_results(job, empty), Pointers(), job.x.dtype
+    if job.want == "path":
+        results.x_result.fill_(-1)
+    elif job.want == "alignment":
+        results.x_result.zero_()
+    given, in_panels = job.y is None, plan.groups.geometry.in_panels
+    problem = Problem(
+        x=pointers.to(job.x),
+        y=pointers.to(job.y, dtype),
+        x_lengths=plan.x_lengths,
+        y_lengths=plan.y_lengths,
+        padded_rows=rows,
+        padded_columns=columns,
+        channels=plan.call.channels,
+        cost=COST_CODES[job.cost],
+        gamma=max(job.gamma, SMALLEST_GAMMA) if job.gamma else 0.0,
+        band=plan.call.band,
+        want=plan.call.want,
+        values=pointers.to(results.values),
+        x_result=pointers.to(results.x_result.view(dtype) if job.want == "path" else results.x_result),
+        y_result=pointers.to(results.y_result),
+        given=given or None,
+        packed=not (given or in_panels) or None,
+        panels=in_panels or None,
     )
-    if want == "path":
-        x_result.fill_(-1)
-    elif want == "alignment":
-        x_result.zero_()
-    first = as_array(x)
-    align_groups(
-        *plan.arguments,
-        scratch(plan.scratch_bytes),
-        first,
-        first if y is None else as_array(y),
-        COST_CODES[cost],
-        gamma and max(gamma, SMALLEST_GAMMA),
-        (
-            values.data_ptr(),
-            values.nbytes,
-            x_result.data_ptr(),
-            x_result.nbytes,
-            y_result.data_ptr(),
-            y_result.nbytes,
-        ),
-    )
+    run_interruptibly(align_groups, plan.microseconds, plan.team, problem, plan.groups, scratch(plan.scratch_bytes))
     return results

@@ -4,16 +4,10 @@ import math
 
 from trajops._runtime.cpu.jit import inline
 from trajops._runtime.cpu.loops import ceil_div, fill_vectors
-from trajops._runtime.cpu.span import (
-    Span,
-    lanes_of,
-    load_beside,
-    splat,
-    store,
-)
+from trajops._runtime.cpu.span import Span, lanes_of, load_beside, splat, store
 from trajops._runtime.cpu.vector import full_like
 from trajops.align._numba import layout
-from trajops.align._numba.cells import offsets_of, state_size
+from trajops.align._numba.cells import hard_sums_of, offsets_of, state_size
 from trajops.align._numba.layout import Memory, Problem, Shape, Tables, band_of_row, column_at, column_shift
 
 _NEVER = 2**31 - 1
@@ -40,7 +34,6 @@ def locate_pairs(problem: Problem, shape: Shape, tables: Tables, members: Span) 
 def locate_strips(problem: Problem, shape: Shape, tables: Tables) -> int:
     """Fill in the limits and the strips' records, and return the number of tiles."""
     lanes, tiles, last_column = lanes_of(problem.x), 0, 0
-    packed = problem.cost != layout.GIVEN and not shape.in_panels
     for strip in range(shape.strips):
         limits = tables.limits + 2 * strip * shape.rows * lanes
         for row in range(shape.rows):
@@ -68,7 +61,8 @@ def locate_strips(problem: Problem, shape: Shape, tables: Tables) -> int:
                 if height > 0:
                     last_column = max(last_column, last + lag - 2 * level)
                     inner_first = max(inner_first, first + lag)
-                if height < shape.rows and not packed:  # See `pack_series`.
+                # A lane's missing rows must be forbidden, unless `pack_series` puts them far away.
+                if height < shape.rows and problem.packed is None:
                     inner_first = _NEVER
         record = tables.strips + strip * layout.STRIP_FIELDS
         # A strip begins a column early, for the diagonal. It never ends before the strip above, whose
@@ -87,12 +81,16 @@ def start_borders(problem: Problem, shape: Shape, tables: Tables, memory: Memory
     lanes = lanes_of(memory.x)
     for strip in range(shape.strips):
         state = memory.states + strip * state_size(shape.rows, lanes)
-        for at in range(0, (2 * shape.rows + 2) * lanes, 2 * lanes):
-            store(state, at, splat(state, 1.0))
-            store(state, at + lanes, splat(state, -math.inf))
-        store(state, (2 * shape.rows + 2) * lanes, splat(state, -math.inf))
         offsets = offsets_of(state, shape.rows)
-        store(offsets, 0, full_like(load_beside(offsets, 0, state), 0.0))
+        zero = full_like(load_beside(offsets, 0, state), 0.0)
+        store(offsets, 0, zero)
+        for row in range(shape.rows + 1):
+            if problem.gamma == 0:
+                store(hard_sums_of(state, row), 0, zero - math.inf)
+            else:
+                store(state, 2 * row * lanes, splat(state, 1.0))
+                store(state, (2 * row + 1) * lanes, splat(state, -math.inf))
+        store(state, (2 * shape.rows + 2) * lanes, splat(state, -math.inf))
     fill_vectors(memory.edge_mantissas, 2 * shape.odd_at, 1.0)
     fill_vectors(memory.edge_exponents, 2 * shape.odd_at, -math.inf)
     for member in range(shape.members):

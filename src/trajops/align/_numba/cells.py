@@ -5,17 +5,17 @@ Soft-DTW is computed without logarithms. With K = exp(-cost / gamma),
     Z[i, j] = K[i, j] * (Z[i-1, j-1] + Z[i-1, j] + Z[i, j-1]),   value = -gamma * ln Z[n-1, m-1].
 
 Z would underflow at once, so it is a pair (mantissa, exponent), both floats. The three terms' shares of
-their sum are the chances that a path came that way, and the way back only multiplies by them.
+their sum are the chances that a path came that way, and the backward sweep only multiplies by them.
 
 A float32 exponent is exact up to 2**24. So the edge between strips holds float64 exponents, and a pass
-works relative to an offset: the largest exponent that enters it. Hard DTW keeps only -cost, as the
-exponent, and has no offset, so that equal sums stay equal.
+works relative to an offset: the largest exponent that enters it. Hard DTW keeps minus the best
+path's cost in place of each Z, always in float64 and with no offset, so that equal sums stay equal.
 
 A strip's *state* is the column left of the pass: a Z for the row above the strip and for each of its rows,
 then their largest exponent, then their offset.
 """
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -46,7 +46,16 @@ Terms: TypeAlias = tuple[Vector, Vector, Vector]  # diagonal, up, left, on one s
 
 TERMS_PER_ROW = 6
 SMALLEST_GAMMA = 1e-200  # Below it, costs over gamma would pass for forbidden even in float64.
-SAFE_FLOAT32_COST = 1e18  # Over gamma. No path of such costs comes near `forbidden_exponent`.
+SAFE_FLOAT32_COST = 1e18  # As a multiple of gamma. No path of such costs comes near `forbidden_exponent`.
+
+
+class Border(NamedTuple):
+    """What enters a tile or a pass: the state from the left, and the edge from above."""
+
+    state: Span
+    mantissas: Span
+    exponents: Span
+    odd_at: int  # The distance in the edge from an even column to the odd one after it.
 
 
 @inline
@@ -72,8 +81,14 @@ def offsets_of(state: Span, rows: int) -> Span:
 
 
 @inline
+def hard_sums_of(state: Span, row: int) -> Span:
+    """The float64 that hard DTW keeps in the place of a Z. Row 0 is the one above the strip."""
+    return reinterpret(state + 2 * row * lanes_of(state), np.float64)
+
+
+@inline
 def normalised(mantissa: Vector, exponent: Vector) -> Scaled:
-    """Once a pass is enough: within one, a mantissa can grow by no more than 4.3 for each cell on a path."""
+    """Bring a mantissa back into range. Once a pass is enough, as each cell multiplies it by 4.3 at most."""
     return mantissa_of(mantissa), fma(exponent_of(mantissa), exponent_unit(exponent), exponent)
 
 
@@ -91,10 +106,10 @@ def soft_cell(diagonal: Scaled, up: Scaled, left: Scaled, log_k: Vector) -> tupl
 @inline
 def _hard_cell(diagonal: Vector, up: Vector, left: Vector, cost: Vector) -> tuple[Vector, Terms]:
     best = maximum(maximum(diagonal, left), up)
-    one = full_like(best, 1.0)
+    one = full_like(cost, 1.0)
     from_diagonal = select(diagonal == best, one, 0.0)
     from_up = select(up == best, one - from_diagonal, 0.0)
-    return best - cost, (from_diagonal, from_up, one - from_diagonal - from_up)
+    return best - convert_like(best, cost), (from_diagonal, from_up, one - from_diagonal - from_up)
 
 
 @inline
@@ -111,20 +126,13 @@ def _record(terms: Span, row: int, even: Terms, odd: Terms) -> None:
 
 @inline
 def soft_pass(
-    state: Span,
-    rows: int,
-    mantissas: Span,
-    exponents: Span,
-    odd_at: int,
-    costs: tuple[Span, Span],
-    scale: float,
-    terms: Span,
-    record: bool,
+    border: Border, rows: int, costs: tuple[Span, Span], scale: float, terms: Span, record: bool
 ) -> None:
-    """Move `state` two columns right, and the edge (`mantissas`, `exponents`) to the strip's last row.
+    """Move the state two columns right, and the edge to the strip's last row.
 
-    `costs` are the two columns', and `scale` turns them into log2 K. The odd column's edge is `odd_at` on.
+    `costs` are the two columns', and `scale` turns them into log2 K. With `record`, fill in `terms`.
     """
+    state, mantissas, exponents, odd_at = border
     lanes, floor, offsets = lanes_of(state), forbidden_exponent(state), offsets_of(state, rows)
     even_top, odd_top = load_beside(exponents, 0, state), load_beside(exponents, odd_at, state)
     old_offset = load_beside(offsets, 0, state)
@@ -162,27 +170,25 @@ def soft_pass(
 
 
 @inline
-def hard_pass(
-    state: Span, rows: int, exponents: Span, odd_at: int, costs: tuple[Span, Span], terms: Span, record: bool
-) -> None:
+def hard_pass(border: Border, rows: int, costs: tuple[Span, Span], terms: Span, record: bool) -> None:
     """`soft_pass` at gamma 0."""
+    state, _, edge, odd_at = border
     lanes = lanes_of(state)
-    even = convert_like(state, load_beside(exponents, 0, state))
-    odd = convert_like(state, load_beside(exponents, odd_at, state))
-    diagonal = load(state, lanes)
-    store(state, lanes, odd)
+    even, odd = load_beside(edge, 0, state), load_beside(edge, odd_at, state)
+    diagonal = load_beside(hard_sums_of(state, 0), 0, state)
+    store(hard_sums_of(state, 0), 0, odd)
     for row in range(rows):
-        at = 2 * row * lanes
-        left = load(state, at + 3 * lanes)
+        sums = hard_sums_of(state, row + 1)
+        left = load_beside(sums, 0, state)
         even_up = even
         even, even_terms = _hard_cell(diagonal, even_up, left, load(costs[0], row * lanes))
         odd, odd_terms = _hard_cell(even_up, odd, even, load(costs[1], row * lanes))
-        store(state, at + 3 * lanes, odd)
+        store(sums, 0, odd)
         diagonal = left
         if record:
             _record(terms, row, even_terms, odd_terms)
-    store(exponents, 0, convert_like(exponents, even))
-    store(exponents, odd_at, convert_like(exponents, odd))
+    store(edge, 0, even)
+    store(edge, odd_at, odd)
 
 
 @inline

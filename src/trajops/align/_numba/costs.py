@@ -1,9 +1,10 @@
-"""A pass's costs on the way out, and what becomes of its cells' weights on the way back."""
+"""A pass's costs in the forward sweep, and what the backward sweep does with its cells' weights."""
 
 import math
 
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from trajops._runtime.cpu.emit import only_with
 from trajops._runtime.cpu.jit import inline
 from trajops._runtime.cpu.lanes import mask_bits
 from trajops._runtime.cpu.span import Span, lanes_of, load, load_beside, splat, store
@@ -25,10 +26,11 @@ from trajops.align._numba.many_channels import pull_lane, sum_panels
 from trajops.align._numba.matrices import read_costs, write_alignment, write_path
 
 
+@only_with("panels")
 @inline
 def fill_from_panels(problem: Problem, shape: Shape, tables: Tables, memory: Memory, tile: Tile) -> None:
-    """All of a tile's costs."""
-    sum_panels(tile.costs, problem, shape, tables, memory.x, tile.strip, tile.start, tile.stop)
+    """Compute all of a tile's costs."""
+    sum_panels(problem, shape, tables, memory.x, tile)
     if problem.cost == layout.EUCLIDEAN:
         _take_roots(tile.costs, shape, 2 * (tile.stop - tile.start))
 
@@ -37,29 +39,33 @@ def fill_from_panels(problem: Problem, shape: Shape, tables: Tables, memory: Mem
 def costs_of(
     problem: Problem, shape: Shape, tables: Tables, memory: Memory, tile: Tile, current: int
 ) -> Span:
-    """Call it for each pass of a tile in turn: one call may do the work of the next few."""
-    costs, lanes, done = tile.costs, lanes_of(tile.costs), current - tile.start
-    if problem.cost == layout.GIVEN:
-        done %= lanes // 2
-        if not done:
-            read_costs(
-                costs, problem, shape, tables, tile.strip, current, min(current + lanes // 2, tile.stop)
-            )
-    elif not shape.in_panels:
-        done %= 1 + TWO_PASSES
-        x = memory.x + tile.strip * shape.stored_rows * problem.channels * lanes
-        y = memory.y + column_at(shape, 2 * current)
-        if not done and problem.cost == layout.MANHATTAN:
-            sum_differences(costs, shape.rows, x, y, shape, problem.channels, True, TWO_PASSES)
-        elif not done:
-            sum_differences(costs, shape.rows, x, y, shape, problem.channels, False, TWO_PASSES)
-            if problem.cost == layout.EUCLIDEAN:
-                _take_roots(costs, shape, 2 + 2 * TWO_PASSES)
-    costs += 2 * done * shape.column_size
+    """Where a pass's costs are. Call it for each pass of a tile in turn: some calls compute the next few."""
+    lanes, ahead = lanes_of(tile.costs), current - tile.start
+    if problem.given is not None:
+        ahead %= lanes // 2
+    elif problem.packed is not None:
+        ahead %= 1 + TWO_PASSES
+    if not ahead:  # At most one of these two is compiled.
+        read_costs(problem, shape, tables, tile, current)
+        _sum_packed(problem, shape, memory, tile, current)
+    costs = tile.costs + 2 * ahead * shape.column_size
     record = tables.strips + tile.strip * layout.STRIP_FIELDS
     if not record[layout.INNER_START] <= current < record[layout.INNER_STOP]:
         _forbid_outside(costs, shape, tables.limits + 2 * tile.strip * shape.rows * lanes, 2 * current)
     return costs
+
+
+@only_with("packed")
+@inline
+def _sum_packed(problem: Problem, shape: Shape, memory: Memory, tile: Tile, current: int) -> None:
+    x = memory.x + tile.strip * shape.stored_rows * problem.channels * lanes_of(memory.x)
+    series = x, memory.y + column_at(shape, 2 * current)
+    if problem.cost == layout.MANHATTAN:
+        sum_differences(tile.costs, shape.rows, series, shape, problem.channels, True, TWO_PASSES)
+    else:
+        sum_differences(tile.costs, shape.rows, series, shape, problem.channels, False, TWO_PASSES)
+    if problem.cost == layout.EUCLIDEAN:
+        _take_roots(tile.costs, shape, 2 + 2 * TWO_PASSES)
 
 
 @inline
@@ -72,7 +78,7 @@ def _take_roots(costs: Span, shape: Shape, columns: int) -> None:
 
 @inline
 def _forbid_outside(costs: Span, shape: Shape, limits: Span, step: int) -> None:
-    """The cells that do not exist or lie out of their band."""
+    """Give an infinite cost to the cells that do not exist or lie out of their band."""
     lanes, odd = lanes_of(costs), costs + shape.column_size
     for at in range(0, shape.rows * lanes, lanes):
         first, last = load_beside(limits, 2 * at, costs), load_beside(limits, 2 * at + lanes, costs)
@@ -92,26 +98,24 @@ def weights_of(problem: Problem, shape: Shape, tile: Tile, current: int) -> Span
 def use_weights(
     problem: Problem, shape: Shape, tables: Tables, memory: Memory, tile: Tile, current: int
 ) -> None:
-    """Call it for each pass of a tile, from the last to the first."""
+    """Add a pass's weights to the results. Call it for each pass of a tile, from the last to the first."""
     weights, lanes = tile.workspace, lanes_of(tile.workspace)
     if problem.want == layout.PATH:
-        write_path(weights, problem, shape, tables, tile.strip, current)
+        write_path(problem, shape, tables, tile, current)
     elif problem.want == layout.GRADIENT:
         for row in range(0, shape.rows, ROW_BLOCK):
             block, total = weights + row * lanes, splat(weights, 0.0)
             for at in range(0, ROW_BLOCK * lanes, lanes):
                 total += load(block, at) + load(block, at + shape.column_size)
             reached = total > negligible_flow(weights)
-            if any_lane(reached) and shape.in_panels:
+            if any_lane(reached):  # Only one of these two is compiled.
                 _pull_by_lanes(problem, shape, tables, tile, current, row, reached)
-            elif any_lane(reached):
                 _pull_across_lanes(problem, shape, memory, tile, current, row)
     elif (current - tile.start) % (lanes // 2) == 0:
-        write_alignment(
-            weights, problem, shape, tables, tile.strip, current, min(current + lanes // 2, tile.stop)
-        )
+        write_alignment(problem, shape, tables, tile, current)
 
 
+@only_with("packed")
 @inline
 def _pull_across_lanes(
     problem: Problem, shape: Shape, memory: Memory, tile: Tile, current: int, row: int
@@ -119,19 +123,21 @@ def _pull_across_lanes(
     lanes, channels = lanes_of(memory.x), problem.channels
     block = tile.workspace + row * lanes
     x_at, y_at = (tile.strip * shape.stored_rows + row) * channels * lanes, column_at(shape, 2 * current)
-    series = memory.x + x_at, memory.y + y_at, memory.x_gradient + x_at, memory.y_gradient + y_at
+    series = memory.x + x_at, memory.y + y_at
+    gradients = memory.x_gradient + x_at, memory.y_gradient + y_at
     if problem.cost == layout.MANHATTAN:
-        pull_packed(block, series, shape, channels, True)
+        pull_packed(block, series, gradients, shape, channels, True)
         return
     if problem.cost == layout.EUCLIDEAN:
         squares = block + 2 * shape.column_size
-        sum_differences(squares, ROW_BLOCK, series[0], series[1], shape, channels, False, False)
+        sum_differences(squares, ROW_BLOCK, series, shape, channels, False, False)
         for odd in range(2):
             for at in range(odd * shape.column_size, odd * shape.column_size + ROW_BLOCK * lanes, lanes):
                 store(block, at, _over_distance(load(block, at), sqrt(load(squares, at))))
-    pull_packed(block, series, shape, channels, False)
+    pull_packed(block, series, gradients, shape, channels, False)
 
 
+@only_with("panels")
 @inline
 def _pull_by_lanes(
     problem: Problem, shape: Shape, tables: Tables, tile: Tile, current: int, row: int, reached: Vector

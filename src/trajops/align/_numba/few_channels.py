@@ -54,9 +54,10 @@ def _store_block(cells: Span, column_size: int, block: Block) -> None:
 
 @inline
 def sum_differences(
-    costs: Span, rows: int, x: Span, y: Span, shape: Shape, channels: int, absolute: bool, next_too: bool
+    costs: Span, rows: int, series: tuple[Span, Span], shape: Shape, channels: int, absolute: bool, next_too: bool
 ) -> None:
     """Squared or absolute differences, summed over the channels, for one pass or for the next too."""
+    x, y = series
     lanes, zero = lanes_of(x), (splat(x, 0.0), splat(x, 0.0))
     stride = channels * lanes
     for row in range(0, rows, ROW_BLOCK):
@@ -77,7 +78,7 @@ def sum_differences(
 
 @inline
 def slope(difference: Vector, absolute: bool) -> Vector:
-    """That of the difference's absolute value, or of half its square."""
+    """The derivative of the difference's absolute value, or of half its square."""
     if absolute:
         return select(difference > 0.0, 1.0, select(difference < 0.0, full_like(difference, -1.0), 0.0))
     return difference
@@ -93,10 +94,10 @@ def _pull(sums: Row, weights: Row, x: Span, x_gradient: Span, at: int, y: Row, a
 
 @inline
 def pull_packed(
-    block: Span, series: tuple[Span, Span, Span, Span], shape: Shape, channels: int, absolute: bool
+    block: Span, series: tuple[Span, Span], gradients: tuple[Span, Span], shape: Shape, channels: int, absolute: bool
 ) -> None:
     """Add a row block's part of x's gradient and of minus y's, both halved for squared distances."""
-    x, y, x_gradient, y_gradient = series
+    (x, y), (x_gradient, y_gradient) = series, gradients
     lanes, odd_at, odd = lanes_of(x), shape.odd_at, block + shape.column_size
     stride = channels * lanes
     a, b = (load(block, 0), load(odd, 0)), (load(block, lanes), load(odd, lanes))

@@ -1,112 +1,98 @@
 """The kernel: threads take whole groups of pairs, or share the tiles of one."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.loops import ceil_div, fill_vectors
-from trajops._runtime.cpu.moves import bytes_at
 from trajops._runtime.cpu.parallel import parallel_for
+from trajops._runtime.cpu.pointers import spans
 from trajops._runtime.cpu.span import Span, keep_alive, lanes_of, reinterpret, span
 from trajops._runtime.memory import CACHE_LINE
 from trajops._runtime.threads import Team
 from trajops.align._numba import layout
 from trajops.align._numba.borders import locate_pairs, locate_strips, start_borders
 from trajops.align._numba.cells import state_size
-from trajops.align._numba.layout import Call, Geometry, Memory, Problem, Shape, Tables, largest_of
+from trajops.align._numba.layout import Geometry, Memory, Problem, Shape, Tables, largest_of
 from trajops.align._numba.many_channels import pack_panels
 from trajops.align._numba.matrices import screen_costs
 from trajops.align._numba.packing import clear_gradients, pack_series, unpack_gradients
-from trajops.align._numba.tiles import keep_costs, sweep_tile
+from trajops.align._numba.tiles import Wave, keep_all_costs, sweep_tile
 from trajops.align._numba.working import bytes_of, memory_in, places_of, shape_of
 
 
-@kernel
-def align_groups(
-    group_team: Team,
-    tile_team: Team,
-    geometry: Geometry,
-    call: Call,
-    order: np.ndarray,
-    x_lengths: np.ndarray,
-    y_lengths: np.ndarray,
-    group_bytes: int,
-    scratch: np.ndarray,
-    x: np.ndarray,
-    y: np.ndarray,
-    cost: int,
-    gamma: float,
-    results: tuple[int, int, int, int, int, int],
-) -> None:
-    """Neighbours in `order` form the groups. `scratch` has `group_bytes` for each thread that takes groups.
+class Groups(NamedTuple):
+    """How a batch divides into groups, and the groups among threads."""
 
-    The op's `results` come as addresses and sizes, as an array of one would keep it from being resized.
-    """
-    rows, columns, channels, _, band, want = call
-    problem = Problem(
-        span(x), span(y), span(x_lengths), span(y_lengths), rows, columns, channels, cost, gamma, band, want,
-        reinterpret(bytes_at(results[0], results[1]), np.float64),
-        reinterpret(bytes_at(results[2], results[3]), span(x)),
-        reinterpret(bytes_at(results[4], results[5]), span(x)),
-    )  # fmt: skip
-    groups = ceil_div(len(order) * geometry[0], lanes_of(problem.x))
-    shared = problem, geometry, span(order), len(order), span(scratch), group_bytes, tile_team
-    parallel_for(group_team, _align_group, groups, shared)
+    geometry: Geometry
+    order: Span  # The pairs' indices. Neighbours in it form a group.
+    batch: int
+    shares_tiles: bool  # Whether all threads work on one group at a time.
+    group_bytes: int  # The scratch memory of each thread that takes groups.
+
+
+@kernel
+def align_groups(team: Team, pointers: Problem, arrays: Groups, scratch: np.ndarray) -> None:
+    problem, groups = spans(pointers), spans(arrays)
+    alone = Team(size=1, launcher=0, cancelled=team.cancelled)
+    group_team, tile_team = (alone, team) if groups.shares_tiles else (team, alone)
+    count = ceil_div(groups.batch * groups.geometry.depth, lanes_of(problem.x))
+    parallel_for(group_team, _align_group, count, (problem, groups, span(scratch), tile_team))
 
 
 @routine
-def _align_group(
-    index: int,
-    worker: int,
-    problem: Problem,
-    geometry: Geometry,
-    order: Span,
-    batch: int,
-    scratch: Span,
-    scratch_size: int,
-    team: Team,
-) -> None:
+def _align_group(index: int, worker: int, problem: Problem, groups: Groups, scratch: Span, team: Team) -> None:
     lanes = lanes_of(problem.x)
-    pairs = lanes // geometry[0]
-    members = order + index * pairs
-    count = min(pairs, batch - index * pairs)
+    pairs = lanes // groups.geometry.depth
+    members = groups.order + index * pairs
+    count = min(pairs, groups.batch - index * pairs)
     rows, columns = largest_of(problem.x_lengths, problem.y_lengths, members, count)
-    shape = shape_of(geometry, lanes, problem.want, count, rows, columns)
+    shape = shape_of(groups.geometry, lanes, problem.want, count, rows, columns)
 
     ends_at = shape.strips * layout.STRIP_FIELDS
     lanes_at = ends_at + lanes * layout.END_FIELDS
     integers = np.empty(lanes_at + (5 + shape.strips * shape.rows) * lanes, np.int64)
     strips = span(integers)
     lane = strips + lanes_at
-    by_lane = lane, lane + lanes, lane + 2 * lanes, lane + 3 * lanes, lane + 4 * lanes
-    tables = Tables(strips, strips + ends_at, *by_lane, reinterpret(lane + 5 * lanes, np.int32))
+    tables = Tables(
+        strips=strips,
+        ends=strips + ends_at,
+        pair=lane,
+        row=lane + lanes,
+        column=lane + 2 * lanes,
+        run_starts=lane + 3 * lanes,
+        run_lengths=lane + 4 * lanes,
+        limits=reinterpret(lane + 5 * lanes, np.int32),
+    )
     locate_pairs(problem, shape, tables, members)
     tiles = locate_strips(problem, shape, tables)
-    places = places_of(shape, lanes, problem.channels, problem.want, team[1])
+    places = places_of(shape, lanes, problem.channels, problem.want, team.size)
     # The plan only estimates the tiles in a band, so its scratch may fall short.
     size = bytes_of(places, lanes, tiles)
-    own = np.empty((size + CACHE_LINE) // 8 if size > scratch_size else 0, np.int64)
-    floats = scratch + worker * scratch_size
+    own = np.empty((size + CACHE_LINE) // 8 if size > groups.group_bytes else 0, np.int64)
+    floats = scratch + worker * groups.group_bytes
     if len(own):
         floats = reinterpret(span(own), scratch) + (-np.int64(own.ctypes.data) & (CACHE_LINE - 1))
     memory = memory_in(reinterpret(floats, problem.x), places)
 
     for member in range(shape.members):
-        pair = members[member]
-        problem.values[pair] = screen_costs(problem, pair) if problem.cost == layout.GIVEN else 0.0
-    if shape.in_panels:
-        pack_panels(problem, shape, tables, memory.x, memory.workspaces)
-    elif problem.cost != layout.GIVEN:
-        pack_series(problem, shape, tables, memory)
+        problem.values[members[member]] = 0.0
+        screen_costs(problem, members[member])
+    # Each of these is compiled only for its own source of costs.
+    pack_series(problem, shape, tables, memory)
+    pack_panels(problem, shape, tables, memory.x, memory.workspaces)
     if shape.keeps_costs:
-        parallel_for(team, keep_costs, tiles, (problem, shape, tables, memory))
+        keep_all_costs(problem, shape, tables, memory, tiles, team)
     start_borders(problem, shape, tables, memory)
-    for back in range(1 if problem.want == layout.VALUE else 2):
-        if back:
+    for sweep in range(1 if problem.want == layout.VALUE else 2):
+        backward = sweep == 1
+        if backward:
             fill_vectors(memory.states, shape.strips * state_size(shape.rows, lanes) + 2 * shape.odd_at, 0.0)
-        if back and problem.want == layout.GRADIENT:
+        if backward and problem.want == layout.GRADIENT:
             clear_gradients(problem, shape, tables)
-        _sweep_waves(problem, shape, tables, memory, team, back == 1)
-    if problem.want == layout.GRADIENT and not shape.in_panels:
+        _sweep_waves(problem, shape, tables, memory, team, backward)
+    if problem.want == layout.GRADIENT:
         unpack_gradients(problem, shape, tables, memory)
     keep_alive(integers)
     keep_alive(own)
@@ -121,13 +107,13 @@ def _wave_of(shape: Shape, tables: Tables, strip: int, last: bool) -> int:
 
 @inline
 def _sweep_waves(
-    problem: Problem, shape: Shape, tables: Tables, memory: Memory, team: Team, back: bool
+    problem: Problem, shape: Shape, tables: Tables, memory: Memory, team: Team, backward: bool
 ) -> None:
     waves = _wave_of(shape, tables, shape.strips - 1, True) + 1
-    first = stop = shape.strips if back else 0  # The strips that have a tile in the wave.
+    first = stop = shape.strips if backward else 0  # The strips that have a tile in the wave.
     for count in range(waves):
-        wave = waves - 1 - count if back else count
-        if back:
+        wave = waves - 1 - count if backward else count
+        if backward:
             while first > 0 and _wave_of(shape, tables, first - 1, True) >= wave:
                 first -= 1
             while _wave_of(shape, tables, stop - 1, False) > wave:
@@ -137,4 +123,4 @@ def _sweep_waves(
                 stop += 1
             while _wave_of(shape, tables, first, True) < wave:
                 first += 1
-        parallel_for(team, sweep_tile, stop - first, (problem, shape, tables, memory, first, wave, back))
+        parallel_for(team, sweep_tile, stop - first, (problem, shape, tables, memory, Wave(wave, first, backward)))

@@ -18,15 +18,15 @@ a pass reads and overwrites. A pair's columns are shifted by 1 or 2, so that the
 and its last is odd. A *tile* is a run of passes of one strip.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from trajops._runtime.cpu.arrays import as_array
 from trajops._runtime.cpu.jit import inline
 from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.span import Span
+from trajops._runtime.memory import as_array
 
 SQEUCLIDEAN, EUCLIDEAN, MANHATTAN, GIVEN = range(4)
 COST_CODES = {"sqeuclidean": SQEUCLIDEAN, "euclidean": EUCLIDEAN, "manhattan": MANHATTAN, "given": GIVEN}
@@ -40,15 +40,19 @@ START, STOP, INNER_START, INNER_STOP, CHECKPOINT, STRIP_FIELDS = range(6)
 # A pair's record: the strip, the pass, the row and the lane of its last cell.
 END_STRIP, END_PASS, END_ROW, END_LANE, END_FIELDS = range(5)
 
-# The padded rows and columns, the channels (0 for given costs), an element's bytes, the band, and `want`.
-Call: TypeAlias = tuple[int, int, int, int, int, int]
-# The depth, the most rows a level, a tile's passes, 1 for panels, and 1 to keep for the way back all costs
-# (with panels) or all terms (without).
-Geometry: TypeAlias = tuple[int, int, int, int, int]
+
+class Geometry(NamedTuple):
+    """The layout that all groups of a call share."""
+
+    depth: int
+    most_rows: int  # Of a level.
+    tile_passes: int
+    in_panels: bool  # See `many_channels.py`.
+    keep: bool  # Whether the backward sweep is spared work: all costs are kept with panels, and else all terms.
 
 
 class Problem(NamedTuple):
-    """A call's arguments and results."""
+    """A call's arguments and results. A body gives pointers in place of the spans."""
 
     x: Span  # Or the given costs.
     y: Span
@@ -64,25 +68,29 @@ class Problem(NamedTuple):
     values: Span
     x_result: Span  # x's gradient, the alignment, or the path's integers.
     y_result: Span
+    # Where the costs come from: one is True. The others are None, so that their code is not compiled.
+    given: bool | None  # See `matrices.py`.
+    packed: bool | None  # See `few_channels.py`.
+    panels: bool | None  # See `many_channels.py`.
 
 
 class Shape(NamedTuple):
     """A group's sizes."""
 
-    members: int  # No more than `pairs`.
+    members: int  # The pairs that it holds. The last group may have fewer than `pairs`.
     pairs: int
     depth: int
     strips: int
     rows: int
-    stored_rows: int  # In whole row blocks, or in a panel whole vectors.
-    column_size: int  # Of costs and weights, which lie as [column, row, lane].
+    stored_rows: int  # `rows` rounded up to whole row blocks, or with panels to whole vectors.
+    column_size: int  # The stride of costs and weights, which lie as [column, row, lane].
     passes: int
     tile_passes: int
-    odd_at: int  # From a column to the next, odd one.
+    odd_at: int  # The distance in memory from an even column to the odd one after it.
     window: int  # `odd_at` in a checkpoint's copy of the edge.
-    in_panels: bool  # See `many_channels.py`.
-    keeps_terms: bool  # In place of checkpoints.
-    keeps_costs: bool  # Beside checkpoints.
+    in_panels: bool
+    keeps_terms: bool  # Whether every cell's terms are kept, in place of checkpoints.
+    keeps_costs: bool  # Whether every cell's costs are kept, beside the checkpoints.
 
 
 class Tables(NamedTuple):
@@ -126,10 +134,12 @@ class Tile(NamedTuple):
     workspace: Span
     checkpoint: Span
     costs: Span
+    terms: Span
+    holds_an_end: bool  # Whether some pair's last cell lies in it.
 
 
 def lengths_array(lengths: Tensor | None, batch: int, padded: int) -> np.ndarray:
-    return np.full(batch, padded) if lengths is None else as_array(lengths)
+    return np.full(batch, padded) if lengths is None else as_array(lengths).copy()
 
 
 @inline

@@ -12,19 +12,20 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from trajops._runtime.cpu.emit import Emitter, transpose_square
+from trajops._runtime.cpu.emit import Emitter, only_with, transpose_square
 from trajops._runtime.cpu.jit import inline, routine
 from trajops._runtime.cpu.loops import load_upto, store_upto
 from trajops._runtime.cpu.span import Span, lanes_of, load_first, splat, store
 from trajops._runtime.cpu.target import INT64, VECTOR_REGISTERS
 from trajops._runtime.cpu.vector import fma, llvm_function
 from trajops.align._numba.few_channels import slope
-from trajops.align._numba.layout import MANHATTAN, ROW_BLOCK, Problem, Shape, Tables, rows_of_lane
+from trajops.align._numba.layout import MANHATTAN, ROW_BLOCK, Problem, Shape, Tables, Tile, rows_of_lane
 from trajops.align._numba.working import panel_size
 
 _COLUMNS = VECTOR_REGISTERS // 4  # With two vectors of rows, their sums fill half the registers.
 
 
+@only_with("panels")
 @inline
 def pack_panels(problem: Problem, shape: Shape, tables: Tables, panels: Span, square: Span) -> None:
     lanes, channels = lanes_of(panels), problem.channels
@@ -91,17 +92,9 @@ def _sum_block(
 
 
 @routine
-def sum_panels(
-    costs: Span,
-    problem: Problem,
-    shape: Shape,
-    tables: Tables,
-    panels: Span,
-    strip: int,
-    start: int,
-    stop: int,
-) -> None:
-    """The summed differences of a strip's passes from `start` to `stop`, but for cells out of the band."""
+def sum_panels(problem: Problem, shape: Shape, tables: Tables, panels: Span, tile: Tile) -> None:
+    """Fill a tile's costs with the summed differences. Cells out of the band are skipped."""
+    costs, strip, start, stop = tile.costs, tile.strip, tile.start, tile.stop
     lanes, channels, size = lanes_of(costs), problem.channels, shape.column_size
     for lane in range(lanes):
         height = rows_of_lane(problem, shape, tables, strip, lane)[1]

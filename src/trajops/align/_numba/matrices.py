@@ -8,33 +8,33 @@ import math
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from trajops._runtime.cpu.emit import transpose_square
+from trajops._runtime.cpu.emit import only_with, transpose_square
 from trajops._runtime.cpu.jit import inline, routine
 from trajops._runtime.cpu.lanes import mask_bits
 from trajops._runtime.cpu.loops import load_upto, store_upto
 from trajops._runtime.cpu.span import Span, itemsize_of, lanes_of, load, reinterpret, splat, store
 from trajops._runtime.cpu.vector import any_lane, select
 from trajops.align._numba.cells import SAFE_FLOAT32_COST, negligible_flow
-from trajops.align._numba.layout import Problem, Shape, Tables, band_of_row, rows_of_lane
+from trajops.align._numba.layout import Problem, Shape, Tables, Tile, band_of_row, rows_of_lane
 
 _LOWEST_FLOAT32, _LOWEST_FLOAT64 = float(np.finfo(np.float32).min), float(np.finfo(np.float64).min)
 
 
+@only_with("given")
 @inline
-def screen_costs(problem: Problem, pair: int) -> float:
-    """NaN if a given cost in the pair's band is NaN or -inf, inf if one needs float64, and else 0."""
+def screen_costs(problem: Problem, pair: int) -> None:
+    """Set the pair's value to NaN if a cost in its band is NaN or -inf, or to inf if one needs float64."""
     safe = lowest = _LOWEST_FLOAT32 if itemsize_of(problem.x) == 4 else _LOWEST_FLOAT64
     if itemsize_of(problem.x) == 4 and problem.gamma > 0:
         # Costs far enough below 0 would outweigh a forbidden cell.
         safe = max(-2 * SAFE_FLOAT32_COST * problem.gamma, lowest)
-    if _none_below(problem, pair, safe):
-        return 0.0
-    return math.inf if _none_below(problem, pair, lowest) else math.nan
+    if not _all_at_least(problem, pair, safe):
+        problem.values[pair] = math.inf if _all_at_least(problem, pair, lowest) else math.nan
 
 
 @routine
-def _none_below(problem: Problem, pair: int, lowest: float) -> bool:
-    """Nor NaN."""
+def _all_at_least(problem: Problem, pair: int, lowest: float) -> bool:
+    """Whether every cost in the pair's band is at least `lowest`. A NaN is not."""
     rows, columns = problem.x_lengths[pair], problem.y_lengths[pair]
     for row in range(rows):
         first, last = band_of_row(row, rows, columns, problem.band)
@@ -59,12 +59,12 @@ def _run_of_lane(
     return first_row * problem.padded_columns + first, first - column, width, height if width > 0 else 0
 
 
+@only_with("given")
 @routine
-def read_costs(
-    costs: Span, problem: Problem, shape: Shape, tables: Tables, strip: int, start: int, stop: int
-) -> None:
-    """Those of at most a vector of columns. Cells that do not exist get anything."""
-    lanes = lanes_of(costs)
+def read_costs(problem: Problem, shape: Shape, tables: Tables, tile: Tile, start: int) -> None:
+    """Copy in the costs of a vector of columns, from pass `start` on. Cells that do not exist get anything."""
+    costs, strip, lanes = tile.costs, tile.strip, lanes_of(tile.costs)
+    stop = min(start + lanes // 2, tile.stop)
     for lane in range(lanes):
         at, skipped, width, height = _run_of_lane(problem, shape, tables, strip, lane, start, stop)
         for row in range(height):
@@ -75,11 +75,10 @@ def read_costs(
 
 
 @routine
-def write_alignment(
-    weights: Span, problem: Problem, shape: Shape, tables: Tables, strip: int, start: int, stop: int
-) -> None:
-    """That of at most a vector of columns, into a result that is 0 so far."""
-    lanes, negligible = lanes_of(weights), negligible_flow(weights)
+def write_alignment(problem: Problem, shape: Shape, tables: Tables, tile: Tile, start: int) -> None:
+    """Copy out the weights of a vector of columns, from pass `start` on. The result must begin as 0."""
+    weights, strip, lanes = tile.workspace, tile.strip, lanes_of(tile.workspace)
+    stop, negligible = min(start + lanes // 2, tile.stop), negligible_flow(weights)
     for row in range(shape.rows):
         cells, total = weights + row * lanes, splat(weights, 0.0)
         for column in range(2 * (stop - start)):
@@ -96,10 +95,9 @@ def write_alignment(
 
 
 @inline
-def write_path(
-    weights: Span, problem: Problem, shape: Shape, tables: Tables, strip: int, current: int
-) -> None:
-    """The path's row on each anti-diagonal that it reaches in this pass."""
+def write_path(problem: Problem, shape: Shape, tables: Tables, tile: Tile, current: int) -> None:
+    """Write the path's row on each anti-diagonal that it reaches in this pass."""
+    weights, strip = tile.workspace, tile.strip
     lanes, diagonals = lanes_of(weights), problem.padded_rows + problem.padded_columns - 1
     for odd in range(2):
         for row in range(shape.rows):

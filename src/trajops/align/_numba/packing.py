@@ -1,32 +1,23 @@
 """Series with few channels, from a batch into a group's layout, and their gradients back."""
 
-from trajops._runtime.cpu.emit import transpose_square
+from trajops._runtime.cpu.emit import only_with, transpose_square
 from trajops._runtime.cpu.jit import inline, routine
 from trajops._runtime.cpu.loops import clear_elements, load_upto, store_upto
 from trajops._runtime.cpu.span import Span, itemsize_of, lanes_of, load, store
 from trajops.align._numba import layout
 from trajops.align._numba.layout import Memory, Problem, Shape, Tables, rows_of_lane
 
-_SHORT_RUN = 3  # Up to here, single elements move sooner than a whole square is transposed.
+_SHORT_RUN = 3  # Runs up to this length move faster element by element than by a transposition.
 _FAR_FLOAT32, _FAR_FLOAT64 = 1e30, 1e290  # Finite, as is any difference from them: times 0 they give 0.
 
 
 @routine
-def _move_runs(
-    batch: Span,
-    group: Span,
-    stride: int,
-    length: int,
-    starts: Span,
-    lengths: Span,
-    square: Span,
-    factor: float,
-) -> None:
+def _move_runs(batch: Span, group: Span, stride: int, length: int, tables: Tables, square: Span, factor: float) -> None:
     """Move each lane's run of `batch` into that lane of `length` vectors of `group`, padded with zeros.
 
     With a `factor`, move them back instead, multiplied.
     """
-    lanes = lanes_of(batch)
+    lanes, starts, lengths = lanes_of(batch), tables.run_starts, tables.run_lengths
     if length <= _SHORT_RUN:
         for k in range(length):
             vector = group + k * stride
@@ -70,7 +61,7 @@ def _move_series(
             first, height = rows_of_lane(problem, shape, tables, strip, lane)
             starts[lane], lengths[lane] = first * channels, height * channels
         size = shape.stored_rows * channels
-        _move_runs(batch_x, x + strip * size * lanes, lanes, size, starts, lengths, square, factor)
+        _move_runs(batch_x, x + strip * size * lanes, lanes, size, tables, square, factor)
     for odd in range(2):
         for vector in range(shape.odd_at // lanes):
             step = 2 * (shape.passes - 1 - vector * shape.depth) + odd
@@ -82,12 +73,13 @@ def _move_series(
                     exists * channels,
                 )
             place = y + odd * shape.odd_at + vector * lanes
-            _move_runs(batch_y, place, 2 * shape.odd_at, channels, starts, lengths, square, -factor)
+            _move_runs(batch_y, place, 2 * shape.odd_at, channels, tables, square, -factor)
 
 
+@only_with("packed")
 @inline
 def pack_series(problem: Problem, shape: Shape, tables: Tables, memory: Memory) -> None:
-    """Rows that a lane lacks lie far from every frame, so that their cells need not be forbidden."""
+    """Rows that a lane lacks are put far from every frame, so that their cells need not be forbidden."""
     _move_series(problem, shape, tables, (problem.x, problem.y, memory.x, memory.y), memory.workspaces, 0.0)
     lanes, far = lanes_of(memory.x), _FAR_FLOAT32 if itemsize_of(memory.x) == 4 else _FAR_FLOAT64
     for strip in range(shape.strips):
@@ -96,6 +88,7 @@ def pack_series(problem: Problem, shape: Shape, tables: Tables, memory: Memory) 
                 memory.x[(strip * shape.stored_rows + row) * problem.channels * lanes + lane] = far
 
 
+@only_with("packed")
 @inline
 def unpack_gradients(problem: Problem, shape: Shape, tables: Tables, memory: Memory) -> None:
     factor = 2.0 if problem.cost == layout.SQEUCLIDEAN else 1.0
@@ -105,7 +98,7 @@ def unpack_gradients(problem: Problem, shape: Shape, tables: Tables, memory: Mem
 
 @inline
 def clear_gradients(problem: Problem, shape: Shape, tables: Tables) -> None:
-    """All of the results if lanes will add to them, and else their padding."""
+    """Clear the results whole if panels will add to them, and else only their padding."""
     x_size, y_size = problem.padded_rows * problem.channels, problem.padded_columns * problem.channels
     for member in range(shape.members):
         pair, spared = tables.pair[member], 0 if shape.in_panels else problem.channels

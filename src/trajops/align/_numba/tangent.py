@@ -15,17 +15,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajops._runtime.cpu.arrays import as_array
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.loops import fill_vectors
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.span import Span, gather, lanes_of, load, scatter, span, splat, store
+from trajops._runtime.cpu.pointers import Pointers, spans
+from trajops._runtime.cpu.span import Span, gather, lanes_of, load, scatter, splat, store
 from trajops._runtime.cpu.target import VECTOR_BYTES, flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import Vector, any_lane, fma, maximum, select
 from trajops._runtime.memory import empty, scratch
-from trajops._runtime.threads import Team, team_for
+from trajops._runtime.threads import Team, run_interruptibly, team_for
 from trajops.align._numba.cells import SMALLEST_GAMMA, forbidden_exponent, normalised, soft_cell
 from trajops.align._numba.layout import lengths_array
+from trajops.align._op import Tangent, band_width
 
 _LANES = VECTOR_BYTES // 8
 _DIAGONALS = 9  # Three fields for each of the last three diagonals.
@@ -43,47 +44,36 @@ class _Problem(NamedTuple):
     band: int
     lane_numbers: Span
     memory: Span
-    memory_size: int
+    memory_size: int  # Each thread's.
 
 
-def alignment_tangent(
-    costs: Tensor,
-    direction: Tensor,
-    x_lengths: Tensor | None,
-    y_lengths: Tensor | None,
-    gamma: float,
-    band: int,
-) -> Tensor:
-    batch, rows, columns = costs.shape
-    result = empty(costs.shape, torch.float64).zero_()
-    team = team_for(costs.numel() * 5e-3 if batch > 1 else 0)
+def tangent(job: Tangent) -> Tensor:
+    batch, rows, columns = job.costs.shape
+    result = empty(job.costs.shape, torch.float64).zero_()
+    microseconds = job.costs.numel() * 5e-3
+    team, pointers = team_for(microseconds if batch > 1 else 0), Pointers()
     size = _DIAGONALS * (rows + 2 * _LANES) + 6 * (rows * columns + (rows + columns) * _LANES)
-    memory = scratch(min(team[1], batch) * size * 8).view(np.float64)
-    lengths = lengths_array(x_lengths, batch, rows), lengths_array(y_lengths, batch, columns)
-    arrays = as_array(costs), as_array(direction), result.numpy()
-    _run(team, *arrays, *lengths, max(gamma, SMALLEST_GAMMA), band, np.arange(_LANES), memory, size)
+    problem = _Problem(
+        costs=pointers.to(job.costs),
+        direction=pointers.to(job.direction),
+        result=pointers.to(result),
+        x_lengths=lengths_array(job.x_lengths, batch, rows),
+        y_lengths=lengths_array(job.y_lengths, batch, columns),
+        padded_rows=rows,
+        padded_columns=columns,
+        gamma=max(job.gamma, SMALLEST_GAMMA),
+        band=band_width(job.band, rows, columns),
+        lane_numbers=np.arange(_LANES),
+        memory=scratch(min(team.size, batch) * size * 8).view(np.float64),
+        memory_size=size,
+    )
+    run_interruptibly(_differentiate, microseconds, team, problem, batch)
     return result
 
 
 @kernel
-def _run(
-    team: Team,
-    costs: np.ndarray,
-    direction: np.ndarray,
-    result: np.ndarray,
-    x_lengths: np.ndarray,
-    y_lengths: np.ndarray,
-    gamma: float,
-    band: int,
-    lane_numbers: np.ndarray,
-    memory: np.ndarray,
-    memory_size: int,
-) -> None:
-    problem = _Problem(
-        span(costs), span(direction), span(result), span(x_lengths), span(y_lengths),
-        costs.shape[1], costs.shape[2], gamma, band, span(lane_numbers), span(memory), memory_size,
-    )  # fmt: skip
-    parallel_for(team, _differentiate_pair, len(costs), (problem,))
+def _differentiate(team: Team, problem: _Problem, batch: int) -> None:
+    parallel_for(team, _differentiate_pair, batch, (spans(problem),))
 
 
 @routine
@@ -94,9 +84,9 @@ def _differentiate_pair(pair: int, worker: int, problem: _Problem) -> None:
         (problem.padded_rows // _LANES + 2) * _LANES,
     )
     mode = flush_denormals()
-    shares_end, has_paths = _sweep_out(problem, pair, diagonals, size)
+    shares_end, has_paths = _sweep_forward(problem, pair, diagonals, size)
     if has_paths:
-        _sweep_back(problem, pair, diagonals, size, shares_end)
+        _sweep_backward(problem, pair, diagonals, size, shares_end)
     restore_denormals(mode)
 
 
@@ -124,8 +114,11 @@ def _generations(diagonals: Span, size: int, diagonal: int) -> tuple[Span, Span,
 
 
 @inline
-def _sweep_out(problem: _Problem, pair: int, diagonals: Span, size: int) -> tuple[Span, bool]:
-    """A diagonal's fields are mantissas, exponents and rates. Returns the end of the shares that it kept."""
+def _sweep_forward(problem: _Problem, pair: int, diagonals: Span, size: int) -> tuple[Span, bool]:
+    """Returns the end of the shares that it kept, and whether the pair has a path.
+
+    A diagonal's fields are mantissas, exponents and rates.
+    """
     rows, columns, lanes = problem.x_lengths[pair], problem.y_lengths[pair], lanes_of(diagonals)
     floor, scale = forbidden_exponent(diagonals), -1 / (math.log(2) * problem.gamma)
     for generation in range(0, _DIAGONALS * size, 3 * size):
@@ -170,8 +163,8 @@ def _sweep_out(problem: _Problem, pair: int, diagonals: Span, size: int) -> tupl
 
 
 @inline
-def _sweep_back(problem: _Problem, pair: int, diagonals: Span, size: int, kept: Span) -> None:
-    """A diagonal's fields are now E and dE."""
+def _sweep_backward(problem: _Problem, pair: int, diagonals: Span, size: int, kept: Span) -> None:
+    """A diagonal's fields are now the alignment E and its change dE."""
     rows, columns, lanes = problem.x_lengths[pair], problem.y_lengths[pair], lanes_of(diagonals)
     fill_vectors(diagonals, _DIAGONALS * size, 0.0)
     _generations(diagonals, size, rows + columns - 2)[0][rows] = 1.0

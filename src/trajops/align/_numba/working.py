@@ -29,8 +29,8 @@ class Places(NamedTuple):
 
 
 @inline
-def strips_of(all_rows: int, depth: int, most_rows: int, in_panels: int) -> tuple[int, int]:
-    """Their number, and a level's rows. A panel's are not evened out, as it works in whole vectors."""
+def strips_of(all_rows: int, depth: int, most_rows: int, in_panels: bool) -> tuple[int, int]:
+    """The number of strips, and a level's rows. These are evened out, unless a panel needs whole vectors."""
     strips = ceil_div(all_rows, depth * most_rows)
     return strips, min(all_rows, most_rows) if in_panels else ceil_div(all_rows, depth * strips)
 
@@ -55,9 +55,9 @@ def shape_of(geometry: Geometry, lanes: int, want: int, members: int, all_rows: 
         passes=passes,
         tile_passes=tile_passes,
         window=ceil_div(tile_passes + depth - 1, depth) * lanes,
-        in_panels=in_panels == 1,
-        keeps_terms=keep > in_panels and want != layout.VALUE,
-        keeps_costs=keep + in_panels == 2,
+        in_panels=in_panels,
+        keeps_terms=keep and not in_panels and want != layout.VALUE,
+        keeps_costs=keep and in_panels,
     )
 
 
@@ -74,7 +74,7 @@ def front_size(shape: Shape, lanes: int) -> int:
 
 @inline
 def places_of(shape: Shape, lanes: int, channels: int, want: int, workers: int) -> Places:
-    back, per_float64 = want != layout.VALUE, 8 * lanes // VECTOR_BYTES
+    backward, per_float64 = want != layout.VALUE, 8 * lanes // VECTOR_BYTES
     if shape.in_panels:
         y = gradients = states = shape.strips * lanes * panel_size(shape, channels, lanes)
     else:
@@ -82,8 +82,8 @@ def places_of(shape: Shape, lanes: int, channels: int, want: int, workers: int) 
         gradients = y + 2 * shape.odd_at * channels
         states = gradients * (1 + (want == layout.GRADIENT))
     costs_size = shape.in_panels * 2 * shape.tile_passes * shape.column_size
-    terms_size = back * shape.tile_passes * shape.rows * TERMS_PER_ROW * lanes
-    border_size = back * (state_size(shape.rows, lanes) + 2 * shape.window * (1 + per_float64))
+    terms_size = backward * shape.tile_passes * shape.rows * TERMS_PER_ROW * lanes
+    border_size = backward * (state_size(shape.rows, lanes) + 2 * shape.window * (1 + per_float64))
     checkpoint_size = terms_size if shape.keeps_terms else border_size + shape.keeps_costs * costs_size
     workspace_size = front_size(shape, lanes) + terms_size + costs_size
 
@@ -92,9 +92,17 @@ def places_of(shape: Shape, lanes: int, channels: int, want: int, workers: int) 
     workspaces = exponents + 2 * shape.odd_at * per_float64
     checkpoints = workspaces + workers * workspace_size
     return Places(
-        y, gradients, states, mantissas, exponents, workspaces, checkpoints,
-        workspace_size, checkpoint_size, costs_size,
-    )  # fmt: skip
+        y=y,
+        gradients=gradients,
+        states=states,
+        mantissas=mantissas,
+        exponents=exponents,
+        workspaces=workspaces,
+        checkpoints=checkpoints,
+        workspace_size=workspace_size,
+        checkpoint_size=checkpoint_size,
+        costs_size=costs_size,
+    )
 
 
 @inline
@@ -104,7 +112,7 @@ def bytes_of(places: Places, lanes: int, tiles: int) -> int:
 
 @inline
 def memory_in(floats: Span, places: Places) -> Memory:
-    """With the gradients cleared."""
+    """Divide `floats` into a group's memory, and clear its gradients."""
     fill_vectors(floats + places.gradients, places.states - places.gradients, 0.0)
     return Memory(
         x=floats,

@@ -4,12 +4,14 @@
 
 R is float64, so the differences are exact enough however long the path and however small gamma. They go
 through exp and log in the input's precision, which for float32 is cheap on a GPU. The three terms'
-shares of their sum are the chances that a path came that way, and the way back only multiplies by them.
+shares of their sum are the chances that a path came that way, and the backward pass only multiplies by them.
 
-A NaN passes to all three successors, so it reaches the last cell, and from there every cell on the way back.
+A NaN passes to all three successors, so it reaches the last cell, and from there every cell in the backward pass.
 
 A step loads what the next one needs, so that it does not wait for memory.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -17,33 +19,50 @@ import triton.language as tl
 INF = tl.constexpr(float("inf"))
 
 
+class Edge(NamedTuple):
+    """A row that a tile shares with the one above or below it."""
+
+    values: tl.tensor  # A pointer.
+    exists: tl.tensor
+
+
+class Entering(NamedTuple):
+    """R just outside a tile."""
+
+    corner: tl.tensor
+    top: Edge
+    left: tl.tensor
+
+
+class Cells(NamedTuple):
+    costs: tl.tensor  # A pointer to each row.
+    first: tl.tensor  # The band keeps each row's columns from this one to before `end`.
+    end: tl.tensor
+    rows: tl.tensor
+    columns: tl.tensor
+
+
 @triton.jit
-def sweep_out(
-    corner: tl.tensor,
-    top: tl.tensor,
-    has_top: tl.tensor,
-    left: tl.tensor,
-    costs: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    bottom: tl.tensor,
-    has_bottom: tl.tensor,
+def sweep_forward(
+    entering: Entering,
+    cells: Cells,
+    bottom: Edge,
     shares: tl.tensor,
     smoothing: tl.tuple,
     SOFT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """R in the tile's last column, from R at its `corner`, along its `top` and to its `left`.
+    """R in the tile's last column.
 
-    `costs` points at each row, which keeps the columns from `first` to before `end`. If they are not None,
-    `bottom` gets R in the last row, and `shares` three planes in the order of the steps.
+    If `shares` is None, `bottom` gets R in the last row. Otherwise `shares` gets three planes, in the order
+    of the steps.
     """
+    costs, first, end, rows, columns = cells.costs, cells.first, cells.end, cells.rows, cells.columns
+    corner, top, has_top, left = entering.corner, entering.top.values, entering.top.exists, entering.left
     FLOAT: tl.constexpr = costs.dtype.element_ty
     per_bit, bits_per_unit = smoothing
     lane = tl.arange(0, TILE)
-    above, is_first, is_last = tl.maximum(lane - 1, 0), lane == 0, (lane == TILE - 1) & has_bottom
+    above, is_first, is_last = tl.maximum(lane - 1, 0), lane == 0, (lane == TILE - 1) & bottom.exists
     diagonal = tl.full((TILE,), corner, tl.float64)
     column, step, steps = -lane, 0, rows + columns - 1
     next_cost = tl.load(costs + column, (column >= first) & (column < end), INF)
@@ -82,34 +101,26 @@ def sweep_out(
             tl.store(at, by_diagonal, inside)
             tl.store(at + TILE * TILE, by_up, inside)
             tl.store(at + 2 * TILE * TILE, by_left, inside)
-        if bottom is not None:
-            tl.store(bottom + column, value, inside & is_last)
+        else:
+            tl.store(bottom.values + column, value, inside & is_last)
         diagonal, left = up, tl.where(inside, value, left)
         column, step = next_column, next_step
     return left
 
 
 @triton.jit
-def sweep_back(
-    bottom: tl.tensor,
-    has_bottom: tl.tensor,
-    right: tl.tensor,
-    shares: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    top: tl.tensor,
-    has_top: tl.tensor,
-    weights: tl.tensor,
-    row_numbers: tl.tensor,
-    TILE: tl.constexpr,
+def sweep_backward(
+    bottom: Edge, right: tl.tensor, top: Edge, shares: tl.tensor, extent: tl.tuple, weights: tl.tensor, row_numbers: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
     """The flows out of the tile's left side, from those into its `bottom` and its `right` side.
 
-    `top` gets the flows out of the first row, from column -1 on. `weights` points at each row, and gets each
-    cell's share of all paths; or, if `row_numbers` is not None, the cells on the path get those.
+    `top` gets the flows out of the first row, from column -1 on.
+    `weights` points at each row, and gets each cell's share of all paths; or, if `row_numbers` is not None,
+    the cells on the path get those.
     """
+    rows, columns = extent
     lane = tl.arange(0, TILE)
-    below, is_first, is_last = tl.minimum(lane + 1, TILE - 1), (lane == 0) & has_top, lane == TILE - 1
+    below, is_first, is_last = tl.minimum(lane + 1, TILE - 1), (lane == 0) & top.exists, lane == TILE - 1
     end = tl.where(lane < rows, columns, 0)
     to_left = right
     to_diagonal, to_above = tl.full((TILE,), 0, right.dtype), tl.full((TILE,), 0, right.dtype)
@@ -126,7 +137,7 @@ def sweep_back(
             tl.store(weights + column, flow, inside)
         else:
             tl.store(weights + column, row_numbers, inside & (flow > 0))
-        tl.store(top + column, to_above, is_first & (column < columns))
+        tl.store(top.values + column, to_above, is_first & (column < columns))
 
         step, column = step - 1, column - 1
         inside = (column >= 0) & (column < end)
@@ -134,5 +145,5 @@ def sweep_back(
         by_diagonal, by_up = tl.load(at, inside, 0), tl.load(at + TILE * TILE, inside, 0)
         by_left = tl.load(at + 2 * TILE * TILE, inside, 1)
         last_column = step - (TILE - 1)
-        entering = tl.load(bottom + last_column, has_bottom & (last_column >= 0), 0)
+        entering = tl.load(bottom.values + last_column, bottom.exists & (last_column >= 0), 0)
     return to_left

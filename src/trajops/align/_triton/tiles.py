@@ -13,10 +13,10 @@ import triton.language as tl
 from trajops._runtime.gpu.jit import kernel
 from trajops.align._triton.band import Band, band_of, columns_in, has_tile, tiles_on
 from trajops.align._triton.costs import add_gradient, fill_costs
-from trajops.align._triton.sweeps import INF, sweep_back, sweep_out
+from trajops.align._triton.sweeps import INF, Cells, Edge, Entering, sweep_backward, sweep_forward
 
 LIVE_DIAGONALS = tl.constexpr(3)
-PLANES = tl.constexpr(5)  # Of scratch on the way back: costs, weights and three shares.
+PLANES = tl.constexpr(5)  # Of scratch in the backward pass: costs, weights and three shares.
 
 
 class Sizes(NamedTuple):
@@ -37,6 +37,16 @@ class Tile(NamedTuple):
     rows: tl.tensor
     columns: tl.tensor
     is_last: tl.tensor
+
+
+class Memory(NamedTuple):
+    """What both passes read and write."""
+
+    x: tl.tensor
+    y: tl.tensor
+    borders: tl.tensor
+    scratch: tl.tensor
+    values: tl.tensor
 
 
 @kernel
@@ -73,6 +83,7 @@ def diagonal_of_tiles(
     smoothing = tl.full((), per_bit, tl.float64), tl.full((), bits_per_unit, tl.float64)
     item = tl.program_id(0).to(tl.int64)
     scratch += item * ((1 if WANT == "value" else PLANES) * TILE * TILE)
+    memory = Memory(x, x if y is None else y, borders, scratch, values)
     while item < tiles:
         pair = item % batch
         n, m = tl.load(x_lengths + pair), tl.load(y_lengths + pair)
@@ -87,10 +98,9 @@ def diagonal_of_tiles(
             is_last = (n - top <= TILE) & (m - left <= TILE)
             tile = Tile(pair, valid, band, top, left, extent[0], extent[1], is_last)
             if WANT == "value":
-                _go_out(tile, sizes, x, y, borders, scratch, None, values, smoothing, COST, SOFT, TILE)
+                _forward(tile, sizes, memory, smoothing, shares=None, COST=COST, SOFT=SOFT, TILE=TILE)
             else:
-                arrays = x, y, borders, scratch, values, flows, x_result, y_result
-                _go_back(tile, sizes, arrays, smoothing, COST, SOFT, WANT, TILE, CHANNELS)
+                _backward(tile, sizes, memory, smoothing, flows=flows, x_result=x_result, y_result=y_result, COST=COST, SOFT=SOFT, WANT=WANT, TILE=TILE, CHANNELS=CHANNELS)
             tl.debug_barrier()  # The next tile overwrites the scratch, which other threads may still read.
         item += tl.num_programs(0)
 
@@ -121,21 +131,18 @@ def _rows_at(tile: Tile, sizes: Sizes, TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _go_out(
+def _forward(
     tile: Tile,
     sizes: Sizes,
-    x: tl.tensor,
-    y: tl.tensor,
-    borders: tl.tensor,
-    scratch: tl.tensor,
-    shares: tl.tensor,
-    values: tl.tensor,
+    memory: Memory,
     smoothing: tl.tuple,
+    shares: tl.tensor,
     COST: tl.constexpr,
     SOFT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
     """R in the tile's last column. It writes the tile's borders, or else its `shares`."""
+    x, y, borders, scratch, values = memory.x, memory.y, memory.borders, memory.scratch, memory.values
     lane = tl.arange(0, TILE)
     if COST == "given":
         costs = x + _rows_at(tile, sizes, TILE)
@@ -151,28 +158,11 @@ def _go_out(
     origin = tl.where(tile.top + tile.left > 0, INF, tl.where(tile.valid, 0, float("nan"))).to(tl.float64)
     corner = tl.load(borders + before * 2 * TILE + (TILE - 1), has_before, origin)
     left = tl.load(borders + (beside * 2 + 1) * TILE + lane, has_beside, INF)
-    own = None
-    if shares is None:
-        own = borders + _neighbour(tile, 0, 0, sizes, sizes.kept, TILE)[0] * 2 * TILE
+    own = borders + _neighbour(tile, 0, 0, sizes, sizes.kept, TILE)[0] * 2 * TILE
     first, end = columns_in(tile.band, tile.top + lane, tile.left, tile.columns)
-    top = borders + above * 2 * TILE
-    right = sweep_out(
-        corner,
-        top,
-        has_above,
-        left,
-        costs,
-        first,
-        end,
-        tile.rows,
-        tile.columns,
-        own,
-        ~tile.is_last,
-        shares,
-        smoothing,
-        SOFT,
-        TILE,
-    )
+    entering = Entering(corner, Edge(borders + above * 2 * TILE, has_above), left)
+    cells = Cells(costs, first, end, tile.rows, tile.columns)
+    right = sweep_forward(entering, cells, Edge(own, ~tile.is_last), shares, smoothing, SOFT=SOFT, TILE=TILE)
     if shares is None:
         tl.store(own + TILE + lane, right, ~tile.is_last)
     tl.store(values + tl.broadcast_to(tile.pair, (TILE,)), right, tile.is_last & (lane == tile.rows - 1))
@@ -180,18 +170,21 @@ def _go_out(
 
 
 @triton.jit
-def _go_back(
+def _backward(
     tile: Tile,
     sizes: Sizes,
-    arrays: tl.tuple,
+    memory: Memory,
     smoothing: tl.tuple,
+    flows: tl.tensor,
+    x_result: tl.tensor,
+    y_result: tl.tensor,
     COST: tl.constexpr,
     SOFT: tl.constexpr,
     WANT: tl.constexpr,
     TILE: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    x, y, borders, scratch, values, flows, x_result, y_result = arrays
+    x, y, scratch = memory.x, memory.y, memory.scratch
     FLOAT: tl.constexpr = x.dtype.element_ty
     NEGLIGIBLE: tl.constexpr = 2.0**-40 if FLOAT.is_fp32() else 2.0**-80  # A share far below rounding.
     STRIDE: tl.constexpr = 2 * TILE + 1
@@ -209,7 +202,7 @@ def _go_back(
     weights, shares = scratch + TILE * TILE, scratch + 2 * TILE * TILE
     reached = tile.is_last | ~(tl.sum(entering) <= NEGLIGIBLE)
     if reached:
-        totals = _go_out(tile, sizes, x, y, borders, scratch, shares, values, smoothing, COST, SOFT, TILE)
+        totals = _forward(tile, sizes, memory, smoothing, shares=shares, COST=COST, SOFT=SOFT, TILE=TILE)
         if tile.is_last:  # All paths end here, if there are any.
             whole = tl.where(totals == INF, 0, tl.where(totals < INF, 1, float("nan")))
             right = tl.where(lane == tile.rows - 1, whole, 0).to(FLOAT)
@@ -226,27 +219,13 @@ def _go_back(
             targets = x_result + _rows_at(tile, sizes, TILE)
         else:
             targets = weights + lane * TILE
-        left = sweep_back(
-            bottom,
-            has_below,
-            right,
-            shares,
-            tile.rows,
-            tile.columns,
-            own,
-            hands_on,
-            targets,
-            row_numbers,
-            TILE,
-        )
+        left = sweep_backward(bottom=Edge(bottom, has_below), right=right, top=Edge(own, hands_on), shares=shares, extent=(tile.rows, tile.columns), weights=targets, row_numbers=row_numbers, TILE=TILE)
         if WANT == "gradient":
             tl.debug_barrier()  # y's gradient reads the weights by columns, which all lanes wrote.
             x_at, y_at = _frames_at(tile, sizes)
             xs, ys = (x + x_at, tile.rows), (y + y_at, tile.columns)
-            add_gradient(
-                x_result + x_at, xs, ys, sizes.channels, weights, scratch, TILE, COST, TILE, CHANNELS
-            )
-            add_gradient(y_result + y_at, ys, xs, sizes.channels, weights, scratch, 1, COST, TILE, CHANNELS)
+            add_gradient(x_result + x_at, xs, ys, sizes.channels, weights=weights, costs=scratch, OWN_STRIDE=TILE, COST=COST, TILE=TILE, CHANNELS=CHANNELS)
+            add_gradient(y_result + y_at, ys, xs, sizes.channels, weights=weights, costs=scratch, OWN_STRIDE=1, COST=COST, TILE=TILE, CHANNELS=CHANNELS)
     else:
         tl.store(own - 1, 0, hands_on)
         tl.store(own + lane, left, hands_on)

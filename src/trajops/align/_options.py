@@ -1,0 +1,87 @@
+"""From users' series and options to the arguments of the op."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from trajops._runtime.backend import chosen_backend
+from trajops._runtime.checks import check_device, check_float_tensor, check_int, describe
+from trajops._runtime.dtypes import wide_dtype
+from trajops._runtime.modes import savable
+from trajops.align._autograd import values_of
+from trajops.align._costs import cosine_features
+from trajops.align._gamma import check_gamma, in_units_of, times
+from trajops.align._op import Pairs, Settings, check_dense_fits, padded_sizes
+from trajops.align._series import Series, computable
+
+Cost: TypeAlias = str | Callable[[Tensor, Tensor], Tensor]
+
+_NAMED_COSTS = "sqeuclidean", "euclidean", "manhattan", "cosine"
+_WIDEST_BAND = 2**62  # The dispatcher takes no integer past 64 bits.
+
+
+class Options(NamedTuple):
+    gamma: float | Tensor  # 0 is hard DTW.
+    band: int | None
+    cost: Cost
+
+    def pairs(self, x: Series, y: Series) -> Pairs:
+        """The op's arguments. With a tensor `gamma`, their costs are in units of it."""
+        if not isinstance(self.cost, str):
+            return self.of_costs(_call_cost(self.cost, x, y), x.lengths, y.lengths)
+        if x.frames.shape[2] != y.frames.shape[2]:
+            raise ValueError(
+                f"y must have as many channels as x, {x.frames.shape[2]}, got {describe(y.frames)}"
+            )
+        first, second, cost = computable(x.frames), computable(y.frames), self.cost
+        if cost == "cosine":
+            first, second = cosine_features(Series(first, x.lengths), 0), cosine_features(Series(second, y.lengths), 1)
+            cost = "sqeuclidean"
+        return self._pairs(first, second, x.lengths, y.lengths, cost)
+
+    def of_costs(self, costs: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None) -> Pairs:
+        return self._pairs(computable(costs), None, x_lengths, y_lengths, "given")
+
+    def values(self, pairs: Pairs, dtype: torch.dtype) -> Tensor:
+        if isinstance(self.gamma, Tensor):
+            return times(values_of(pairs, pairs.x.dtype), savable(self.gamma)).to(dtype)
+        return values_of(pairs, dtype)
+
+    def wide_values(self, x: Series, y: Series) -> Tensor:
+        return self.values(self.pairs(x, y), wide_dtype(x.frames.device))
+
+    def _pairs(
+        self, x: Tensor, y: Tensor | None, x_lengths: Tensor | None, y_lengths: Tensor | None, cost: str
+    ) -> Pairs:
+        if torch.compiler.is_compiling():  # It refuses a tensor that goes into one Function twice.
+            y, y_lengths = (None if tensor is None else tensor.view_as(tensor) for tensor in (y, y_lengths))
+        gamma, band = self.gamma, None if self.band is None else min(self.band, _WIDEST_BAND)
+        settings = Settings(cost, 1.0 if isinstance(gamma, Tensor) else gamma, band, chosen_backend())
+        pairs = Pairs(savable(x), savable(y), savable(x_lengths), savable(y_lengths), settings)
+        return in_units_of(savable(gamma), pairs) if isinstance(gamma, Tensor) else pairs
+
+
+def soft_options(gamma: float | Tensor, band: int | None, cost: Cost = "sqeuclidean") -> Options:
+    return check_options(check_gamma(gamma), band, cost)
+
+
+def check_options(gamma: float | Tensor, band: int | None, cost: Cost) -> Options:
+    if not callable(cost) and not (isinstance(cost, str) and cost in _NAMED_COSTS):
+        names = ", ".join(map(repr, _NAMED_COSTS))
+        raise ValueError(
+            f"cost must be one of {names}, or a function (x, y) -> [B, N, M], got {describe(cost)}"
+        )
+    return Options(gamma, None if band is None else check_int("band", band, minimum=0), cost)
+
+
+def _call_cost(cost: Callable[[Tensor, Tensor], Tensor], x: Series, y: Series) -> Tensor:
+    shape = padded_sizes(x.frames, y.frames)
+    if not torch.compiler.is_compiling():
+        check_dense_fits("a cost matrix", shape, x.frames.itemsize, x.frames.device)
+    costs = check_float_tensor("the result of cost", cost(x.last_frame_padded(), y.last_frame_padded()))
+    if costs.shape != shape:
+        raise ValueError(f"the result of cost must have shape {list(shape)}, got {describe(costs)}")
+    check_device("the result of cost", costs, x.frames.device, "x")
+    return costs

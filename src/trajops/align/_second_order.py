@@ -1,0 +1,121 @@
+"""Derivatives beyond the first.
+
+A value's second derivative goes through the alignment, whose own derivative is a kernel on a CPU. Beyond
+that, autograd follows the portable path.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trajops._runtime.backend import resolve_backend
+from trajops._runtime.dtypes import wide_dtype
+from trajops._runtime.modes import uncompiled
+from trajops.align._costs import cost_matrix, pull_back, widened
+from trajops.align._op import Pairs, Tangent, alignment_tangent, check_dense_fits, padded_sizes
+from trajops.align._series import Series, without_padding
+from trajops.align._torch import tangent as portable_tangent
+
+_CELL_BYTES = 48
+
+
+def alignment_of(pairs: Pairs) -> Tensor:
+    """`[B, N, M]`, differentiable."""
+    return uncompiled(_Alignment.apply)(*pairs)
+
+
+class Gradients(torch.autograd.Function):
+    """`apply(*pairs, x_gradient, y_gradient)` ties gradients that a kernel computed to x and y."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, Tensor]:
+        *_, x_gradient, y_gradient = inputs
+        return x_gradient.view_as(x_gradient), y_gradient.view_as(y_gradient)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        *pairs, _x_gradient, _y_gradient = inputs
+        Pairs(*pairs).save(ctx)
+
+    @staticmethod
+    def backward(ctx: Any, x_upstream: Tensor, y_upstream: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = Pairs.saved_in(ctx)
+        if pairs.y is None:
+            return _through_alignment(pairs, x_upstream) + (None,) * 5
+
+        def gradients(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+            wide_x, wide_y = widened(Series(x, pairs.x_lengths), Series(y, pairs.y_lengths))
+            weights = alignment_of(pairs._replace(x=wide_x, y=wide_y))
+            x_gradient, y_gradient = pull_back(weights, wide_x, wide_y, pairs.settings.cost)
+            return x_gradient.to(x.dtype), y_gradient.to(y.dtype)
+
+        _check_fits(pairs)
+        return torch.func.vjp(gradients, pairs.x, pairs.y)[1]((x_upstream, y_upstream)) + (None,) * 5
+
+
+class _Alignment(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*pairs: Any) -> Tensor:
+        return Pairs(*pairs).run("alignment").x_result
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        Pairs(*inputs).save(ctx)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return uncompiled(_through_alignment)(Pairs.saved_in(ctx), upstream) + (None,) * 3
+
+
+def _check_fits(pairs: Pairs) -> None:
+    check_dense_fits("a second derivative", padded_sizes(pairs.x, pairs.y), _CELL_BYTES, pairs.x.device)
+
+
+def _through_alignment(pairs: Pairs, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The gradients of `(upstream * alignment).sum()`. The alignment's Jacobian is a Hessian, so symmetric."""
+    x, y, x_lengths, y_lengths, settings = pairs
+    if settings.gamma == 0 or not len(x):  # A small move does not change a best path.
+        return torch.zeros_like(x), None if y is None else torch.zeros_like(y)
+    _check_fits(pairs)
+    direction = upstream.to(wide_dtype(x.device))
+
+    def along_direction(costs: Tensor) -> Tensor:
+        job = Tangent(costs, direction, x_lengths, y_lengths, gamma=settings.gamma, band=settings.band)
+        if resolve_backend(settings.backend, ("numba",), x) == "torch":
+            return portable_tangent(job)
+        return _KernelTangent.apply(*job, settings.backend)
+
+    if y is None:
+        return along_direction(x.to(direction.dtype)).to(x.dtype), None
+    wide_x, wide_y = widened(Series(x, x_lengths), Series(y, y_lengths))
+    weights = along_direction(cost_matrix(wide_x, wide_y, settings.cost))
+    x_gradient, y_gradient = pull_back(weights, wide_x, wide_y, settings.cost)
+    return without_padding(x_gradient, x_lengths).to(x.dtype), without_padding(y_gradient, y_lengths).to(y.dtype)
+
+
+class _KernelTangent(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*inputs: Any) -> Tensor:
+        *job, backend = inputs
+        return alignment_tangent(Tangent(*job), backend)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        *tensors, ctx.gamma, ctx.band, _backend = inputs
+        ctx.save_for_backward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        costs, direction, x_lengths, y_lengths = ctx.saved_tensors
+
+        def tangent(costs: Tensor, direction: Tensor) -> Tensor:
+            return portable_tangent(Tangent(costs, direction, x_lengths, y_lengths, ctx.gamma, ctx.band))
+
+        return torch.func.vjp(tangent, costs, direction)[1](upstream) + (None,) * 5
