@@ -3,9 +3,10 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 from tests.oracles import recurrent as oracle
-from trajops import Episodes, unroll, use_backend
+from trajops import Episodes, unroll
 
 gated = pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
 
@@ -55,10 +56,10 @@ def assert_matches_oracle(rnn, episodes, device="cpu", **options):
 
 
 def assert_matches_portable(rnn, episodes, device="cpu"):
-    """For sizes at which the oracle is too slow."""
+    """For sizes at which the oracle is too slow. Forward mode selects the plain torch ops, and autograd."""
 
     def reference(rnn, x, state):
-        with use_backend("torch"):
+        with forward_ad.dual_level():
             return unroll(rnn, x, episodes, state)
 
     _assert_matches(reference, rnn, episodes, device)

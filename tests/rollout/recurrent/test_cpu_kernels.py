@@ -25,14 +25,15 @@ from trajops.rollout.recurrent._numba import body as bodies
 @pytest.fixture(autouse=True)
 def _poisoned_memory(monkeypatch):
     """What a kernel reads without having written it is NaN."""
-    recycled, scratch = bodies.recycled, bodies.scratch
+    empty, scratch = bodies.empty, bodies.scratch
 
     def poisoned_scratch(size):
         memory = scratch(size)
         memory[:] = 255
         return memory
 
-    monkeypatch.setattr(bodies, "recycled", lambda *args: recycled(*args).fill_(torch.nan))
+    for allocator in ("empty", "recycled"):
+        monkeypatch.setattr(bodies, allocator, lambda *args: empty(*args).fill_(torch.nan))
     monkeypatch.setattr(bodies, "scratch", poisoned_scratch)
 
 

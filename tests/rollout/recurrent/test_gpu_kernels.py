@@ -11,6 +11,7 @@ from tests.rollout.recurrent.helpers import (
     random_episodes,
 )
 from trajops import unroll, use_backend
+from trajops.rollout.recurrent._op import BackwardJob, ForwardJob
 
 pytest.importorskip("triton")
 from trajops.rollout.recurrent._triton import body as bodies
@@ -40,7 +41,7 @@ def launched(monkeypatch):
 @pytest.mark.parametrize(("shape", "time_dim"), [((3, 18), 0), ((17, 2), 1), ((2, 3, 3), 1)])
 def test_several_tiles_of_rows_units_and_depth(kind, shape, time_dim, launched):
     assert_matches_oracle(kind(3, 20), random_episodes(*shape, time_dim=time_dim), DEVICE)
-    assert launched == ["advance", "retreat"]
+    assert launched == ["forward_steps", "backward_steps"]
 
 
 @gated
@@ -84,10 +85,10 @@ def launches():
                 weights = [weight.detach() for weight in kind(7, hidden).parameters()]
                 state = torch.empty(1 + (kind is nn.LSTM), outer * inner, hidden)
                 x, starts = torch.empty(outer, steps, inner, 7), torch.empty(outer, steps, inner).bool()
-            output, last, tape = bodies.forward(x, starts, state, *weights, taped)
-            bodies.backward(x, starts, state, *weights[:2], tape, output, last, True, True)
+            output, last, tape = bodies.forward(ForwardJob(x, starts, state, *weights, taped))
+            bodies.backward(BackwardJob(x, starts, state, *weights[:2], tape, output, last, True, True))
 
 
 def test_the_kernels_compile_once_for_all_sizes_and_do_not_spill():
     found = [(variant.name, variant.launches, variant.spilled_bytes) for variant in build(launches)]
-    assert found == [("advance", 2, 0), ("retreat", 2, 0)] * 2
+    assert found == [("forward_steps", 2, 0), ("backward_steps", 2, 0)] * 2

@@ -20,7 +20,6 @@ from tests.rollout.recurrent.helpers import (
     results_and_gradients,
 )
 from trajops import Episodes, unroll, use_backend
-from trajops.rollout.recurrent._op import backward_op, forward_op
 
 
 class Model(nn.Module):
@@ -109,14 +108,14 @@ def test_compile_with_its_defaults(backend):
 
 
 @pytest.mark.parametrize("wanted", [True, False])
-def test_the_ops_match_their_fakes(wanted):
-    pytest.importorskip("numba")
+def test_the_ops_match_their_fakes(wanted, backend):
+    forward_op, backward_op = torch.ops.trajops.recurrent_forward, torch.ops.trajops.recurrent_backward
     weights = [weight.detach() for weight in nn.LSTM(3, 5).parameters()]
     inputs = (torch.randn(2, 4, 3, 3), torch.rand(2, 4, 3) < 0.3, torch.randn(2, 6, 5), *weights)
-    output, last, tape = forward_op(*inputs, True, "numba")
+    output, last, tape = forward_op(*inputs, True, backend)
     checks = ("test_schema", "test_faketensor")
-    torch.library.opcheck(forward_op, (*inputs, wanted, "numba"), test_utils=checks)
-    arguments = (*inputs[:5], tape, output, last, wanted, not wanted, "numba")
+    torch.library.opcheck(forward_op, (*inputs, wanted, backend), test_utils=checks)
+    arguments = (*inputs[:5], tape, output, last, wanted, not wanted, backend)
     torch.library.opcheck(backward_op, arguments, test_utils=checks)
 
 

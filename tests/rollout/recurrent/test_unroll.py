@@ -12,6 +12,7 @@ from tests.oracles import recurrent as oracle
 from tests.rollout.recurrent.helpers import (
     assert_matches_oracle,
     gated,
+    map_state,
     parts_of,
     random_episodes,
     random_state,
@@ -154,6 +155,32 @@ def test_half_types_compute_in_float32(kind, dtype, backend):
     assert torch.equal(output, unroll(rnn.float(), x.float(), episodes)[0].to(dtype))
 
 
+@gated
+@pytest.mark.parametrize("widened", ["rnn", "x", "state"])
+@pytest.mark.parametrize(
+    ("others", "own", "promoted"),
+    [
+        (torch.float32, torch.float64, torch.float64),
+        (torch.bfloat16, torch.float32, torch.float32),
+        (torch.bfloat16, torch.float16, torch.float32),
+    ],
+)
+def test_mixed_dtypes_promote(kind, widened, others, own, promoted, backend):
+    dtypes = dict.fromkeys(["rnn", "x", "state"], others) | {widened: own}
+    rnn, x = kind(3, 5).to(dtypes["rnn"]), torch.randn(4, 2, 3).to(dtypes["x"]).requires_grad_()
+    state, episodes = (
+        map_state(lambda part: part.to(dtypes["state"]), random_state(rnn, 2)),
+        random_episodes(4, 2),
+    )
+    found = unroll(rnn, x, episodes, state)
+    gradient = torch.autograd.grad(found[0].sum(), x)
+    expected = unroll(
+        rnn.to(promoted), x.to(promoted), episodes, map_state(lambda part: part.to(promoted), state)
+    )
+    assert_close(found, expected, rtol=0, atol=0)
+    assert_close(gradient, torch.autograd.grad(expected[0].sum(), x), rtol=0, atol=0)
+
+
 def test_the_portable_backward_allocates_in_proportion_to_the_steps():
     def allocated(steps):
         x = torch.randn(steps, 4, 3, requires_grad=True)
@@ -194,12 +221,11 @@ class Doubled(nn.GRU):
         ({"x": torch.zeros(2, 4, 3)}, ValueError, r"\[4, 2\] in front, got shape \[2, 4, 3\]"),
         ({"x": torch.zeros(4, 2, 7)}, ValueError, r"\[4, 2, 3\], got shape \[4, 2, 7\]"),
         ({"x": torch.zeros(4, 2)}, ValueError, r"\[4, 2, 3\], got shape \[4, 2\]"),
-        ({"x": torch.zeros(4, 2, 3).double()}, TypeError, "x must be torch.float32, as rnn is"),
         ({"x": torch.zeros(4, 2, 3).long()}, TypeError, "x must be float16"),
         ({"x": torch.zeros(4, 2, 3, device="meta")}, ValueError, "x must be on cpu"),
         ({"state": torch.zeros(2, 5)}, ValueError, r"\[1, 2, 5\], got shape \[2, 5\]"),
         ({"state": torch.zeros(1, 1, 5)}, ValueError, r"\[1, 2, 5\], got shape \[1, 1, 5\]"),
-        ({"state": torch.zeros(1, 2, 5).double()}, TypeError, "state must be torch.float32"),
+        ({"state": torch.zeros(1, 2, 5).long()}, TypeError, "state must be float16"),
         ({"state": (torch.zeros(1, 2, 5),) * 2}, TypeError, "state must be a tensor"),
         ({"rnn": nn.LSTM(3, 5), "state": torch.zeros(2, 1, 2, 5)}, TypeError, "a pair"),
         ({"rnn": nn.LSTM(3, 5), "state": (torch.zeros(1, 2, 5), None)}, TypeError, r"state\[1\]"),

@@ -8,6 +8,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from trajops._runtime.checks import describe
+from trajops._runtime.torch_internals import forward_pre_hooks
 
 _CLASSES = (nn.GRU, nn.LSTM, nn.RNN, nn.GRUCell, nn.LSTMCell, nn.RNNCell)
 _GATES = {"gru": 3, "lstm": 4, "tanh": 1, "relu": 1}
@@ -43,10 +44,7 @@ def read_network(rnn: object) -> Network:
             f"rnn must keep torch's own forward, as unroll reads its weights and never calls it, "
             f"got a {type(rnn).__name__} that overrides it"
         )
-    # These hooks derive a weight from other parameters before each call; without them it would be stale.
-    for hook in rnn._forward_pre_hooks.values():
-        if isinstance(hook, BasePruningMethod | SpectralNorm | WeightNorm):
-            hook(rnn, ())
+    _derive_weights(rnn)
 
     widths: tuple[int, ...] = (getattr(rnn, "proj_size", 0) or rnn.hidden_size,)
     if isinstance(rnn, nn.LSTM | nn.LSTMCell):
@@ -79,12 +77,30 @@ def read_network(rnn: object) -> Network:
     return Network(kind, layers, widths, dropout, isinstance(rnn, nn.RNNCellBase))
 
 
+def _derive_weights(rnn: nn.Module) -> None:
+    """Run the hooks that compute a weight from other parameters before each call, or it would be stale."""
+    hooks = forward_pre_hooks(rnn)
+    if hooks is None and any(name.endswith(("_orig", "_g")) for name, _ in rnn.named_parameters()):
+        raise RuntimeError(
+            "unroll cannot find the hooks that derive rnn's weights in this version of torch: "
+            "use torch.nn.utils.parametrizations instead"
+        )
+    for hook in hooks or ():
+        if isinstance(hook, BasePruningMethod | SpectralNorm | WeightNorm):
+            hook(rnn, ())
+
+
 def _read_weights(rnn: nn.Module, suffix: str, shapes: tuple[tuple[int, ...] | None, ...]) -> Weights:
-    """Anyone may replace a parameter, and the kernels trust its shape."""
+    """Checks each shape, as a user may have replaced a parameter and the kernels do not check bounds."""
     found: list = []
     for name, shape in zip(Weights._fields, shapes, strict=True):
         weight = None if shape is None else getattr(rnn, name + suffix, None)
         if shape is not None and (not isinstance(weight, Tensor) or weight.shape != shape):
             raise ValueError(f"rnn.{name}{suffix} must have shape {list(shape)}, got {describe(weight)}")
+        if type(weight).__name__ == "DTensor":  # Importing the class would take a second.
+            raise TypeError(
+                f"rnn.{name}{suffix} must be a whole tensor, got a DTensor. unroll never calls rnn, so FSDP "
+                "does not gather it: apply fully_shard to the module whose forward calls unroll, not to rnn"
+            )
         found.append(weight)
     return Weights(*found)

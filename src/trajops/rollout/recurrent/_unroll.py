@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trajops._runtime.autograd import savable
 from trajops._runtime.checks import check_device, check_float_tensor, describe
 from trajops._runtime.dtypes import compute_dtype
+from trajops._runtime.modes import savable
 from trajops.episodes._episodes import Episodes, check_episodes
 from trajops.episodes._layout import around_time, check_leading
+from trajops.rollout.recurrent._autograd import layer
 from trajops.rollout.recurrent._modules import Network, Weights, read_network
-from trajops.rollout.recurrent._op import layer
+from trajops.rollout.recurrent._torch import autocasts
 
 
 def unroll(
@@ -38,7 +39,7 @@ def unroll(
 
     Returns:
         The last layer's output, `[*episodes.shape, hidden]`, and the state for the next window, which is
-        zero in rows whose last step is done.
+        zero in rows whose last step is done. Mixed float dtypes promote.
 
     >>> episodes = Episodes.from_dones([[0, 0], [1, 0], [0, 1]], time_dim=0)
     >>> output, state = unroll(nn.GRU(4, 8), torch.randn(3, 2, 4), episodes)
@@ -52,12 +53,14 @@ def unroll(
     outer, _, inner = around_time(episodes.shape, episodes.time_dim)
     given = _check_state(network, state, outer * inner)
 
-    if _autocasts(x):
-        with torch.autocast(x.device.type, enabled=False):
-            output, final = _run(network, x, episodes, given)
-    else:
-        output, final = _run(network, x, episodes, given)
-    output = _as(x.dtype, output).view(*episodes.shape, output.shape[-1])
+    dtype = network.layers[0][0].weight_ih.dtype
+    for tensor in (x, *given):
+        dtype = dtype if tensor.dtype == dtype else torch.promote_types(dtype, tensor.dtype)
+    # Autocast means the activations to be narrower than the weights, so each result keeps its input's dtype.
+    promotes = dtype == torch.float64 or not autocasts(x)
+
+    output, final = _run(network, _as(compute_dtype(dtype), x), episodes, given)
+    output = _as(dtype if promotes else x.dtype, output).view(*episodes.shape, output.shape[-1])
     if network.bidirectional:
         return output, None
     last = episodes.last
@@ -67,30 +70,29 @@ def unroll(
         if last is not None:
             part = torch.where(last.reshape(outer * inner, 1), 0, part)
         part = part[0] if network.is_cell else part
-        parts.append(_as(given[index].dtype if given else x.dtype, part))
+        parts.append(_as(given[index].dtype if given and not promotes else output.dtype, part))
     return output, tuple(parts) if network.kind == "lstm" else parts[0]
 
 
 def _run(
     network: Network, x: Tensor, episodes: Episodes, given: list[Tensor]
 ) -> tuple[Tensor, list[Sequence[Tensor]]]:
-    """The output as `[outer, T, inner, width]`, and each layer's last state."""
-    layout = around_time(episodes.shape, episodes.time_dim)
-    dtype = compute_dtype(network.layers[0][0].weight_ih.dtype)
-    x = savable(_as(dtype, x)).reshape(*layout, x.shape[-1])
+    """The output as `[outer, T, inner, width]`, and each layer's last state, all in `x`'s dtype."""
+    layout, dtype = around_time(episodes.shape, episodes.time_dim), x.dtype
+    x = savable(x).reshape(*layout, x.shape[-1])
     starts = episodes.starts.view(layout)
     zeros = [] if given else [x.new_zeros(layout[0] * layout[2], width) for width in network.widths]
     final = []
     for depth, directions in enumerate(network.layers):
         if depth and network.dropout:
             x = nn.functional.dropout(x, network.dropout)
-        onward, *backward = (_converted(weights, dtype) for weights in directions)
+        onward, *reverse = (_converted(weights, dtype) for weights in directions)
         state: Sequence[Tensor] = zeros or [savable(_as(dtype, part[depth])) for part in given]
         if layout[1] == 0:
             x = x.sum(-1, keepdim=True).expand(*layout, len(directions) * network.widths[0])
-        elif backward:
+        elif reverse:
             ahead, _ = layer(network.kind, x, starts, state, onward)
-            behind, _ = layer(network.kind, x.flip(1), episodes.dones.view(layout).flip(1), state, *backward)
+            behind, _ = layer(network.kind, x.flip(1), episodes.dones.view(layout).flip(1), state, *reverse)
             x = torch.cat([ahead, behind.flip(1)], -1)
         else:
             x, state = layer(network.kind, x, starts, state, onward)
@@ -107,23 +109,14 @@ def _as(dtype: torch.dtype, tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
-def _autocasts(x: Tensor) -> bool:
-    return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
-
-
-def _check_like_weights(name: str, value: object, network: Network) -> Tensor:
-    weight = network.layers[0][0].weight_ih
+def _check_beside_weights(name: str, value: object, network: Network) -> Tensor:
     tensor = check_float_tensor(name, value)
-    check_device(name, tensor, weight.device, "rnn")
-    if tensor.dtype != weight.dtype:
-        mixes = _autocasts(tensor) and compute_dtype(tensor.dtype) == compute_dtype(weight.dtype)
-        if not mixes:
-            raise TypeError(f"{name} must be {weight.dtype}, as rnn is, got {describe(tensor)}")
+    check_device(name, tensor, network.layers[0][0].weight_ih.device, "rnn")
     return tensor
 
 
 def _check_input(network: Network, x: Tensor, shape: torch.Size) -> None:
-    check_leading("x", _check_like_weights("x", x, network), shape)
+    check_leading("x", _check_beside_weights("x", x, network), shape)
     expected = [*shape, network.layers[0][0].weight_ih.shape[1]]
     if list(x.shape) != expected:
         raise ValueError(f"x must be [*episodes.shape, input_size] = {expected}, got shape {list(x.shape)}")
@@ -144,7 +137,7 @@ def _check_state(network: Network, state: object, rows: int) -> list[Tensor]:
     axes, leading = ("rows", [rows]) if network.is_cell else ("layers, rows", [len(network.layers), rows])
     parts = []
     for (name, value), width in zip(named.items(), network.widths, strict=True):
-        part = _check_like_weights(name, value, network)
+        part = _check_beside_weights(name, value, network)
         if list(part.shape) != [*leading, width]:
             raise ValueError(
                 f"{name} must be [{axes}, hidden] = {[*leading, width]}, got shape {list(part.shape)}"

@@ -1,106 +1,137 @@
 """The CPU bodies: they plan the work, lay out memory and call the kernels."""
 
-from itertools import accumulate
-
 import numpy as np
-import torch
 from torch import Tensor
 
-from trajops._runtime.cpu.arrays import as_array
+from trajops._runtime.cpu.pointers import Pointers
 from trajops._runtime.cpu.target import VECTOR_BYTES
-from trajops._runtime.memory import CACHE_LINE, scratch
-from trajops._runtime.recycling import recycled
-from trajops._runtime.threads import Team, team_for
-from trajops.rollout.recurrent._numba.backward import BAND, run_backward
-from trajops.rollout.recurrent._numba.forward import run_forward
+from trajops._runtime.memory import CACHE_LINE, empty, recycled, scratch
+from trajops._runtime.threads import run_interruptibly, team_for
+from trajops.rollout.recurrent import _torch
+from trajops.rollout.recurrent._numba.backward import BAND, BackwardBuffers, run_backward
+from trajops.rollout.recurrent._numba.forward import ForwardBuffers, run_forward
 from trajops.rollout.recurrent._numba.plan import Plan
 from trajops.rollout.recurrent._numba.tile import PANEL_VECTORS, TILE_ROWS
-from trajops.rollout.recurrent._op import SLOTS, backward_shapes, forward_shapes
+from trajops.rollout.recurrent._op import (
+    SLOTS,
+    BackwardJob,
+    ForwardJob,
+    Gradients,
+    Results,
+    new_gradients,
+    new_results,
+)
 
 _TERMS_PER_MICROSECOND = 50_000  # Multiply-adds, on one thread.
 _BLOCK_ROWS = 96
 _FORWARD_LINES = 96  # Rows times steps in a chunk.
 _BACKWARD_LINES = 512
-_SHARED_FROM_BYTES = 512 << 10  # Of weight_hh.
+_SHARED_FROM_BYTES = 512 << 10  # From this size of weight_hh on, threads may share out the hidden units.
+# The kernels first repack the weights, which for this many costs more than one or two steps save.
+_SLOW_TO_PACK = 1 << 19
 
 
-def forward(
-    x: Tensor,
-    starts: Tensor,
-    state: Tensor,
-    weight_ih: Tensor,
-    weight_hh: Tensor,
-    bias_ih: Tensor | None,
-    bias_hh: Tensor | None,
-    taped: bool,
-) -> tuple[Tensor, ...]:
-    team, plan = _plan(x, state, backward=False)
-    results = tuple(recycled(shape, x.dtype) for shape in forward_shapes(x, state, taped))
+def forward(job: ForwardJob) -> Results:
+    if _is_mostly_packing(job):
+        return _torch.forward(job)
+    microseconds = _microseconds(job)
+    team = team_for(microseconds)
+    plan = _plan(job, team.size, backward=False)
+    results, pointers = new_results(job, recycled), Pointers()
+    bias_ih, bias_hh = job.bias_ih, job.bias_hh
     if bias_ih is None or bias_hh is None:
-        bias_ih = bias_hh = x.new_zeros(len(weight_hh))
-    arrays = _flat(x, starts, state, weight_ih, weight_hh, bias_ih, bias_hh, *results)
-    units, lines = plan.gates * plan.padded_hidden, team[1] * plan.chunk * plan.block
-    work = _carve(
-        arrays[0].dtype,
-        SLOTS * plan.padded_hidden,
-        units * plan.features,
-        units * plan.hidden,
-        lines * plan.features,
-        lines * plan.stride,
-        team[1] * plan.block * plan.stride,
+        bias_ih = bias_hh = job.x.new_zeros(len(job.weight_hh))
+    units, lines = plan.gates * plan.padded_hidden, team.size * plan.chunk * plan.block
+    buffers = ForwardBuffers(
+        x=pointers.to(_contiguous(job.x)),
+        starts=pointers.to(job.starts),
+        state=pointers.to(job.state),
+        weight_ih=pointers.to(job.weight_ih),
+        weight_hh=pointers.to(job.weight_hh),
+        bias_ih=pointers.to(bias_ih),
+        bias_hh=pointers.to(bias_hh),
+        output=pointers.to(results.output),
+        last=pointers.to(results.last),
+        tape=pointers.to(results.tape),
+        **_scratch_arrays(
+            job.x.itemsize,
+            bias=SLOTS * plan.padded_hidden,
+            panels_ih=units * plan.features,
+            panels_hh=units * plan.hidden,
+            inputs=lines * plan.features,
+            sums=lines * plan.stride,
+            carried=team.size * plan.block * plan.stride,
+        ),
     )
-    run_forward(team, tuple(plan), taped, (*arrays, *work))
+    run_interruptibly(run_forward, microseconds, team, plan, buffers, job.taped)
     return results
 
 
-def backward(
-    x: Tensor,
-    starts: Tensor,
-    state: Tensor,
-    weight_ih: Tensor,
-    weight_hh: Tensor,
-    tape: Tensor,
-    grad_output: Tensor,
-    grad_last: Tensor,
-    for_x: bool,
-    for_weights: bool,
-) -> tuple[Tensor, ...]:
-    team, plan = _plan(x, state, backward=True)
+def backward(job: BackwardJob) -> Gradients:
+    if _is_mostly_packing(job):
+        return _torch.backward(job)
+    microseconds = _microseconds(job)
+    team = team_for(microseconds)
+    plan = _plan(job, team.size, backward=True)
+    gradients, pointers = new_gradients(job, empty), Pointers()
     # The kernel writes these in whole vectors, so an odd width is padded, and cut back afterwards.
-    shapes, lanes = backward_shapes(x, state, for_x, for_weights), VECTOR_BYTES // x.element_size()
-    padded = [(*shape[:-1], _round_up(shape[-1], lanes)) for shape in shapes[1:4]]
-    results = [recycled(shape, x.dtype) for shape in (shapes[0], *padded, *shapes[4:])]
-    arrays = _flat(x, starts, state, weight_ih, weight_hh, tape, grad_output, grad_last, *results)
+    padded = gradients._replace(
+        state=_in_whole_vectors(gradients.state),
+        weight_ih=_in_whole_vectors(gradients.weight_ih),
+        weight_hh=_in_whole_vectors(gradients.weight_hh),
+    )
     units, lines = plan.gates * plan.hidden, plan.chunk * plan.slab
     features, hidden = plan.padded_features, plan.padded_hidden
-    work = _carve(
-        arrays[0].dtype,
-        max(features, hidden),
-        units * features,
-        units * hidden,
-        lines * plan.stride,
-        lines * features,
-        lines * hidden,
-        team[1] * BAND * features,
+    buffers = BackwardBuffers(
+        x=pointers.to(_contiguous(job.x)),
+        starts=pointers.to(job.starts),
+        state=pointers.to(job.state),
+        weight_ih=pointers.to(job.weight_ih),
+        weight_hh=pointers.to(job.weight_hh),
+        tape=pointers.to(job.tape),
+        grad_output=pointers.to(_contiguous(job.grad_output)),
+        grad_last=pointers.to(job.grad_last),
+        grad_x=pointers.to(padded.x),
+        grad_state=pointers.to(padded.state),
+        grad_ih=pointers.to(padded.weight_ih),
+        grad_hh=pointers.to(padded.weight_hh),
+        grad_bias_ih=pointers.to(padded.bias_ih),
+        grad_bias_hh=pointers.to(padded.bias_hh),
+        **_scratch_arrays(
+            job.x.itemsize,
+            zeros=max(features, hidden),
+            panels_ih=units * features,
+            panels_hh=units * hidden,
+            deltas=lines * plan.stride,
+            panels_x=lines * features,
+            panels_h=lines * hidden,
+            bands=team.size * BAND * features,
+        ),
     )
-    work[0][:] = 0
-    run_backward(team, tuple(plan), for_x, for_weights, (*arrays, *work))
-    return tuple(
-        result
-        if result.shape == shape
-        else result[..., : shape[-1]].clone(memory_format=torch.contiguous_format)
-        for result, shape in zip(results, shapes, strict=True)
-    )
+    buffers.zeros[:] = 0
+    run_interruptibly(run_backward, 2 * microseconds, team, plan, buffers, job.for_x, job.for_weights)
+    for gradient, written in zip(gradients, padded, strict=True):
+        if written is not gradient:
+            gradient.copy_(written[..., : gradient.shape[-1]])
+    return gradients
 
 
-def _plan(x: Tensor, state: Tensor, *, backward: bool) -> tuple[Team, Plan]:
-    _, steps, inner, features = x.shape
-    parts, rows, hidden = state.shape
-    gates, size = 2 + parts, x.element_size()
+def _is_mostly_packing(job: ForwardJob | BackwardJob) -> bool:
+    return job.starts.numel() <= 2 and job.weight_hh.numel() >= _SLOW_TO_PACK
+
+
+def _microseconds(job: ForwardJob | BackwardJob) -> float:
+    """Of a forward pass on one thread. Fewer than four rows take as long as four, as they wait for the weights."""
+    lines = job.x.shape[1] * max(job.state.shape[1], 4)
+    return lines * (job.weight_ih.numel() + job.weight_hh.numel()) / _TERMS_PER_MICROSECOND
+
+
+def _plan(job: ForwardJob | BackwardJob, threads: int, *, backward: bool) -> Plan:
+    _, steps, inner, features = job.x.shape
+    parts, rows, hidden = job.state.shape
+    gates, size = 2 + parts, job.x.itemsize
     panel = PANEL_VECTORS * VECTOR_BYTES // size
-    # A few rows take as long as four, as they wait for the weights.
-    team = team_for(steps * max(rows, 4) * gates * hidden * (features + hidden) / _TERMS_PER_MICROSECOND)
-    threads, shares = team[1], 1
+    shares = 1
     if gates * hidden * hidden * size >= _SHARED_FROM_BYTES:
         shares = min(threads, _ceil_div(2 * TILE_ROWS * threads, rows))
     share = _round_up(_ceil_div(hidden, shares), panel)
@@ -113,10 +144,28 @@ def _plan(x: Tensor, state: Tensor, *, backward: bool) -> tuple[Team, Plan]:
         block = _round_up(block, TILE_ROWS)
     slab = min(rows, block * threads)
     chunk = min(steps, _ceil_div(_BACKWARD_LINES, slab) if backward else _ceil_div(_FORWARD_LINES, block))
-    # An odd number of cache lines, so that the rows of a column fall in different sets of the cache.
-    stride = SLOTS * _round_up(hidden, panel) + CACHE_LINE // size
-    padded = (_round_up(features, panel), _round_up(hidden, panel), stride)
-    return team, Plan(steps, rows, inner, features, hidden, gates, *padded, block, share, shares, chunk, slab)
+    stage_tasks = _ceil_div(slab if backward else rows, block) * shares
+    if backward and shares == 1:
+        # A task for each band evens out the load. With a stage for each step, idle tasks would cost too much.
+        stage_tasks = max(stage_tasks, gates * _ceil_div(hidden, BAND) + _ceil_div(chunk * slab, BAND))
+    return Plan(
+        steps=steps,
+        rows=rows,
+        inner=inner,
+        features=features,
+        hidden=hidden,
+        gates=gates,
+        padded_features=_round_up(features, panel),
+        padded_hidden=_round_up(hidden, panel),
+        # An odd number of cache lines, so that the rows of a column fall in different sets of the cache.
+        stride=SLOTS * _round_up(hidden, panel) + CACHE_LINE // size,
+        block=block,
+        share=share,
+        shares=shares,
+        chunk=chunk,
+        slab=slab,
+        stage_tasks=stage_tasks,
+    )
 
 
 def _ceil_div(total: int, size: int) -> int:
@@ -128,16 +177,24 @@ def _round_up(count: int, multiple: int) -> int:
     return _ceil_div(count, multiple) * multiple
 
 
-def _flat(*tensors: Tensor) -> list[np.ndarray]:
-    dense = (t if t.is_contiguous() else recycled(t.shape, t.dtype).copy_(t.detach()) for t in tensors)
-    return [as_array(tensor).ravel() for tensor in dense]
+def _contiguous(tensor: Tensor) -> Tensor:
+    """A large copy, such as that of a sum's expanded gradient, goes to recycled memory."""
+    return tensor if tensor.is_contiguous() else recycled(tensor.shape, tensor.dtype).copy_(tensor)
 
 
-def _carve(dtype: np.dtype, *counts: int) -> list[np.ndarray]:
-    """Uninitialised arrays of scratch memory, each on a cache line."""
-    spaced = [_round_up(count, CACHE_LINE // dtype.itemsize) for count in counts]
-    memory = scratch(sum(spaced) * dtype.itemsize).view(dtype)
-    return [
-        memory[end - room :][:count]
-        for count, room, end in zip(counts, spaced, accumulate(spaced), strict=True)
-    ]
+def _in_whole_vectors(tensor: Tensor) -> Tensor:
+    """`tensor` if its rows are whole vectors, and else an uninitialised one with longer rows."""
+    *leading, width = tensor.shape
+    padded = _round_up(width, VECTOR_BYTES // tensor.itemsize)
+    return tensor if padded == width else recycled((*leading, padded), tensor.dtype)
+
+
+def _scratch_arrays(itemsize: int, **counts: int) -> dict[str, np.ndarray]:
+    """Uninitialised arrays of floats in scratch memory, each on a cache line."""
+    spaced = [_round_up(count, CACHE_LINE // itemsize) for count in counts.values()]
+    memory = scratch(sum(spaced) * itemsize).view(np.float32 if itemsize == 4 else np.float64)
+    arrays, start = {}, 0
+    for (name, count), room in zip(counts.items(), spaced, strict=True):
+        arrays[name] = memory[start : start + count]
+        start += room
+    return arrays

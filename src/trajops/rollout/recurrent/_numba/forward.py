@@ -2,20 +2,33 @@
 
 from typing import NamedTuple
 
-from trajops._runtime.cpu.emit import spans
+import numpy as np
+
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.loops import ceil_div, copy_elements, load_upto, store_upto
-from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.span import Span, lanes_of, load, splat, store
+from trajops._runtime.cpu.parallel import parallel_stages
+from trajops._runtime.cpu.pointers import spans
+from trajops._runtime.cpu.span import Span, lanes_of, load, span_at, splat, store
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import fma
 from trajops._runtime.threads import Team
 from trajops.rollout.recurrent._numba.activations import sigmoid, tanh
-from trajops.rollout.recurrent._numba.matmul import ONE, ZERO, multiply, pack_transposed, panel_width
-from trajops.rollout.recurrent._numba.plan import Plan, on_tape, place_of, state_slot, units_of
+from trajops.rollout.recurrent._numba.matmul import (
+    ONE,
+    ZERO,
+    Panels,
+    Rows,
+    Strided,
+    multiply,
+    pack_transposed,
+    panel_width,
+)
+from trajops.rollout.recurrent._numba.plan import Part, Plan, on_tape, part_of, place_of, state_slot
 
 
-class Memory(NamedTuple):
+class ForwardBuffers(NamedTuple):
+    """A body gives pointers and arrays, and the kernel turns them into spans."""
+
     x: Span
     starts: Span
     state: Span
@@ -29,39 +42,65 @@ class Memory(NamedTuple):
     bias: Span  # By slot.
     panels_ih: Span  # By gate.
     panels_hh: Span
-    # The rest is by worker; the last two are by block where threads share its units.
+    # Each worker has its own of these three. Threads that share a block's units also share the last two.
     inputs: Span  # A chunk of x, its rows end to end.
     sums: Span
     carried: Span  # For each row: h of even steps, h of odd steps, c.
 
 
+class Row(NamedTuple):
+    """Where one step of one row reads and writes."""
+
+    sums: Span
+    previous_h: Span
+    h: Span
+    c: Span
+    output: Span
+    tape: Span
+
+
 @kernel
-def run_forward(team: Team, sizes: tuple[int, ...], taped: bool, arrays: tuple) -> None:
-    plan, memory = Plan(*sizes), Memory(*spans(arrays))
-    parallel_for(team, _pack, plan.gates * plan.padded_hidden // panel_width(memory.x), (plan, memory))
-    # Threads that share a block meet after each step; the first meeting follows the load of the state.
-    together = plan.steps + 1 if plan.shares == 1 else 1
-    for step in range(-1, plan.steps, together):
-        tasks = ceil_div(plan.rows, plan.block) * plan.shares
-        parallel_for(team, _advance, tasks, (plan, memory, taped, step, step + together))
+def run_forward(team: Team, plan: Plan, buffers: ForwardBuffers, taped: bool) -> None:
+    # One stage packs the weights. Then one takes all steps, or one loads the state and one takes each step.
+    stages = 2 if plan.shares == 1 else 2 + plan.steps
+    parallel_stages(team, _task, stages, plan.stage_tasks, (team, plan, spans(buffers), taped))
 
 
 @routine
-def _pack(index: int, worker: int, plan: Plan, memory: Memory) -> None:
-    width = panel_width(memory.x)
+def _task(number: int, worker: int, team: Team, plan: Plan, buffers: ForwardBuffers, taped: bool) -> None:
+    stage, index = divmod(number, plan.stage_tasks)
+    if stage == 0:
+        for panel in range(
+            index, plan.gates * plan.padded_hidden // panel_width(buffers.x), plan.stage_tasks
+        ):
+            _pack(plan, buffers, panel)
+        return
+    mode = flush_denormals()
+    part = part_of(plan, index, ZERO, plan.rows)
+    for step in range(stage - 2, plan.steps if plan.shares == 1 else stage - 1):
+        if team.cancelled and span_at(team.cancelled, 1, np.int64)[0]:  # Ctrl-C: one task may last seconds.
+            break
+        _step(plan, buffers, part, step, worker, taped)
+    restore_denormals(mode)
+
+
+@routine
+def _pack(plan: Plan, buffers: ForwardBuffers, index: int) -> None:
+    """One panel of each weight, and the biases of its units."""
+    width = panel_width(buffers.x)
     gate, unit = divmod(index * width, plan.padded_hidden)
     row, rows = gate * plan.hidden + unit, min(width, plan.hidden - unit)
     for panels, weight, depth in (
-        (memory.panels_ih, memory.weight_ih, plan.features),
-        (memory.panels_hh, memory.weight_hh, plan.hidden),
+        (buffers.panels_ih, buffers.weight_ih, plan.features),
+        (buffers.panels_hh, buffers.weight_hh, plan.hidden),
     ):
         pack_transposed(panels + index * width * depth, weight + row * depth, rows, depth)
-    for j in range(0, rows, lanes_of(memory.x)):
+    for j in range(0, rows, lanes_of(buffers.x)):
         of_input, of_state = (
-            load_upto(memory.bias_ih + row, j, rows),
-            load_upto(memory.bias_hh + row, j, rows),
+            load_upto(buffers.bias_ih + row, j, rows),
+            load_upto(buffers.bias_hh + row, j, rows),
         )
-        bias = memory.bias + unit + j
+        bias = buffers.bias + unit + j
         store(bias, state_slot(plan, gate) * plan.padded_hidden, of_state)
         store(
             bias,
@@ -70,70 +109,65 @@ def _pack(index: int, worker: int, plan: Plan, memory: Memory) -> None:
         )
 
 
-@routine
-def _advance(index: int, worker: int, plan: Plan, memory: Memory, taped: bool, begin: int, end: int) -> None:
-    """Take a block's share of the units through those steps. Step -1 yields the given state."""
-    mode = flush_denormals()
-    first = index // plan.shares * plan.block
-    rows = min(plan.block, plan.rows - first)
-    low, high = units_of(plan, index % plan.shares)
+@inline
+def _step(plan: Plan, buffers: ForwardBuffers, part: Part, step: int, worker: int, taped: bool) -> None:
+    """Step -1 only loads the given state."""
+    first, rows, low, high = part
     hidden, padded, stride = plan.hidden, plan.padded_hidden, plan.stride
-    owner = worker if plan.shares == 1 else index // plan.shares
-    chunk_sums = memory.sums + owner * plan.chunk * plan.block * stride
-    carried = memory.carried + owner * plan.block * stride
+    owner = worker if plan.shares == 1 else first // plan.block
+    sums = buffers.sums + (owner * plan.chunk * plan.block + step % plan.chunk * rows) * stride
+    carried = buffers.carried + owner * plan.block * stride
+    before, after = carried + (step & 1) * padded, carried + (~step & 1) * padded
+    if step >= 0:
+        if step % plan.chunk == 0:
+            _project_inputs(plan, buffers, part, step, worker, sums)
+        for gate in range(plan.gates):
+            slot = state_slot(plan, gate)
+            result = Rows(sums + slot * padded + low, stride)
+            addend = result if slot == gate else Rows(buffers.bias + slot * padded + low, ZERO)
+            panels = Panels(buffers.panels_hh + (gate * padded + low) * hidden, hidden)
+            multiply(result, addend, Strided(before, stride, ONE), panels, rows, high - low, hidden)
 
-    for step in range(begin, end):
-        before, after = carried + (step & 1) * padded, carried + (~step & 1) * padded
-        sums = chunk_sums + step % plan.chunk * rows * stride
-        if step >= 0:
-            if step % plan.chunk == 0:
-                _project_inputs(plan, memory, worker, sums, step, first, rows, low, high)
-            for gate in range(plan.gates):
-                slot = state_slot(plan, gate)
-                result = (sums + slot * padded + low, stride)
-                addend = result if slot == gate else (memory.bias + slot * padded + low, ZERO)
-                panels = (memory.panels_hh + (gate * padded + low) * hidden, hidden)
-                multiply(result, addend, (before, stride, ONE), panels, rows, high - low, hidden)
-
-        for i in range(rows):
-            row, at = first + i, i * stride
-            h, c = after + at, carried + 2 * padded + at
-            if step < 0:
-                _clear(h, c, low, high)
-                for part in range(plan.gates - 2):
-                    given = memory.state + (part * plan.rows + row) * hidden
-                    copy_elements((c if part else h) + low, given + low, high - low)
+    for i in range(rows):
+        row, at = first + i, i * stride
+        h, c = after + at, carried + 2 * padded + at
+        if step < 0:
+            _clear(h, c, low, high)
+            for is_c in range(plan.gates - 2):
+                given = buffers.state + (is_c * plan.rows + row) * hidden
+                copy_elements((c if is_c else h) + low, given + low, high - low)
+        else:
+            output = buffers.output + place_of(plan, step, row) * hidden
+            tape = buffers.tape + on_tape(plan, step, row)
+            places = Row(sums=sums + at, previous_h=before + at, h=h, c=c, output=output, tape=tape)
+            if plan.gates == 3:
+                _gru(plan, places, low, high, taped)
             else:
-                output = memory.output + place_of(plan, step, row) * hidden
-                tape = memory.tape + on_tape(plan, step, row)
-                if plan.gates == 3:
-                    _gru(plan, sums + at, before + at, h, output, tape, taped, low, high)
-                else:
-                    _lstm(plan, sums + at, c, h, output, tape, taped, low, high)
-            if step + 1 == plan.steps:
-                for part in range(plan.gates - 2):
-                    last = memory.last + (part * plan.rows + row) * hidden
-                    copy_elements(last + low, (c if part else h) + low, high - low)
-            elif memory.starts[place_of(plan, step + 1, row)]:
-                _clear(h, c, low, high)
-    restore_denormals(mode)
+                _lstm(plan, places, low, high, taped)
+        if step + 1 == plan.steps:
+            for is_c in range(plan.gates - 2):
+                last = buffers.last + (is_c * plan.rows + row) * hidden
+                copy_elements(last + low, (c if is_c else h) + low, high - low)
+        elif buffers.starts[place_of(plan, step + 1, row)]:
+            _clear(h, c, low, high)
 
 
 @inline
 def _project_inputs(
-    plan: Plan, memory: Memory, worker: int, sums: Span, step: int, first: int, rows: int, low: int, high: int
+    plan: Plan, buffers: ForwardBuffers, part: Part, step: int, worker: int, sums: Span
 ) -> None:
     """Start a chunk's sums with the bias and the input's share."""
+    first, rows, low, high = part
     features, lines = plan.features, min(plan.chunk, plan.steps - step) * rows
-    inputs = memory.inputs + worker * plan.chunk * plan.block * features
+    inputs = buffers.inputs + worker * plan.chunk * plan.block * features
     for i in range(lines):
         place = place_of(plan, step + i // rows, first + i % rows)
-        copy_elements(inputs + i * features, memory.x + place * features, features)
+        copy_elements(inputs + i * features, buffers.x + place * features, features)
     for gate in range(plan.gates):
         column = gate * plan.padded_hidden + low
-        result, bias = (sums + column, plan.stride), (memory.bias + column, ZERO)
-        panels = (memory.panels_ih + column * features, features)
-        multiply(result, bias, (inputs, features, ONE), panels, lines, high - low, features)
+        result, bias = Rows(sums + column, plan.stride), Rows(buffers.bias + column, ZERO)
+        panels = Panels(buffers.panels_ih + column * features, features)
+        multiply(result, bias, Strided(inputs, features, ONE), panels, lines, high - low, features)
 
 
 @inline
@@ -144,56 +178,36 @@ def _clear(h: Span, c: Span, low: int, high: int) -> None:
 
 
 @inline
-def _gru(
-    plan: Plan,
-    sums: Span,
-    before: Span,
-    after: Span,
-    output: Span,
-    tape: Span,
-    taped: bool,
-    low: int,
-    high: int,
-) -> None:
-    padded = plan.padded_hidden
+def _gru(plan: Plan, row: Row, low: int, high: int, taped: bool) -> None:
+    sums, padded = row.sums, plan.padded_hidden
     for j in range(low, high, lanes_of(sums)):
         r = sigmoid(load(sums, j))
         z = sigmoid(load(sums + padded, j))
         from_state = load(sums + 3 * padded, j)
         n = tanh(fma(r, from_state, load(sums + 2 * padded, j)), sums)
-        previous = load(before, j)
+        previous = load(row.previous_h, j)
         h = fma(z, previous - n, n)
-        store(after, j, h)
-        store_upto(output, j, high, h)
+        store(row.h, j, h)
+        store_upto(row.output, j, high, h)
         if taped:
             for slot, value in enumerate((r, z, n, from_state, previous)):
-                store_upto(tape + slot * plan.hidden, j, high, value)
+                store_upto(row.tape + slot * plan.hidden, j, high, value)
 
 
 @inline
-def _lstm(
-    plan: Plan,
-    sums: Span,
-    cell: Span,
-    after: Span,
-    output: Span,
-    tape: Span,
-    taped: bool,
-    low: int,
-    high: int,
-) -> None:
-    padded = plan.padded_hidden
+def _lstm(plan: Plan, row: Row, low: int, high: int, taped: bool) -> None:
+    sums, padded = row.sums, plan.padded_hidden
     for j in range(low, high, lanes_of(sums)):
         i = sigmoid(load(sums, j))
         f = sigmoid(load(sums + padded, j))
         g = tanh(load(sums + 2 * padded, j), sums)
         o = sigmoid(load(sums + 3 * padded, j))
-        previous = load(cell, j)
+        previous = load(row.c, j)
         c = fma(f, previous, i * g)
         h = o * tanh(c, sums)
-        store(cell, j, c)
-        store(after, j, h)
-        store_upto(output, j, high, h)
+        store(row.c, j, c)
+        store(row.h, j, h)
+        store_upto(row.output, j, high, h)
         if taped:
             for slot, value in enumerate((i, f, g, o, previous)):
-                store_upto(tape + slot * plan.hidden, j, high, value)
+                store_upto(row.tape + slot * plan.hidden, j, high, value)

@@ -4,7 +4,7 @@ A *panel* is a strip of the right operand, a few vectors wide, with its rows end
 rows of the result under one panel; its sums stay in registers from the first term to the last.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,15 +12,29 @@ from trajops._runtime.cpu.emit import transpose_square
 from trajops._runtime.cpu.jit import inline, routine
 from trajops._runtime.cpu.loops import load_upto
 from trajops._runtime.cpu.span import Span, lanes_of, splat, store
-from trajops.rollout.recurrent._numba.tile import (
-    PANEL_VECTORS,
-    TILE_ROWS,
-    multiply_tile,
-)
+from trajops.rollout.recurrent._numba.tile import PANEL_VECTORS, TILE_ROWS, multiply_tile
 
 # Numba compiles a routine again for each literal that it is given, but not for these.
 ZERO: Any = np.int64(0)
 ONE: Any = np.int64(1)
+
+
+class Rows(NamedTuple):
+    """A matrix whose rows are contiguous. With a stride of 0, one row stands for all."""
+
+    data: Span
+    stride: int
+
+
+class Strided(NamedTuple):
+    data: Span
+    row_stride: int
+    column_stride: int
+
+
+class Panels(NamedTuple):
+    data: Span
+    depth: int  # The rows in a panel.
 
 
 @inline
@@ -29,17 +43,17 @@ def panel_width(like: Span) -> int:
 
 
 @inline
-def in_panels(panels: Span, depth: int, row: int, column: int) -> Span:
-    """Where an element lies in panels of `depth` rows."""
-    width = panel_width(panels)
-    return panels + (column // width * depth + row) * width + column % width
+def in_panels(panels: Panels, row: int, column: int) -> Span:
+    """Where an element lies."""
+    width = panel_width(panels.data)
+    return panels.data + (column // width * panels.depth + row) * width + column % width
 
 
 @routine
-def pack_row(panels: Span, depth: int, row: int, source: Span, begin: int, end: int) -> None:
+def pack_row(panels: Panels, row: int, source: Span, begin: int, end: int) -> None:
     """Put those columns of `source` in one row of the panels."""
     for column in range(begin, end, lanes_of(source)):
-        store(in_panels(panels, depth, row, column), 0, load_upto(source, column, end))
+        store(in_panels(panels, row, column), 0, load_upto(source, column, end))
 
 
 @routine
@@ -57,32 +71,24 @@ def pack_transposed(panel: Span, source: Span, rows: int, depth: int) -> None:
 
 
 @routine
-def multiply(result: Any, addend: Any, left: Any, right: Any, rows: int, columns: int, depth: int) -> None:
-    """result = addend + left @ right, written in whole vectors.
-
-    `result` and `addend` are `(span, row stride)`, `left` is `(span, row stride, column stride)`, and
-    `right` is `(span, rows in a panel)`.
-    """
-    lanes, width = lanes_of(right[0]), panel_width(right[0])
+def multiply(
+    result: Rows, addend: Rows, left: Strided, right: Panels, rows: int, columns: int, depth: int
+) -> None:
+    """result = addend + left @ right, written in whole vectors."""
+    lanes, width = lanes_of(right.data), panel_width(right.data)
     for column in range(0, columns, width):
         vectors = min(PANEL_VECTORS, (columns - column + lanes - 1) // lanes)
-        panel = right[0] + column * right[1]
+        panel = Panels(right.data + column * right.depth, right.depth)
         row = 0
         while row < rows:
             # A last tile of one or two rows would wait on its loads, so the last two tiles share evenly.
             rest = rows - row
             height = rest if rest <= TILE_ROWS else min(TILE_ROWS, (rest + 1) // 2)
             multiply_tile(
-                height,
-                vectors,
-                depth,
-                result[0] + row * result[1] + column,
-                result[1],
-                addend[0] + row * addend[1] + column,
-                addend[1],
-                left[0] + row * left[1],
-                left[1],
-                left[2],
+                (height, vectors, depth),
+                Rows(result.data + row * result.stride + column, result.stride),
+                Rows(addend.data + row * addend.stride + column, addend.stride),
+                Strided(left.data + row * left.row_stride, left.row_stride, left.column_stride),
                 panel,
             )
             row += height

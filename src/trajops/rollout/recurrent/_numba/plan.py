@@ -3,6 +3,9 @@
 Rows are independent, so a task carries a *block* of rows through time with no barrier. Where rows are too
 few to share out and the weights are large, the hidden units are cut into *shares* instead, and the threads
 meet at every step. Products that do not depend on the state wait for a *chunk* of steps, to have rows enough.
+
+A whole pass is one launch, whose *stages* each wait for the tasks of the one before. A launch for each step
+would wait for every thread of the pool, even one that has lost its core to another process.
 """
 
 from typing import NamedTuple
@@ -26,6 +29,16 @@ class Plan(NamedTuple):
     shares: int
     chunk: int  # Steps.
     slab: int  # Rows that the backward pass takes through time together.
+    stage_tasks: int  # If a stage has more pieces of work than this, each task takes several.
+
+
+class Part(NamedTuple):
+    """What one task takes through time: a block of rows, and a share of their hidden units."""
+
+    first: int
+    rows: int
+    low: int
+    high: int
 
 
 @inline
@@ -48,5 +61,8 @@ def state_slot(plan: Plan, gate: int) -> int:
 
 
 @inline
-def units_of(plan: Plan, share: int) -> tuple[int, int]:
-    return share * plan.share, min((share + 1) * plan.share, plan.hidden)
+def part_of(plan: Plan, index: int, first: int, end: int) -> Part:
+    """Part `index` of the rows from `first` to `end`."""
+    block, share = divmod(index, plan.shares)
+    row, unit = first + block * plan.block, share * plan.share
+    return Part(row, min(plan.block, end - row), unit, min(unit + plan.share, plan.hidden))

@@ -16,9 +16,11 @@ TILE_ROWS = 6
 PANEL_VECTORS = 4 if VECTOR_REGISTERS == 32 else 2
 
 
-def _emit_tile(emit: Emitter, height: int, vectors: int, depth: Any, *operands: Any) -> None:
-    result, result_stride, addend, addend_stride, left, left_stride, left_step, panel = operands
+def _emit_tile(emit: Emitter, height: int, vectors: int, depth: Any, operands: list[Any]) -> None:
     builder, lanes = emit.builder, emit.vector.lanes
+    (result, result_stride), (addend, addend_stride), (left, left_stride, left_step), (panel, _) = (
+        cgutils.unpack_tuple(builder, operand) for operand in operands
+    )
     zero = ir.Constant(emit.context.get_value_type(emit.vector), None)
     sums = {(i, j): cgutils.alloca_once_value(builder, zero) for i in range(height) for j in range(vectors)}
     with cgutils.for_range(builder, depth) as loop:
@@ -46,34 +48,25 @@ def _keep_rolled(branch: Any, module: Any) -> None:
 
 
 @intrinsic
-def multiply_tile(
-    typing: Any,
-    height: Any,
-    vectors: Any,
-    depth: Any,
-    result: Any,
-    result_stride: Any,
-    addend: Any,
-    addend_stride: Any,
-    left: Any,
-    left_stride: Any,
-    left_step: Any,
-    panel: Any,
-) -> Any:
-    """One tile of `multiply`. Each height and width gets a loop of its own, with no test inside."""
+def multiply_tile(typing: Any, shape: Any, result: Any, addend: Any, left: Any, right: Any) -> Any:
+    """One tile of `multiply`, whose `shape` is its rows, its vectors and the depth.
+
+    Each height and width gets a loop of its own, with no test inside.
+    """
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        emit = Emitter(context, builder, panel)
+        sizes, *operands = values
+        height, vectors, depth = cgutils.unpack_tuple(builder, sizes)
+        emit = Emitter(context, builder, result.types[0])
         done = builder.append_basic_block("done")
-        switch = builder.switch(emit.index(values[0], PANEL_VECTORS, values[1]), done)
+        switch = builder.switch(emit.index(height, PANEL_VECTORS, vectors), done)
         for rows, width in itertools.product(range(1, TILE_ROWS + 1), range(1, PANEL_VECTORS + 1)):
             case = builder.append_basic_block(f"tile{rows}x{width}")
             switch.add_case(rows * PANEL_VECTORS + width, case)
             builder.position_at_end(case)
-            _emit_tile(emit, rows, width, *values[2:])
+            _emit_tile(emit, rows, width, depth, operands)
             builder.branch(done)
         builder.position_at_end(done)
         return context.get_dummy_value()
 
-    size = types.int64
-    return types.none(size, size, size, result, size, addend, size, left, size, size, panel), build
+    return types.none(types.UniTuple(types.int64, 3), result, addend, left, right), build

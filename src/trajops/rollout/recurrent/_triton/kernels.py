@@ -51,7 +51,7 @@ def _add_product(
 
 
 @kernel
-def advance(
+def forward_steps(
     sums: tl.tensor,  # The input's share of each gate, `[outer, T, inner, gates, hidden]`.
     starts: tl.tensor,
     weight: tl.tensor,  # Each gate of weight_hh, transposed.
@@ -121,13 +121,13 @@ def advance(
 
 
 @kernel
-def retreat(
+def backward_steps(
     tape: tl.tensor,
     starts: tl.tensor,
     state: tl.tensor,
     weight: tl.tensor,
     grad_output: tl.tensor,
-    carried: tl.tensor,  # The state's gradient, but for what reaches h through weight_hh.
+    carried: tl.tensor,  # The state's gradient, less the part that reaches h through weight_hh.
     deltas: tl.tensor,  # The gradients of the gates' sums, `[outer, T, inner, slots, hidden]`.
     previous_h: tl.tensor,  # What each step multiplied by weight_hh.
     steps: tl.int64,
