@@ -48,7 +48,7 @@ def _main(module, function):
 
     variants = {}
 
-    def compile_instead(kernel, programs, *args, **constants):
+    def compile_instead(kernel, programs, /, **arguments):
         for index, (name, target) in enumerate(TARGETS.items()):
             driver = SimpleNamespace(
                 get_current_device=lambda index=index: index,
@@ -56,7 +56,7 @@ def _main(module, function):
                 get_current_target=lambda target=target: GPUTarget(*target),
             )
             triton.runtime.driver.set_active(driver)
-            compiled = kernel.run(*args, grid=(programs,), warmup=True, **constants)
+            compiled = kernel.run(grid=(programs,), warmup=True, **arguments)
             if name == "sm_90":
                 if compiled.hash not in variants:
                     resources = _resources(compiled.asm["cubin"])

@@ -56,9 +56,9 @@ def watched():
 
         def before(owner, name, hook):
             original = getattr(owner, name)
-            patch.setattr(owner, name, lambda self, *a, **k: (hook(*a), original(self, *a, **k))[1])
+            patch.setattr(owner, name, lambda self, *a, **k: (hook(*a, **k), original(self, *a, **k))[1])
 
-        before(GridExecutor, "__call__", lambda *arguments: launches.append(_Launch(arguments)))
+        before(GridExecutor, "__call__", lambda **arguments: launches.append(_Launch(arguments.values())))
         before(InterpreterBuilder, "set_grid_idx", lambda *_: launches[-1].next_program())
         before(InterpreterBuilder, "create_barrier", lambda: launches[-1].since_barrier.clear())
         before(InterpreterBuilder, "create_masked_load", lambda at, mask, *_: launches[-1].load(at, mask))

@@ -16,13 +16,13 @@ pytest.importorskip("numba")
 from trajops._runtime.cpu.target import VECTOR_BYTES
 from trajops._runtime.threads import team_for
 from trajops.align._numba import body, plan
-from trajops.align._numba.layout import GRADIENT
+from trajops.align._numba.layout import GRADIENT, Geometry
 
 
 def force_layout(patch, depth, rows, tile_passes, in_panels, keep, shared):
     """Small groups fit the scratch, and the others allocate their own."""
-    geometry = depth, rows, tile_passes, int(in_panels), int(keep)
-    patch.setattr(plan, "_choose_layout", lambda *_: (geometry, shared, 99, 1e6, 1 << 16))
+    geometry = Geometry(depth, rows, tile_passes, in_panels, keep)
+    patch.setattr(plan, "_choose_layout", lambda *_: (geometry, shared, 1e5, 1 << 16))
     patch.setattr(body, "plan_full", plan.plan_full.__wrapped__)
 
 
@@ -108,7 +108,7 @@ def test_threads_and_checkpoints_change_no_bit(monkeypatch, threads, depth, rows
     n, m = [400, 333, 17, 260, 399], [380, 500, 500, 31, 1]
     x, y, options = ragged(n, 3), ragged(m, 3), {"x_lengths": n, "y_lengths": m, "band": band, "gamma": 2}
     threads(3)
-    assert team_for(1e6)[1] == 3
+    assert team_for(1e6).size == 3
     force_layout(monkeypatch, depth, rows, 16, in_panels, True, False)
     alone = results(x, y, **options)
     force_layout(monkeypatch, depth, rows, 16, in_panels, False, True)
@@ -133,8 +133,8 @@ def test_no_layout_buys_speed_with_gigabytes(threads, batch, length, band):
     """In a band, longer tiles make larger checkpoints and no fewer."""
     for count in (1, 2, 8):
         threads(count)
-        call = length, length, 1, 4, band, GRADIENT
-        assert plan.plan_full.__wrapped__(batch, call, team_for(math.inf)).scratch_bytes < count * 400e6
+        call = plan.Call(channels=1, itemsize=4, band=band, want=GRADIENT, threads=count)
+        assert plan.plan_full(call, batch, length, length).scratch_bytes < count * 400e6
 
 
 def relative_error(actual, expected):

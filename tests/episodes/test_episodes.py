@@ -9,7 +9,7 @@ from torch.nn.utils import rnn
 
 from tests.episodes.strategies import boundaries
 from tests.oracles.episodes import segments_of
-from trajops import Episodes
+from trajops import Episodes, FrameStack, gae, stack_frames
 
 
 def pieces_of(x, truth):
@@ -136,6 +136,62 @@ def test_changing_a_result_changes_nothing_else():
     whole.lengths.zero_()
     assert flags.tolist() == [True, False]
     assert whole.lengths.tolist() == [1, 1]
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*deprecated")
+@pytest.mark.parametrize("edge", [False, True])
+def test_jit_trace_follows_new_flags(edge):
+    def members(x, flags, lengths):
+        by_dones = Episodes.from_dones(flags, time_dim=0, first=edge)
+        by_starts = Episodes.from_starts(flags, time_dim=0, last=edge)
+        padded, packed = by_dones.pad(x), by_dones.pack(x)
+        return (
+            *(by_dones.starts, by_starts.dones, by_dones.position, by_dones.lengths),
+            *(padded, by_dones.unpad(padded), packed.data, by_dones.unpack(packed)),
+            Episodes.from_lengths(lengths).starts,
+            stack_frames(x, by_dones, 2, history=x[:2]),
+            gae(x, x, by_starts, last_value=1.0)[0],
+        )
+
+    traced = torch.jit.trace(members, (torch.randn(5), torch.tensor([0, 1, 0, 1, 0]), torch.tensor([1, 2])))
+    inputs = torch.randn(5), torch.tensor([1, 0, 0, 0, 0]), torch.tensor([3, 0, 2])
+    torch.testing.assert_close(traced(*inputs), members(*inputs), rtol=0, atol=0)
+
+
+def test_lists_keep_their_values_under_a_meta_default_device(backend):
+    x, stack = torch.tensor([1.0, 2.0, 3.0]), FrameStack(2, padding="constant")
+    with torch.device("meta"):
+        episodes = Episodes.from_dones([0, 1, 0], time_dim=0, first=True)
+        results = [
+            episodes.starts,
+            episodes.unpack(episodes.pack(x)),
+            Episodes.from_lengths([2, 1]).pad(x),
+            stack_frames(x, episodes, 2, at=([1, 2],), padding="constant"),
+            gae(x, x, episodes, last_value=4, gamma=1, lam=0, terminated=[0, 0, 0], final_values=x)[0],
+            stack.push(x),
+            stack.push(x, [0, 1, 0]),
+        ]
+    assert [result.tolist() for result in results] == [
+        [True, False, True],
+        [1, 2, 3],
+        [[1, 2], [3, 0]],
+        [[1, 2], [0, 3]],
+        [2, 2, 4],
+        [[0, 1], [0, 2], [0, 3]],
+        [[1, 1], [0, 2], [3, 3]],
+    ]
+
+
+@pytest.mark.parametrize("as_given", [list, torch.tensor])
+def test_flags_on_the_host_compile_beside_data_on_another_device(as_given):
+    def both(x, dones, at):
+        episodes = Episodes.from_dones(dones, time_dim=0, first=True)
+        advantages, _ = gae(x, x, episodes, last_value=0.5, terminated=dones, final_values=x)
+        return stack_frames(advantages, episodes, 4, at=(at,))
+
+    compiled = torch.compile(both, fullgraph=True, backend="aot_eager")
+    result = compiled(torch.zeros(3, device="meta"), as_given([0, 1, 0]), as_given([2, 0]))
+    assert (result.shape, result.device.type) == ((2, 4), "meta")
 
 
 def test_copies_and_moves():

@@ -1,12 +1,14 @@
 """What can be shown of the stack's and the returns' GPU paths without a GPU."""
 
+from importlib import import_module
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
 from tests.gpu_build import build
 from trajops import Episodes, FrameStack, gae, stack_frames, vtrace
-from trajops.rollout.stack import _op
+from trajops.rollout.stack import _push
 
 pytest.importorskip("triton")
 
@@ -35,14 +37,17 @@ def call_everything(steps, rows, device):
     assert stack.push(images[0], flags[0]).shape == (rows, 336, 84, 1)
 
 
-def launches():
-    from trajops.rollout.returns import _estimators
-    from trajops.rollout.returns import _triton as returns
-    from trajops.rollout.stack import _triton as stacks
+def run_bodies_of(backend, patch):
+    """On meta tensors an op only makes its results, so call the bodies in its place."""
+    returns, stacks = (import_module(f"trajops.rollout.{op}._{backend}") for op in ("returns", "stack"))
+    patch.setattr("trajops.rollout.returns._estimators.scan_returns", returns.scan_returns)
+    patch.setattr("trajops.rollout.stack._autograd.stack", stacks.stack)
+    patch.setattr("trajops.rollout.stack._push.stack", stacks.stack)
+    patch.setattr("trajops.rollout.stack._online.push_frame", _push.store_then_stack)
 
-    # On meta tensors an op only makes its results, so call the bodies in its place.
-    _estimators.scan_returns = lambda *arguments: returns.run(*arguments[:-1])
-    _op._stack = lambda *arguments: stacks.stack(*arguments[:-1])
+
+def launches():
+    run_bodies_of("triton", pytest.MonkeyPatch())
     for steps, rows in ((24, 4096), (1, 1), (2**33, 17)):
         call_everything(steps, rows, "meta")
 
@@ -56,10 +61,7 @@ def test_each_call_is_one_launch_that_no_size_recompiles_and_none_spills():
 
 
 def test_the_portable_bodies_read_no_value(monkeypatch):
-    from trajops.rollout.returns import _torch as returns
-
-    monkeypatch.setattr("trajops.rollout.returns._estimators.scan_returns", lambda *a: returns.run(*a[:-1]))
-    monkeypatch.setattr(_op, "_stack", lambda *a: _op._torch.stack(*a[:-1]))
+    run_bodies_of("torch", monkeypatch)
     call_everything(5, 3, "meta")
 
 

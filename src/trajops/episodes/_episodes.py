@@ -20,11 +20,11 @@ from trajops.episodes._layout import check_fill, check_leading, without_time
 
 
 class Marks(NamedTuple):
-    """The boundaries as the user gave them, for ops that cannot afford to derive the other form."""
+    """The boundaries as the user gave them. Kernels read these, which saves deriving starts from dones."""
 
     flags: Tensor  # Of any dtype and strides.
     are_dones: bool  # Else they are starts.
-    edge: Tensor | None  # What the flags cannot say, a bool a row: `first` of dones, `last` of starts.
+    edge: Tensor | None  # One bool for each row: `first` if the flags are dones, and `last` if starts.
 
 
 class Episodes:
@@ -86,8 +86,8 @@ class Episodes:
             raise ValueError(f"lengths must be at least 0, got {int(lengths.min())}")
         # Summed as floats, which cannot wrap around.
         check_fits("a flag for each step of lengths", int(lengths.float().sum()), lengths.device)
-        starts = lengths.new_zeros(int(lengths.sum()) + 1, dtype=torch.bool)
-        starts[lengths.cumsum(0) - lengths] = True
+        starts = lengths.new_zeros(lengths.sum() + 1, dtype=torch.bool)  # type: ignore[call-overload]
+        starts.index_fill_(0, lengths.cumsum(0) - lengths, 1)
         return cls(Marks(starts[:-1], False, starts.new_ones(())), 0, lengths)
 
     def __repr__(self) -> str:
@@ -156,7 +156,7 @@ class Episodes:
         if self._lengths is not None:
             return torch.cat([self._lengths.new_zeros(1), self._lengths.cumsum(0)])
         begins = self.starts.movedim(self.time_dim, -1)
-        begins[..., :1] = True
+        begins[..., :1].fill_(1)
         return torch.cat([begins.flatten(), begins.new_ones(1)]).nonzero().squeeze(1)
 
     def pack(self, x: Tensor) -> PackedSequence:
@@ -249,14 +249,14 @@ class Episodes:
         return check_leading("x", x, self.shape).flatten(0, len(self.shape) - 1)
 
     def _from_rows(self, values: Tensor) -> Tensor:
-        """A value a step, with the rows end to end, in the layout."""
+        """Rearrange one value for each step, given with the rows end to end, into the layout."""
         by_row = values.view(*without_time(self.shape, self.time_dim), self.shape[self.time_dim])
         return by_row.movedim(-1, self.time_dim).contiguous()
 
     def _places(self, offsets: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each step's segment and its position in it, with the rows end to end."""
         offsets = self.offsets if offsets is None else offsets
-        total = self.shape.numel()
+        total = self._marks.flags.numel()
         segments = torch.repeat_interleave(offsets.diff(), output_size=total)
         return segments, torch.arange(total, device=offsets.device) - offsets.index_select(0, segments)
 
@@ -269,8 +269,8 @@ class Episodes:
     def _padded_slots(self) -> tuple[Tensor, int, int]:
         """Where each step lies in the flattened `[S, longest]`, and those two sizes."""
         offsets = self.offsets
-        count = len(offsets) - 1
-        longest = int(offsets.diff().max()) if count else 0
+        # Both are sizes of tensors, which jit.trace follows. It would freeze an `int` or a `len`.
+        count, longest = offsets.shape[0] - 1, _batch_sizes(offsets.diff()).shape[0]
         segments, positions = self._places(offsets)
         return self._from_rows(segments * longest + positions).flatten(), count, longest
 
@@ -296,8 +296,8 @@ def _check_marks(
         raise ValueError(f"{name} must have a time axis, got {describe(flags)}")
     time_dim = check_int("time_dim", time_dim, minimum=-flags.ndim, maximum=flags.ndim - 1) % flags.ndim
     rows = without_time(flags.shape, time_dim)
-    if isinstance(edge, bool):
-        edge = torch.full(rows, edge, dtype=torch.bool, device=flags.device)
+    if isinstance(edge, bool):  # jit.trace cannot record `torch.full` of a bool.
+        edge = (torch.ones if edge else torch.zeros)((), dtype=torch.bool, device=flags.device).expand(rows)
     elif edge is not None:
         edge = as_flags(edge_name, edge, flags.device)
         if edge.ndim == 0:
@@ -322,7 +322,7 @@ def _batch_sizes(lengths: Tensor) -> Tensor:
 
 
 def _inverse(permutation: Tensor) -> Tensor:
-    places = torch.arange(len(permutation), device=permutation.device)
+    places = torch.arange(permutation.shape[0], device=permutation.device)
     return torch.empty_like(permutation).scatter_(0, permutation, places)
 
 

@@ -35,12 +35,17 @@ def check_leading(name: str, value: object, shape: Sequence[int]) -> Tensor:
     )
 
 
+def dtypes_agree(a: torch.dtype, b: torch.dtype) -> bool:
+    """Whether frames of these dtypes may share a stack. Floats promote; any other mix is likely a mistake."""
+    return a == b or (a.is_floating_point and b.is_floating_point)
+
+
 def check_like(name: str, value: object, shape: Sequence[int], like: Tensor, owner: str) -> Tensor:
-    """Refuse a tensor of another shape, or without the dtype and device of `like`, whose name is `owner`."""
+    """Refuse another shape, or a device or dtype that does not go with `like`, whose name is `owner`."""
     tensor = check_tensor(name, value)
     if tensor.shape != tuple(shape):
         raise ValueError(f"{name} must have shape {list(shape)}, got shape {list(tensor.shape)}")
-    if tensor.dtype != like.dtype:
+    if not dtypes_agree(tensor.dtype, like.dtype):
         raise TypeError(f"{name} must be {like.dtype}, as {owner} is, got {tensor.dtype}")
     check_device(name, tensor, like.device, owner)
     return tensor

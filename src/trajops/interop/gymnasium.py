@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trajops import FrameStack
 from trajops._runtime.checks import as_flags, as_tensor, check_int, describe
+from trajops._runtime.memory import as_array
 from trajops._runtime.optional import require
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ class FrameStackObservation(gym.vector.VectorWrapper, gym.utils.RecordConstructo
         self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, env.num_envs)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        mask = None if options is None else options.get("reset_mask")  # First, as the environment pops it.
+        mask = None if options is None else options.get("reset_mask")  # Before `reset`, which pops it.
         observations, info = self.env.reset(seed=seed, options=options)
         starts = np.ones(self.num_envs, bool) if mask is None else _as_mask(mask)
         self._ended &= ~starts
@@ -83,12 +84,14 @@ class FrameStackObservation(gym.vector.VectorWrapper, gym.utils.RecordConstructo
         return self._finished(stacks, frames)
 
     def _final_stacks(self, frames: list[Any], finals: Any, ended: np.ndarray) -> np.ndarray:
-        """Push the step's frames, with the last of their episodes in the rows that have reset already."""
+        """Push the step's frames, using each finished episode's final frame in the rows that have reset."""
         frames = [frame.clone() if isinstance(frame, Tensor) else frame.copy() for frame in frames]
         rows = ended.nonzero()[0]
         for row in rows:
             for frame, final in zip(frames, _leaves(self._space, finals[row]), strict=True):
-                frame[row] = torch.as_tensor(final) if isinstance(frame, Tensor) else final
+                frame[row] = (
+                    as_tensor("final_obs", final, frame.device) if isinstance(frame, Tensor) else final
+                )
         stacks = [stack[rows] for stack in self._push(frames)]
         stacked = np.full(self.num_envs, None)
         for place, row in enumerate(rows):
@@ -111,13 +114,13 @@ class FrameStackObservation(gym.vector.VectorWrapper, gym.utils.RecordConstructo
 
 
 def _as_frames(frames: Any) -> Tensor:
-    """Uncopied where torch can share the memory, as the stack makes its own copy."""
+    """The frames as a tensor. It may share their memory, as the stack makes its own copy."""
     shareable = isinstance(frames, np.ndarray) and frames.flags.writeable and frames.flags.c_contiguous
     return torch.from_numpy(frames) if shareable else as_tensor("observation", frames)
 
 
 def _as_mask(flags: Any) -> np.ndarray:
-    return flags != 0 if isinstance(flags, np.ndarray) else as_flags("flags", flags).numpy(force=True).copy()
+    return flags != 0 if isinstance(flags, np.ndarray) else as_array(as_flags("flags", flags)).copy()
 
 
 def _padding_for(space: gym.Space, padding_type: Any) -> list[Any] | None:

@@ -31,7 +31,9 @@ def _build_rnn_inputs(
 ) -> tuple[PackedSequence, Tensor, Tensor]:
     episodes = _episodes_of(x, dones_cpu, rnn_states, T)
     packed: Any = episodes.pack(torch.arange(len(x), device=episodes.device).view(episodes.shape))
-    steps, order, ranks = (t.to(x.device) for t in (packed.data, *packed[2:]))
+    steps, order, ranks = (
+        t.to(x.device) for t in (packed.data, packed.sorted_indices, packed.unsorted_indices)
+    )
     firsts = steps.index_select(0, ranks)  # The first batch holds every segment's first step.
     follows_done = (firsts % T != 0).view(-1, *(1,) * (rnn_states.ndim - 1))
     states = rnn_states.index_select(0, firsts).masked_fill(follows_done, 0)

@@ -37,7 +37,7 @@ class CatFrames(_Original):
 
     def _call(self, next_tensordict: Any, _reset: Tensor | None = None) -> Any:
         if self.future or self.mask_key is not None:
-            return super()._call(next_tensordict, _reset)  # It says that these work offline only.
+            return super()._call(next_tensordict, _reset)  # TorchRL raises: these work offline only.
         for in_key, out_key in zip(self.in_keys, self.out_keys, strict=True):
             frames = next_tensordict.get(in_key)
             if in_key not in self._stacks:
@@ -85,7 +85,7 @@ class CatFrames(_Original):
         return tensordict
 
     def _continue_from(self, before: Tensor, after: Tensor, episodes: Episodes) -> None:
-        """An episode's first frame is no step's next one, so its next stacks take it from those before."""
+        """Copy each episode's first frame into its early `after` stacks, as no next frame holds it."""
         position, size = episodes.position.flatten().to(after.device), after.shape[self.dim] // self.N
         before, after = _as_rows(before, episodes.shape), _as_rows(after, episodes.shape)
         for steps in range(self.N - 1):

@@ -1,4 +1,7 @@
 import math
+import os
+import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
@@ -211,6 +214,46 @@ def test_compiles_whole():
             torch.tensor([0, 1]),
         )
         assert torch.equal(compiled(*inputs), rollout_loss(*inputs))
+
+
+def test_numbers_do_not_compile_again_for_each_value():
+    def estimates(rewards, dones, number):
+        episodes, options = Episodes.from_dones(dones, time_dim=0), {"last_value": number, "gamma": number}
+        advantages, _ = gae(rewards, -rewards, episodes, lam=number, **options)
+        return (
+            advantages
+            + vtrace(rewards, rewards, rewards, episodes, rho_clip=number, c_clip=number, **options)[1]
+        )
+
+    compiled = torch.compile(estimates, fullgraph=True, backend="aot_eager")
+    inputs = torch.randn(5, 2), torch.rand(5, 2) < 0.3
+    for number in torch.linspace(0.05, 0.95, 12).tolist():
+        assert torch.equal(compiled(*inputs, number), estimates(*inputs, number))
+
+
+FORKED = """
+import os, signal, torch
+from trajops import Episodes, gae, stack_frames
+
+torch.set_num_threads(2)
+x, starts = torch.ones(4, 200_000), torch.zeros(4, 200_000)
+x.exp()
+if os.fork() == 0:
+    signal.alarm(100)
+    episodes = Episodes.from_starts(starts, time_dim=0, last=False)
+    ends = {"terminated": starts, "final_values": x}
+    advantages, _ = gae(x, x, episodes, last_value=3.0, gamma=1, lam=1, **ends)
+    print(advantages[:, -1].tolist(), stack_frames(x, episodes, 2)[-1, -1].tolist(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_does_not_wait_for_its_parents_threads(backend):
+    environment = os.environ | {"TRAJOPS_BACKEND": backend}
+    done = subprocess.run([sys.executable, "-c", FORKED], env=environment, capture_output=True, text=True)
+    assert done.stdout == "[6.0, 5.0, 4.0, 3.0] [1.0, 1.0]\n", done.stderr
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -158,6 +160,40 @@ def test_out_may_hold_the_inputs(every_backend, device):
     assert torch.equal(stack_frames(out[..., 0], episodes, 4, out=out), expected)
 
 
+@pytest.mark.parametrize("lazy", [torch.conj, lambda x: x.conj().imag], ids=["conjugate", "negative"])
+def test_lazy_views_as_frames_and_as_out(every_backend, device, lazy):
+    x, out = (lazy(torch.randn(shape, dtype=torch.cfloat, device=device)) for shape in ((4, 3), (4, 2, 3)))
+    starts = torch.tensor([1, 0, 1, 0])
+    episodes, expected = Episodes.from_starts(starts, time_dim=0), stacks(x.clone(), starts, 0, 2)
+    assert stack_frames(x, episodes, 2, out=out) is out
+    assert torch.equal(out, expected)
+    assert torch.equal(stack_frames(x, episodes, 2), expected)
+    assert torch.equal(stack_frames(x, episodes, 2, out=torch.empty_like(expected)), expected)
+
+
+@pytest.mark.parametrize("at", [None, ([3, 0], [1, 0])])
+@pytest.mark.parametrize("wide", ["x", "history", "next_frames"])
+def test_mixed_floats_promote(every_backend, device, wide, at):
+    starts = torch.tensor([[0, 1], [0, 0], [1, 0], [0, 0]])
+    shapes = {"x": (4, 2, 5), "history": (2, 3, 5), "next_frames": (4, 2, 5)}
+    given = {
+        name: torch.randn(shape, device=device).to(torch.float64 if name == wide else torch.bfloat16)
+        for name, shape in shapes.items()
+    }
+    promoted = {name: frames.double().requires_grad_() for name, frames in copy.deepcopy(given).items()}
+    expected = stacks(promoted["x"], starts, 0, 3, fill=0.1, **{k: promoted[k] for k in list(shapes)[1:]})
+    expected = expected if at is None else expected[at]
+    options = {"episodes": Episodes.from_starts(starts, time_dim=0), "n": 3, "at": at, **padding_of(0.1)}
+    for out in (None, torch.zeros_like(expected)):
+        torch.testing.assert_close(stack_frames(**given, **options, out=out), expected, rtol=0, atol=0)
+
+    stack_frames(
+        **{name: frames.requires_grad_() for name, frames in given.items()}, **options
+    ).sum().backward()
+    expected.sum().backward()
+    assert all(torch.equal(given[name].grad.double(), promoted[name].grad) for name in shapes)
+
+
 def test_autograd_notices_a_write_to_out(every_backend, device):
     out, weight = torch.zeros(2, 2, device=device), torch.ones((), requires_grad=True)
     loss = (out * weight).sum()
@@ -228,6 +264,22 @@ def test_gradients_of_a_large_rollout_and_their_batched_form(backend, threads, d
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.cfloat], ids=str)
+def test_a_gradient_counts_the_slots_of_each_frame(every_backend, device, dtype):
+    x = torch.zeros(5, dtype=dtype, device=device, requires_grad=True)
+    result = stack_frames(x, Episodes.from_lengths([3, 2]), 2)
+    result.backward(torch.ones_like(result))
+    assert x.grad.tolist() == [3, 2, 1, 3, 1]
+
+
+def test_inputs_and_a_large_gradient_stay_resizable():
+    x, dones = torch.zeros(2048, 1024, requires_grad=True), torch.zeros(2048, dtype=torch.bool)
+    result = stack_frames(x, Episodes.from_dones(dones, time_dim=0), 2)
+    upstream = torch.ones(result.shape)
+    result.backward(upstream)
+    assert all(tensor.untyped_storage().resizable() for tensor in (x, dones, upstream, x.grad))
+
+
 def test_vmap_over_frames_flags_and_indices(backend):
     def stack(x, dones, at):
         return stack_frames(x, Episodes.from_dones(dones, time_dim=0), 3, at=(at,))
@@ -254,6 +306,14 @@ def test_compiles_whole(requires_grad):
         assert torch.equal(*outs)
 
 
+def test_a_compiled_call_checks_at(backend):
+    episodes = Episodes.from_lengths([3])
+    compiled = torch.compile(lambda x, at: stack_frames(x, episodes, 2, at=(at,)), backend="aot_eager")
+    for requires_grad in (False, True):
+        with pytest.raises(ValueError, match=r"at\[0\] must be from -3 to 2, got 3"):
+            compiled(torch.zeros(3, requires_grad=requires_grad), torch.tensor([0, 3]))
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -269,7 +329,7 @@ def test_compiles_whole(requires_grad):
         ({"padding": "constant", "value": "0"}, TypeError, "value must be a number"),
         ({"circular": "yes"}, TypeError, "circular must be True or False"),
         ({"history": torch.zeros(2, 4)}, ValueError, r"history must have shape \[2, 2, 4\]"),
-        ({"history": torch.zeros(2, 2, 4).double()}, TypeError, "history must be torch.float32"),
+        ({"history": torch.zeros(2, 2, 4).long()}, TypeError, "history must be torch.float32"),
         ({"history": torch.zeros(2, 2, 4), "circular": True}, ValueError, "circular"),
         (
             {"history": torch.zeros(2, 2, 4), "episodes": Episodes.from_dones(torch.zeros(3, 2), time_dim=0)},
@@ -285,6 +345,7 @@ def test_compiles_whole(requires_grad):
         ({"at": ([0, 3], [0, 0])}, ValueError, r"at\[0\] must be from -3 to 2, got 3"),
         ({"at": ([0, 0], [0, -3])}, ValueError, r"at\[1\] must be from -2 to 1, got -3"),
         ({"out": torch.zeros(3, 2, 8)}, ValueError, "out must have shape"),
+        ({"out": torch.zeros(3, 2, 2, 4).double()}, TypeError, "out must be torch.float32"),
     ],
 )
 def test_bad_input(backend, change, error, message):

@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 from tests.oracles.stack import stacks
 from trajops import Episodes, FrameStack, stack_frames
@@ -64,11 +66,76 @@ def test_lazily_conjugated_frames(backend):
     assert FrameStack(2).push(torch.tensor([1j]).conj()).tolist() == [[-1j, -1j]]
 
 
-def test_push_inside_compiled_code():
-    stack = FrameStack(2)
-    stack.push(torch.zeros(1))
-    step = torch.compile(lambda frame: stack.push(frame) * 2, fullgraph=True, backend="aot_eager")
-    assert [step(torch.full((1,), t + 1.0)).tolist() for t in range(3)] == [[[0, 2]], [[2, 4]], [[4, 6]]]
+@pytest.mark.parametrize(("compiler", "dim"), [("aot_eager", None), ("aot_eager", -1), ("inductor", None)])
+def test_push_inside_compiled_code(compiler, dim):
+    """The ring has more slots than torch.compile allows recompiles."""
+    torch.compiler.reset()
+    x, starts = torch.randn(25, 2, 3, 2), torch.rand(25, 2) < 0.1
+    stack = FrameStack(11, dim=dim)
+    pushed = [stack.push(x[0]) * 2]
+    step = torch.compile(lambda *step: stack.push(*step) * 2, fullgraph=True, backend=compiler)
+    pushed += map(step, x[1:], starts[1:])
+    assert torch.equal(torch.stack(pushed), 2 * stacks(x, starts, 0, 11, dim=dim))
+    assert torch.equal(2 * stack.peek(), pushed[-1])
+
+
+class Policy(torch.nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.stack, self.call = FrameStack(3), call
+
+    def forward(self, frame):
+        return self.call(self.stack, frame)
+
+
+TRACERS = {
+    "export": lambda policy, frame: torch.export.export(policy, (frame,)),
+    "strict export": lambda policy, frame: torch.export.export(policy, (frame,), strict=True),
+    "make_fx": lambda policy, frame: make_fx(policy)(frame),
+    "jit.trace": torch.jit.trace,
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*deprecated")
+@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("call", [FrameStack.push, FrameStack.restart, lambda stack, _: stack.peek()])
+@pytest.mark.parametrize("pushed_before", [0, 3])
+def test_a_trace_is_refused_and_leaves_the_stack_as_it_was(tracer, call, pushed_before):
+    policy, frames = Policy(call), torch.arange(5.0)[:, None]
+    for frame in frames[:pushed_before]:
+        policy.stack.push(frame)
+    with pytest.raises(RuntimeError, match="FrameStack keeps state"):
+        TRACERS[tracer](policy, torch.tensor([9.0]))
+    for frame in frames[pushed_before:]:
+        result = policy.stack.push(frame)
+    assert type(result) is torch.Tensor
+    assert result.tolist() == [[2, 3, 4]]
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_may_not_push_again(use_reentrant):
+    stack, frame = FrameStack(2), torch.tensor([1.0], requires_grad=True)
+    stack.push(torch.tensor([0.0]))
+    loss = checkpoint(lambda frame: stack.push(frame).square().sum(), frame, use_reentrant=use_reentrant)
+    with pytest.raises(RuntimeError, match="outside the checkpointed function"):
+        loss.backward()
+    assert stack.peek().tolist() == [[0, 1]]
+
+
+def test_a_push_that_fails_can_be_tried_again():
+    stack = FrameStack(3)
+    for t in range(2):
+        stack.push(torch.tensor([t]))
+    with pytest.raises(RuntimeError, match="vmap"):
+        torch.vmap(stack.push)(torch.tensor([[7], [8]]))
+    assert stack.push(torch.tensor([2])).tolist() == [[0, 1, 2]]
+
+
+def test_mixed_floats_promote(backend):
+    stack = FrameStack(4, padding="constant", value=0.1)
+    stack.push(torch.tensor([1.0], dtype=torch.bfloat16))
+    assert stack.push(torch.tensor([0.3], dtype=torch.float64)).tolist() == [[0.1, 0.1, 1, 0.3]]
+    assert stack.push(torch.tensor([2.0])).tolist() == [[0.1, 1, 0.3, 2]]
 
 
 def test_copies_go_their_own_way():

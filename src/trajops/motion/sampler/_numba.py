@@ -9,7 +9,7 @@ from torch import Tensor
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.moves import prefetch
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.pointers import Pointers, spans
+from trajops._runtime.cpu.pointers import Pointers
 from trajops._runtime.cpu.span import (
     Span,
     keep_alive,
@@ -17,6 +17,7 @@ from trajops._runtime.cpu.span import (
     load_first,
     reinterpret,
     span,
+    span_at,
     splat,
     store_first,
 )
@@ -31,119 +32,156 @@ _RUN, _AHEAD = 64, 256  # A refresh sums `_RUN` bins at a time, and prefetches `
 _SEARCHES = 32  # The draws whose searches are interleaved, so that their cache misses overlap.
 
 
-class _Arguments(NamedTuple):
-    """What the kernel of an `Update` takes beside the tables."""
+class _State(NamedTuple):
+    """`Tables` as kernels see them."""
 
-    stages: int
+    envs: int
+    clip_count: int
+    bins: int
+    clip: Span
+    frame: Span
+    global_frame: Span
+    draws: Span
+    clips: Span
+    bin_clip: Span
+    exposure: Span
+    failures: Span
+    cumulative: Span
+    integers: Span
+    reals: Span
+
+
+class _Masks(NamedTuple):
     flags: Span
     active: Span
     ended: Span
-    masked: bool  # Whether `active` was given.
-    key: int  # -1 unless a generator has drawn one.
-    envs: int
-    clips: int
-    bins: int
+
+
+def _addresses(tables: Tables) -> tuple[int, ...]:
+    """What `_state_at` takes. `Pointers` would add a quarter to the time of a step of 4,096 environments."""
+    size = tables.draws.nbytes
+    if not tables.clip.nbytes == tables.frame.nbytes == tables.global_frame.nbytes == size:
+        raise ValueError("the sampler's clip, frame and global_frame must keep their shape")
+    return size // 8, tables.clips.numel() // 3, tables.bin_clip.numel(), *map(Tensor.data_ptr, tables)
+
+
+@inline
+def _state_at(addresses: Any) -> _State:
+    envs, clip_count, bins, clip, frame, global_frame, draws, clips, bin_clip, counts, cumulative, integers, reals = addresses
+    both_counts = span_at(counts, 2 * (bins + 1), np.float64)
+    return _State(
+        envs=envs,
+        clip_count=clip_count,
+        bins=bins,
+        clip=span_at(clip, envs, np.int64),
+        frame=span_at(frame, envs, np.int64),
+        global_frame=span_at(global_frame, envs, np.int64),
+        draws=span_at(draws, envs, np.int64),
+        clips=span_at(clips, 3 * clip_count, np.int64),
+        bin_clip=span_at(bin_clip, bins, np.int64),
+        exposure=both_counts + t.EXPOSURE * (bins + 1),
+        failures=both_counts + t.FAILURES * (bins + 1),
+        cumulative=span_at(cumulative, 2 * (bins + 1), np.float64),
+        integers=span_at(integers, t.SCALARS, np.int64),
+        reals=span_at(reals, t.SCALARS, np.float64),
+    )
 
 
 def update(job: Update) -> Tensor:
-    tables, stages, envs, pointers = job.tables, job.stages, job.tables.draws.numel(), Pointers()
-    live = tables.clip, tables.frame, tables.global_frame
-    if not tables.clip.numel() == tables.frame.numel() == tables.global_frame.numel() == envs:
-        raise ValueError("the sampler's clip, frame and global_frame must keep their shape")
-    ended = empty((envs if stages & t.ADVANCE else 0,), torch.bool)
-    arguments = _Arguments(
-        stages=stages,
-        flags=pointers.to(job.flags, torch.bool),
-        active=pointers.to(job.active, torch.bool),
-        ended=pointers.to(ended),
-        masked=job.active is not None,
-        key=-1 if job.key is None else int(job.key),
-        envs=envs,
-        clips=tables.clips.shape[0],
-        bins=tables.bin_clip.numel(),
+    tables, stages, pointers = job.tables, job.stages, Pointers()
+    ended = torch.empty_like(tables.draws, dtype=torch.bool) if stages & t.ADVANCE else empty((0,), torch.bool)
+    _update(
+        _addresses(tables),
+        stages,
+        0 if job.flags is None else pointers.to(job.flags, torch.bool)[0],
+        0 if job.active is None else pointers.to(job.active, torch.bool)[0],
+        ended.data_ptr(),
+        -1 if job.key is None else int(job.key),
     )
-    _update(Tables._make(map(pointers.to, tables)), arguments)
     if stages != t.RECORD:
-        torch.autograd.graph.increment_version(live)  # Autograd must notice if it has saved one as an index.
+        # Autograd must notice if it has saved one of them as an index.
+        torch.autograd.graph.increment_version((tables.clip, tables.frame, tables.global_frame))
     return ended
 
 
 @kernel
-def _update(pointers: Tables, arguments: _Arguments) -> None:
-    tables, job = spans(pointers), spans(arguments)
-    stages, counts, bins = job.stages, tables.counts, job.bins
-    weight = tables.reals[t.WEIGHT] * tables.reals[t.GROWTH]
-    work = np.empty(3 * _SEARCHES + job.envs, np.int64)
+def _update(addresses: Any, stages: int, flags: int, active: int, ended: int, key: int) -> None:
+    """The three masks are addresses, and 0 if absent. `key` is -1 unless a generator has drawn one."""
+    state, masked = _state_at(addresses), active != 0
+    envs, bins = state.envs, state.bins
+    masks = _Masks(span_at(flags, envs, np.bool_), span_at(active, envs, np.bool_), span_at(ended, envs, np.bool_))
+    weight = state.reals[t.WEIGHT] * state.reals[t.GROWTH]
+    work = np.empty(3 * _SEARCHES + 2 * envs, np.int64)
     chosen = span(work) + 3 * _SEARCHES
+    for env in range(envs if stages & t.ADVANCE else 0):
+        masks.ended[env] = False
 
     # Constant stages leave each loop without tests.
     exposed = failed = resets = 0
-    if stages == t.RECORD | t.ADVANCE | t.RESET and not job.masked:
-        exposed, failed, resets = _visit(t.RECORD | t.ADVANCE | t.RESET, False, tables, job, weight, chosen)
+    if stages == t.RECORD | t.ADVANCE | t.RESET and not masked:
+        exposed, failed, resets = _visit(t.RECORD | t.ADVANCE | t.RESET, False, state, masks, weight, chosen)
     else:
         if stages & t.RECORD:
-            exposed, failed, _ = _visit(t.RECORD, job.masked, tables, job, weight, chosen)
+            exposed, failed, _ = _visit(t.RECORD, masked, state, masks, weight, chosen)
         if stages & t.ADVANCE:
-            _visit(t.ADVANCE, job.masked, tables, job, weight, chosen)
+            _visit(t.ADVANCE, masked, state, masks, weight, chosen)
         if stages & t.RESET:
-            resets = _list_chosen(job.envs, job.flags, job.ended if stages & t.ADVANCE else job.flags, chosen)
+            resets = _list_chosen(envs, masks.flags, masks.ended if stages & t.ADVANCE else masks.flags, chosen)
 
     if stages & t.RECORD:
-        counts[t.EXPOSURE * (bins + 1) + bins] += exposed * weight
-        counts[t.FAILURES * (bins + 1) + bins] += failed * weight
+        state.exposure[bins] += exposed * weight
+        state.failures[bins] += failed * weight
         if weight > t.LARGEST_WEIGHT:
             weight /= t.LARGEST_WEIGHT
-            for i in range(2 * (bins + 1)):
-                counts[i] /= t.LARGEST_WEIGHT
-        tables.reals[t.WEIGHT] = weight
-        tables.integers[t.STEPS] += 1
+            for i in range(bins + 1):
+                state.exposure[i] /= t.LARGEST_WEIGHT
+                state.failures[i] /= t.LARGEST_WEIGHT
+        state.reals[t.WEIGHT] = weight
+        state.integers[t.STEPS] += 1
 
     for first in range(0, resets, _SEARCHES):
-        _draw(chosen + first, min(_SEARCHES, resets - first), tables, job, span(work))
+        _draw(state, chosen + first, min(_SEARCHES, resets - first), key, span(work))
     keep_alive(work)
 
 
 @inline
 def _visit(
-    stages: int, masked: bool, tables: Any, job: _Arguments, weight: float, chosen: Span
+    stages: int, masked: bool, state: _State, masks: _Masks, weight: float, chosen: Span
 ) -> tuple[int, int, int]:
     """Record and advance every environment, and list those to reset in `chosen`.
 
     Returns how many were active, how many failed, and how many are listed.
     """
-    exposure, failures = (
-        tables.counts + t.EXPOSURE * (job.bins + 1),
-        tables.counts + t.FAILURES * (job.bins + 1),
-    )
-    bin_frames = np.uint64(tables.integers[t.BIN_FRAMES])
-    skipped = failed = resets = 0
-    for env in range(job.envs):
-        if stages & t.ADVANCE:
-            job.ended[env] = False
-        if masked and not job.active[env]:
-            skipped += 1
+    bin_frames = np.uint64(state.integers[t.BIN_FRAMES])
+    visited, exposed = chosen + state.envs, 0
+    failed = resets = 0
+    for env in range(state.envs):
+        if masked and not masks.active[env]:
             continue
         # The user can write to `clip` and `frame`, so their values are clamped.
-        row = tables.clips + 3 * _clamp(tables.clip[env], job.clips - 1)
+        row = state.clips + 3 * _clamp(state.clip[env], state.clip_count - 1)
         last = row[t.LENGTH] - 1
-        now = _clamp(tables.frame[env], last)
+        now = _clamp(state.frame[env], last)
         bin_ = row[t.FIRST_BIN] + np.int64(np.uint64(now) // bin_frames)
-        flagged = stages != t.ADVANCE and job.flags[env] != 0
+        flagged = stages != t.ADVANCE and masks.flags[env]
         if stages & t.RECORD:
-            exposure[bin_] += weight
+            visited[exposed] = bin_
+            exposed += 1
         if stages & t.ADVANCE:
-            tables.frame[env] = min(now + 1, last)
-            tables.global_frame[env] = row[t.FIRST_FRAME] + min(now + 1, last)
+            state.frame[env] = min(now + 1, last)
+            state.global_frame[env] = row[t.FIRST_FRAME] + min(now + 1, last)
         if flagged | (now == last):
             if stages & t.RECORD and flagged:
-                failures[bin_] += weight
+                state.failures[bin_] += weight
                 failed += 1
             if stages & t.ADVANCE:
-                job.ended[env] = now == last
+                masks.ended[env] = now == last
             if stages & t.RESET:
                 chosen[resets] = env
                 resets += 1
-    return job.envs - skipped, failed, resets
+    for i in range(exposed):
+        state.exposure[visited[i]] += weight
+    return exposed, failed, resets
 
 
 @inline
@@ -183,11 +221,11 @@ def _uniform(stream: int, index: int) -> float:
 
 
 @routine
-def _draw(envs: Span, count: int, tables: Any, job: _Arguments, work: Span) -> None:
+def _draw(state: _State, envs: Span, count: int, given_key: int, work: Span) -> None:
     """Draw a new frame for each of the first `count` of `envs`."""
-    draws, bin_clip, cumulative, reals = tables.draws, tables.bin_clip, tables.cumulative, tables.reals
-    bins, bin_frames, keyed = job.bins, tables.integers[t.BIN_FRAMES], job.key >= 0
-    key = job.key if keyed else tables.integers[t.KEY]
+    draws, bin_clip, cumulative, reals = state.draws, state.bin_clip, state.cumulative, state.reals
+    bins, bin_frames, keyed = state.bins, state.integers[t.BIN_FRAMES], given_key >= 0
+    key = given_key if keyed else state.integers[t.KEY]
     streams, found, targets = work, work + _SEARCHES, reinterpret(work + 2 * _SEARCHES, reals)
     adaptive = t.ADAPTIVE * (bins + 1)
     any_failed = cumulative[adaptive + bins] > t.SMALLEST_MASS
@@ -210,13 +248,13 @@ def _draw(envs: Span, count: int, tables: Any, job: _Arguments, work: Span) -> N
 
     for i in range(count):
         env, bin_ = envs[i], found[i] - adaptive if found[i] >= adaptive else found[i]
-        row = tables.clips + 3 * bin_clip[bin_]
+        row = state.clips + 3 * bin_clip[bin_]
         start = (bin_ - row[t.FIRST_BIN]) * bin_frames
         drawn = start + _shift(_number(streams[i], 2), 1) % min(row[t.LENGTH] - start, bin_frames)
         if _uniform(streams[i], 3) < reals[t.START_RATIO]:
             drawn = 0
-        tables.clip[env], tables.frame[env] = bin_clip[bin_], drawn
-        tables.global_frame[env] = row[t.FIRST_FRAME] + drawn
+        state.clip[env], state.frame[env] = bin_clip[bin_], drawn
+        state.global_frame[env] = row[t.FIRST_FRAME] + drawn
 
 
 class _Scores(NamedTuple):
@@ -235,28 +273,27 @@ class _Scores(NamedTuple):
 
 
 def refresh(job: Refresh) -> None:
-    bins, pointers = job.tables.bin_clip.numel(), Pointers()
-    tables = Tables._make(map(pointers.to, job.tables))
-    _refresh(team_for(bins * job.kernel_size * 1e-3), tables, bins, job.kernel_size, job.only_if_due)
+    team = team_for(job.tables.bin_clip.numel() * job.kernel_size * 1e-3)
+    _refresh(team, _addresses(job.tables), job.kernel_size, job.only_if_due)
 
 
 @kernel
-def _refresh(team: Team, pointers: Tables, bins: int, kernel_size: int, only_if_due: bool) -> None:
-    tables = spans(pointers)
-    if only_if_due and tables.integers[t.STEPS] % tables.integers[t.REFRESH_EVERY]:
+def _refresh(team: Team, addresses: Any, kernel_size: int, only_if_due: bool) -> None:
+    state = _state_at(addresses)
+    if only_if_due and state.integers[t.STEPS] % state.integers[t.REFRESH_EVERY]:
         return
-    exposure, failures = tables.counts + t.EXPOSURE * (bins + 1), tables.counts + t.FAILURES * (bins + 1)
+    bins, exposure, failures = state.bins, state.exposure, state.failures
     scores = _Scores(
         bins=bins,
-        bin_clip=tables.bin_clip,
+        bin_clip=state.bin_clip,
         exposure=exposure,
         failures=failures,
-        weight=tables.reals[t.WEIGHT],
+        weight=state.reals[t.WEIGHT],
         overall_rate=failures[bins] / exposure[bins] if exposure[bins] > 0 else 0.0,
         kernel_size=kernel_size,
-        kernel_decay=tables.reals[t.KERNEL_DECAY],
-        base=tables.cumulative + t.BASE * (bins + 1),
-        sums=tables.cumulative + t.ADAPTIVE * (bins + 1) + 1,
+        kernel_decay=state.reals[t.KERNEL_DECAY],
+        base=state.cumulative + t.BASE * (bins + 1),
+        sums=state.cumulative + t.ADAPTIVE * (bins + 1) + 1,
     )
     offsets = np.empty(-(-bins // _BLOCK))
     parallel_for(team, _sum_block, offsets.size, (scores,))

@@ -22,8 +22,9 @@ EXPOSURE, FAILURES = range(2)
 # The rows of `cumulative`.
 BASE, ADAPTIVE = range(2)
 # The entries of `integers` and of `reals`.
-STEPS, KEY, BIN_FRAMES, KERNEL_SIZE, REFRESH_EVERY = range(5)
-WEIGHT, GROWTH, UNIFORM_RATIO, START_RATIO, KERNEL_DECAY = range(5)
+SCALARS = 5
+STEPS, KEY, BIN_FRAMES, KERNEL_SIZE, REFRESH_EVERY = range(SCALARS)
+WEIGHT, GROWTH, UNIFORM_RATIO, START_RATIO, KERNEL_DECAY = range(SCALARS)
 
 # A weight past this is divided by it, with all counts. A power of two, so nothing is rounded.
 LARGEST_WEIGHT = 2.0**100

@@ -1,11 +1,11 @@
 """`gae` and `vtrace`."""
 
+import math
 import numbers
 
 import torch
 from torch import Tensor
 
-from trajops._runtime.backend import select_backend
 from trajops._runtime.checks import (
     TensorLike,
     as_tensor,
@@ -18,7 +18,7 @@ from trajops._runtime.checks import (
 from trajops._runtime.dtypes import compute_dtype
 from trajops.episodes._episodes import Episodes, check_episodes, marks_of
 from trajops.episodes._layout import check_leading, without_time
-from trajops.rollout.returns._op import KERNELS, scan_returns
+from trajops.rollout.returns._op import Scan, scan_returns
 
 
 def gae(
@@ -54,8 +54,16 @@ def gae(
     >>> gae(torch.ones(3), torch.zeros(3), episodes, last_value=4.0, gamma=0.5, lam=1.0)[0]
     tensor([1.5000, 1.0000, 3.0000])
     """
-    lam = check_float("lam", lam, minimum=0, maximum=1)
-    return _estimate(rewards, values, None, episodes, last_value, terminated, final_values, gamma, 1.0, lam)
+    return _estimate(
+        rewards,
+        values,
+        episodes,
+        last_value=last_value,
+        terminated=terminated,
+        final_values=final_values,
+        gamma=gamma,
+        lam=check_float("lam", lam, minimum=0, maximum=1),
+    )
 
 
 def vtrace(
@@ -92,25 +100,33 @@ def vtrace(
     >>> vtrace(torch.ones(2), torch.zeros(2), log_ratios, episodes, last_value=0, gamma=0.5)[1]
     tensor([0.7500, 1.0000])
     """
-    check_tensor("log_ratios", log_ratios)
-    rho_clip = check_float("rho_clip", rho_clip, minimum=0, finite=False)
-    c_clip = check_float("c_clip", c_clip, minimum=0, finite=False)
     return _estimate(
-        rewards, values, log_ratios, episodes, last_value, terminated, final_values, gamma, rho_clip, c_clip
+        rewards,
+        values,
+        episodes,
+        last_value=last_value,
+        terminated=terminated,
+        final_values=final_values,
+        gamma=gamma,
+        log_ratios=check_tensor("log_ratios", log_ratios),
+        rho_clip=check_float("rho_clip", rho_clip, minimum=0, finite=False),
+        c_clip=check_float("c_clip", c_clip, minimum=0, finite=False),
     )
 
 
 def _estimate(
     rewards: Tensor,
     values: Tensor,
-    log_ratios: Tensor | None,
     episodes: Episodes,
+    *,
     last_value: Tensor | float,
     terminated: TensorLike | None,
     final_values: Tensor | None,
     gamma: float,
-    rho_clip: float,
-    c_clip: float,
+    lam: float = 1.0,
+    log_ratios: Tensor | None = None,
+    rho_clip: float = math.inf,
+    c_clip: float = math.inf,
 ) -> tuple[Tensor, Tensor]:
     gamma = check_float("gamma", gamma, minimum=0, maximum=1)
     time_dim = check_episodes(episodes).time_dim
@@ -137,9 +153,9 @@ def _estimate(
     rows = without_time(shape, time_dim)
     if isinstance(last_value, int | float | numbers.Real):
         number = check_float("last_value", last_value, finite=False)
-        last_value = values.new_full(
-            rows, number, dtype=compute_dtype(torch.promote_types(rewards.dtype, values.dtype))
-        )
+        dtype = compute_dtype(torch.promote_types(rewards.dtype, values.dtype))
+        # A product, as torch.compile would compile `torch.full` again for each number.
+        last_value = (values.new_ones((), dtype=dtype) * number).expand(rows)
 
     def checked(name: str, value: object, shape: tuple[int, ...]) -> Tensor:
         tensor = check_tensor(name, value)
@@ -153,19 +169,21 @@ def _estimate(
         check_device(name, tensor, device, "values")
         return tensor.detach()
 
-    return scan_returns(
-        checked("rewards", rewards, shape),
-        checked("values", values, shape),
-        checked("last_value", last_value, rows),
-        None if log_ratios is None else checked("log_ratios", log_ratios, shape),
-        terminated,
-        None if final_values is None else checked("final_values", final_values, shape),
-        flags,
-        are_dones,
-        edge,
-        time_dim,
-        gamma,
-        rho_clip,
-        c_clip,
-        select_backend(device, KERNELS),
+    scan = Scan(
+        rewards=checked("rewards", rewards, shape),
+        values=checked("values", values, shape),
+        last_value=checked("last_value", last_value, rows),
+        log_ratios=None if log_ratios is None else checked("log_ratios", log_ratios, shape),
+        terminated=terminated,
+        final_values=None if final_values is None else checked("final_values", final_values, shape),
+        flags=flags,
+        are_dones=are_dones,
+        edge=edge,
+        time_dim=time_dim,
+        gamma=gamma,
+        lam=lam,
+        rho_clip=rho_clip,
+        c_clip=c_clip,
     )
+    advantages, targets = scan_returns(scan)
+    return advantages, targets

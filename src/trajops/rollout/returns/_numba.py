@@ -7,15 +7,14 @@ is scanned in log2(lanes) steps.
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from trajops._runtime import memory
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.lanes import ahead, first_lane, lanes_below, load_flags
-from trajops._runtime.cpu.moves import bytes_at
 from trajops._runtime.cpu.parallel import parallel_for
+from trajops._runtime.cpu.pointers import Pointers, spans
 from trajops._runtime.cpu.powers import exp2_fraction, fraction, nearest_whole, scale2
 from trajops._runtime.cpu.span import (
     Span,
@@ -24,7 +23,6 @@ from trajops._runtime.cpu.span import (
     load,
     load_first,
     reinterpret,
-    span,
     splat,
     store,
     store_first,
@@ -34,50 +32,17 @@ from trajops._runtime.cpu.vector import Vector, fma, maximum, minimum, select
 from trajops._runtime.dtypes import compute_dtype
 from trajops._runtime.threads import Team, team_for
 from trajops.episodes._layout import around_time
-from trajops.rollout.returns._op import Scan
+from trajops.rollout.returns._op import Estimates, Scan
 
 _STEPS_PER_MICROSECOND = 2500
 _TILE = 2048  # The most columns that a task carries through time.
-_NARROWEST_TILE = 256  # Narrower ones would have threads fetch each other's lines.
+_NARROWEST_TILE = 256  # With narrower tiles, threads would fetch each other's cache lines.
 _TASKS_PER_THREAD = 4
 
 
-def run(*arguments: Any) -> tuple[Tensor, Tensor]:
-    scan = Scan(*arguments)
-    shape, result_dtype = scan.values.shape, scan.result_dtype()
-    dtype, size = compute_dtype(result_dtype), shape.numel()
-    advantages, targets = memory.empty(shape, dtype), memory.empty(shape, dtype)
-
-    def floats(tensor: Tensor | None) -> Tensor | None:
-        return (
-            None if tensor is None else (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
-        )
-
-    def bools(flags: Tensor | None) -> Tensor | None:
-        """One for each value."""
-        if flags is not None and flags.numel() != size:
-            flags = flags.bool().reshape(-1, 1).expand(-1, size // flags.numel())
-        return None if flags is None else flags.bool().contiguous()
-
-    if size:
-        inputs = map(floats, (scan.rewards, scan.values, scan.last_value, scan.log_ratios, scan.final_values))
-        tensors = *inputs, bools(scan.dones()), bools(scan.terminated), advantages, targets
-        team = team_for(size / _STEPS_PER_MICROSECOND)
-        _scan(
-            team,
-            around_time(shape, scan.time_dim),
-            (scan.gamma, scan.rho_clip, scan.c_clip),
-            tuple([0 if tensor is None else tensor.data_ptr() for tensor in tensors]),
-            memory.scratch(team[1] * _TILE * dtype.itemsize).view(
-                np.float32 if dtype == torch.float32 else np.float64
-            ),
-        )
-    if dtype == result_dtype:
-        return advantages, targets
-    return advantages.to(result_dtype), targets.to(result_dtype)
-
-
 class _Rollout(NamedTuple):
+    """The kernel's operands: pointers on the way in, and spans inside it."""
+
     rewards: Span
     values: Span
     last_value: Span
@@ -87,75 +52,95 @@ class _Rollout(NamedTuple):
     terminated: Span
     advantages: Span
     targets: Span
+    scratch: Span  # A tile of gains for each thread.
+    outer: int
+    steps: int
+    width: int
     off_policy: bool
     has_time_limits: bool
     gamma: float
+    lam: float
     rho_clip: float
     c_clip: float
 
 
+class _Terms(NamedTuple):
+    """The parts of the recurrence that do not depend on later gains, for one register of steps."""
+
+    done: Vector
+    value: Vector
+    error: Vector
+    rho: Vector
+    decay: Vector  # gamma * lam * c
+
+
+def scan_returns(scan: Scan) -> Estimates:
+    shape, result_dtype = scan.values.shape, scan.result_dtype()
+    dtype, size = compute_dtype(result_dtype), shape.numel()
+    advantages, targets = memory.empty(shape, dtype), memory.empty(shape, dtype)
+    if size:
+        team, pointers = team_for(size / _STEPS_PER_MICROSECOND), Pointers()
+        outer, steps, width = around_time(shape, scan.time_dim)
+        data = _Rollout(
+            rewards=pointers.to(scan.rewards, dtype),
+            values=pointers.to(scan.values, dtype),
+            last_value=pointers.to(scan.last_value, dtype),
+            log_ratios=pointers.to(scan.log_ratios, dtype),
+            final_values=pointers.to(scan.final_values, dtype),
+            dones=pointers.to(_one_for_each_value(scan.dones(), size), torch.bool),
+            terminated=pointers.to(_one_for_each_value(scan.terminated, size), torch.bool),
+            advantages=pointers.to(advantages),
+            targets=pointers.to(targets),
+            scratch=memory.scratch(team.size * _TILE * dtype.itemsize),
+            outer=outer,
+            steps=steps,
+            width=width,
+            off_policy=scan.log_ratios is not None,
+            has_time_limits=scan.final_values is not None,
+            gamma=scan.gamma,
+            lam=scan.lam,
+            rho_clip=scan.rho_clip,
+            c_clip=scan.c_clip,
+        )
+        _scan(team, data)
+    if dtype == result_dtype:
+        return Estimates(advantages, targets)
+    return Estimates(advantages.to(result_dtype), targets.to(result_dtype))
+
+
+def _one_for_each_value(flags: Tensor | None, size: int) -> Tensor | None:
+    """Flags repeated along the axes that the values have beyond theirs."""
+    if flags is None or flags.numel() == size:
+        return flags
+    return flags.bool().reshape(-1, 1).expand(-1, size // flags.numel())
+
+
 @kernel
-def _scan(team: Team, layout: Any, settings: Any, addresses: Any, scratch: np.ndarray) -> None:
-    """Takes the tensors by address, as making arrays of them would take as long as a typical scan."""
-    outer, steps, width = layout
-    rewards, values, last_value, log_ratios, final_values, dones, terminated, advantages, targets = addresses
-    size, gains = outer * steps * width, span(scratch)
-    data = _Rollout(
-        _floats(rewards, size, gains),
-        _floats(values, size, gains),
-        _floats(last_value, outer * width, gains),
-        _floats(log_ratios, size, gains),
-        _floats(final_values, size, gains),
-        bytes_at(dones, size),
-        bytes_at(terminated, size),
-        _floats(advantages, size, gains),
-        _floats(targets, size, gains),
-        log_ratios != 0,
-        final_values != 0,
-        *settings,
-    )
-    tile = min(max(-(-width // (team[1] * 16)) * 16, _NARROWEST_TILE), _TILE)
-    strips = outer * -(-width // tile)
-    tasks = min(strips, team[1] * _TASKS_PER_THREAD)
-    parallel_for(team, _scan_strips, tasks, (tasks, strips, steps, width, tile, data, gains))
-
-
-@inline
-def _floats(address: int, count: int, like: Span) -> Span:
-    return reinterpret(bytes_at(address, count * itemsize_of(like)), like)
+def _scan(team: Team, data: _Rollout) -> None:
+    """A strip is one tile of columns through all the steps, and each task takes a run of strips."""
+    tile = min(max(-(-data.width // (team.size * 16)) * 16, _NARROWEST_TILE), _TILE)
+    strips = data.outer * -(-data.width // tile)
+    tasks = min(strips, team.size * _TASKS_PER_THREAD)
+    parallel_for(team, _scan_strips, tasks, (tasks, strips, tile, spans(data)))
 
 
 @routine
-def _scan_strips(
-    task: int,
-    worker: int,
-    tasks: int,
-    strips: int,
-    steps: int,
-    width: int,
-    tile: int,
-    data: _Rollout,
-    gains: Span,
-) -> None:
-    mode = flush_denormals()  # A lone reward decays into them.
-    tiles = -(-width // tile)
-    # Everything runs from the end, so that the processor sees one direction to fetch in.
+def _scan_strips(task: int, worker: int, tasks: int, strips: int, tile: int, data: _Rollout) -> None:
+    mode = flush_denormals()  # A lone reward decays into denormals, which are slow.
+    tiles, gains = -(-data.width // tile), reinterpret(data.scratch, data.values) + worker * _TILE
+    # Strips run from the end, as steps do, so that the processor prefetches in one direction.
     for strip in range(strips * (task + 1) // tasks - 1, strips * task // tasks - 1, -1):
-        if width == 1:
-            _scan_along_time(data, strip, steps)
+        if data.width == 1:
+            _scan_along_time(data, strip)
         else:
             begin = strip % tiles * tile
-            _scan_across(
-                data, strip // tiles, steps, width, begin, min(tile, width - begin), gains + worker * _TILE
-            )
+            _scan_across(data, strip // tiles, begin, min(tile, data.width - begin), gains)
     restore_denormals(mode)
 
 
 @inline
-def _scan_across(
-    data: _Rollout, block: int, steps: int, width: int, begin: int, columns: int, gains: Span
-) -> None:
-    lanes = lanes_of(gains)
+def _scan_across(data: _Rollout, block: int, begin: int, columns: int, gains: Span) -> None:
+    steps, width, lanes = data.steps, data.width, lanes_of(gains)
     whole = columns // lanes * lanes
     for column in range(0, columns, lanes):
         store(gains, column, splat(gains, 0))
@@ -171,16 +156,16 @@ def _scan_across(
 
 @inline
 def _step_across(data: _Rollout, at: int, next_values: Span, gains: Span, count: int) -> None:
-    done, value, error, rho, decay = _terms(data, at, load_first(next_values, 0, count), count)
-    later = select(done, 0, load(gains, 0))
-    gain = fma(decay, later, rho * error)
+    terms = _terms(data, at, load_first(next_values, 0, count), count)
+    later = select(terms.done, 0, load(gains, 0))
+    gain = fma(terms.decay, later, terms.rho * terms.error)
     store(gains, 0, gain)
-    _store_results(data, at, count, value, error, rho, later, gain)
+    _store_results(data, at, count, terms, later, gain)
 
 
 @inline
-def _scan_along_time(data: _Rollout, row: int, steps: int) -> None:
-    lanes = lanes_of(data.values)
+def _scan_along_time(data: _Rollout, row: int) -> None:
+    steps, lanes = data.steps, lanes_of(data.values)
     whole = steps // lanes * lanes
     next_value, next_gain = data.last_value[row], first_lane(splat(data.values, 0))
     if whole < steps:
@@ -194,29 +179,26 @@ def _steps_along(data: _Rollout, at: int, next_value: float, next_gain: float, c
     """`count` steps in one register. Takes the value and the gain after them, and returns their first."""
     value = load_first(data.values, at, count)
     used = lanes_below(value, count)
-    done, value, error, rho, decay = _terms(
-        data, at, ahead(select(used, value, next_value), 1, next_value), count
-    )
-    sums, decay = select(used, rho * error, 0), select(done, 0, decay)
+    terms = _terms(data, at, ahead(select(used, value, next_value), 1, next_value), count)
+    sums, decay = select(used, terms.rho * terms.error, 0), select(terms.done, 0, terms.decay)
     sums, decay = _extend(sums, decay, ahead(sums, 1, 0), ahead(decay, 1, 1))
     sums, decay = _extend(sums, decay, ahead(sums, 2, 0), ahead(decay, 2, 1))
     sums, decay = _extend(sums, decay, ahead(sums, 4, 0), ahead(decay, 4, 1))
     sums, decay = _extend(sums, decay, ahead(sums, 8, 0), ahead(decay, 8, 1))
     gain, _ = _extend(sums, decay, splat(data.values, next_gain), decay)
-    _store_results(data, at, count, value, error, rho, select(done, 0, ahead(gain, 1, next_gain)), gain)
+    _store_results(data, at, count, terms, select(terms.done, 0, ahead(gain, 1, next_gain)), gain)
     return first_lane(value), first_lane(gain)
 
 
 @inline
 def _extend(sums: Vector, decay: Vector, next_sums: Vector, next_decay: Vector) -> tuple[Vector, Vector]:
-    """Join runs of steps to the runs after them. Nothing crosses a decay of 0, not even NaN."""
+    """Join runs of steps to the runs after them. A decay of 0 stops even a NaN."""
     goes_on = decay != 0
     return select(goes_on, fma(decay, next_sums, sums), sums), select(goes_on, decay * next_decay, 0)
 
 
 @inline
-def _terms(data: _Rollout, at: int, next_value: Vector, count: int) -> tuple[Vector, ...]:
-    """All that does not depend on later gains: done, value, error, rho and gamma * c."""
+def _terms(data: _Rollout, at: int, next_value: Vector, count: int) -> _Terms:
     done = load_flags(data.dones, at, data.values, count)
     at_end = splat(data.values, 0)
     if data.has_time_limits:
@@ -224,33 +206,25 @@ def _terms(data: _Rollout, at: int, next_value: Vector, count: int) -> tuple[Vec
         at_end = select(terminated, 0, load_first(data.final_values, at, count))
     value = load_first(data.values, at, count)
     error = fma(select(done, at_end, next_value), data.gamma, load_first(data.rewards, at, count)) - value
-    rho, c = splat(data.values, 1), splat(data.values, data.c_clip)
+    rho, decay = splat(data.values, 1), splat(data.values, data.lam) * data.gamma
     if data.off_policy:
         ratio = _exp(
             load_first(data.log_ratios, at, count), 100.0 if itemsize_of(data.values) == 4 else 1000.0
         )
-        rho, c = minimum(data.rho_clip, ratio), minimum(c, ratio)
-    return done, value, error, rho, c * data.gamma
+        rho, decay = minimum(data.rho_clip, ratio), minimum(data.c_clip, ratio) * decay
+    return _Terms(done, value, error, rho, decay)
 
 
 @inline
 def _exp(x: Vector, limit: float) -> Vector:
-    """As the square of 2**half, which overflows and underflows by itself with `half` cut to the limit."""
+    """exp(x) as the square of exp(x / 2). The root's exponent is cut to `limit`, so only the square overflows."""
     half = minimum(limit, maximum(-limit, x * (0.5 / math.log(2))))
     root = scale2(exp2_fraction(fraction(half)), nearest_whole(half))
     return root * root
 
 
 @inline
-def _store_results(
-    data: _Rollout,
-    at: int,
-    count: int,
-    value: Vector,
-    error: Vector,
-    rho: Vector,
-    later: Vector,
-    gain: Vector,
-) -> None:
-    store_first(data.advantages, at, rho * fma(later, data.gamma, error) if data.off_policy else gain, count)
-    store_first(data.targets, at, value + gain, count)
+def _store_results(data: _Rollout, at: int, count: int, terms: _Terms, later: Vector, gain: Vector) -> None:
+    advantage = terms.rho * fma(later, data.gamma, terms.error) if data.off_policy else gain
+    store_first(data.advantages, at, advantage, count)
+    store_first(data.targets, at, terms.value + gain, count)

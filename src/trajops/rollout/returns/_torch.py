@@ -1,17 +1,13 @@
 """The scan in torch's own ops: log2(T) passes, each of which doubles the steps that a sum covers."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from trajops._runtime.dtypes import compute_dtype
-from trajops.rollout.returns._op import Scan, empty_results
+from trajops.rollout.returns._op import Estimates, Scan
 
 
-def run(*arguments: Any) -> tuple[Tensor, Tensor]:
-    scan = Scan(*arguments)
-    results = empty_results(*scan)
+def scan_returns(scan: Scan) -> Estimates:
     dtype, gamma = compute_dtype(scan.result_dtype()), scan.gamma
 
     def time_first(tensor: Tensor) -> Tensor:
@@ -19,6 +15,9 @@ def run(*arguments: Any) -> tuple[Tensor, Tensor]:
 
     def mask(flags: Tensor) -> Tensor:
         return flags.bool()[(..., *(None,) * (scan.values.ndim - flags.ndim))].movedim(scan.time_dim, 0)
+
+    def as_result(tensor: Tensor) -> Tensor:
+        return tensor.movedim(0, scan.time_dim).to(scan.result_dtype()).contiguous()
 
     values, dones = time_first(scan.values), mask(scan.dones())
     at_end = values.new_zeros(())
@@ -28,20 +27,19 @@ def run(*arguments: Any) -> tuple[Tensor, Tensor]:
     error = time_first(scan.rewards) + gamma * following - values
 
     if scan.log_ratios is None:
-        advantages = gain = _discounted_sums(error, (~dones).to(dtype) * (gamma * scan.c_clip))
+        advantages = gain = _discounted_sums(error, (~dones).to(dtype) * (gamma * scan.lam))
     else:
         ratios = time_first(scan.log_ratios).exp()
-        rho, c = (ratios.minimum(torch.tensor(clip, dtype=dtype)) for clip in (scan.rho_clip, scan.c_clip))
-        gain = _discounted_sums(rho * error, torch.where(dones, 0, gamma * c))
+        # Not `clamp`, which refuses a limit that the dtype cannot hold.
+        rho, c = (ratios.minimum(ratios.new_ones(()) * clip) for clip in (scan.rho_clip, scan.c_clip))
+        gain = _discounted_sums(rho * error, torch.where(dones, 0, gamma * scan.lam * c))
         later = torch.where(dones, 0, torch.cat([gain[1:], torch.zeros_like(gain[:1])]))
         advantages = rho * (error + gamma * later)
-    for result, value in zip(results, (advantages, values + gain), strict=True):
-        result.movedim(scan.time_dim, 0).copy_(value)
-    return results
+    return Estimates(as_result(advantages), as_result(values + gain))
 
 
 def _discounted_sums(sums: Tensor, decay: Tensor) -> Tensor:
-    """`sums[t] += decay[t] * sums[t + 1]` from the end, in place. Not even NaN crosses a decay of 0."""
+    """`sums[t] += decay[t] * sums[t + 1]` from the end, in place. A decay of 0 stops even a NaN."""
     reach = 1
     while reach < len(sums):
         weight = decay[:-reach]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trajops._runtime.gpu.jit import kernel, launch
 from trajops.episodes._layout import around_time
-from trajops.rollout.returns._op import Scan, empty_results
+from trajops.rollout.returns._op import Estimates, Scan, empty_estimates
 
 # A tile's last axis is the one that is contiguous in memory: [steps, columns], or [columns, steps].
 TILE = (64, 16)
@@ -21,11 +21,11 @@ TIME_LAST_TILE = (8, 64)
 ONE_ROW_STEPS = 1024  # Episodes end to end have few columns to share the work, and many steps.
 
 
-def run(*arguments: Any) -> tuple[Tensor, Tensor]:
-    scan = Scan._make(value.contiguous() if isinstance(value, Tensor) else value for value in arguments)
-    advantages, targets = empty_results(*scan)
-    if advantages.numel() == 0:
-        return advantages, targets
+def scan_returns(scan: Scan) -> Estimates:
+    scan = Scan._make(field.contiguous() if isinstance(field, Tensor) else field for field in scan)
+    results = empty_estimates(scan)
+    if scan.values.numel() == 0:
+        return results
     outer, steps, width = around_time(scan.values.shape, scan.time_dim)
     time_last = scan.time_dim == scan.values.ndim - 1
     tile_steps, tile_columns = TIME_LAST_TILE[::-1] if time_last else TILE
@@ -37,35 +37,36 @@ def run(*arguments: Any) -> tuple[Tensor, Tensor]:
     launch(
         _scan,
         triton.cdiv(outer * width, tile_columns),
-        scan.rewards,
-        scan.values,
-        scan.last_value,
-        scan.log_ratios,
-        terminated,
-        scan.final_values,
-        flags,
-        None if scan.are_dones else scan.edge,
-        advantages,
-        targets,
-        outer * width,
-        steps,
-        width,
-        scan.values.numel() // scan.flags.numel(),
-        scan.gamma,
-        scan.rho_clip,
-        scan.c_clip,
-        FLOAT=tl.float64 if advantages.dtype == torch.float64 else tl.float32,
+        rewards=scan.rewards,
+        values=scan.values,
+        last_value=scan.last_value,
+        log_ratios=scan.log_ratios,
+        terminated=terminated,
+        final_values=scan.final_values,
+        flags=flags,
+        last=None if scan.are_dones else scan.edge,
+        advantages=results.advantages,
+        targets=results.targets,
+        columns=outer * width,
+        steps=steps,
+        width=width,
+        features=scan.values.numel() // scan.flags.numel(),
+        gamma=scan.gamma,
+        lam=scan.lam,
+        rho_clip=scan.rho_clip,
+        c_clip=scan.c_clip,
+        FLOAT=tl.float64 if scan.result_dtype() == torch.float64 else tl.float32,
         TIME=int(time_last),
         STEPS=tile_steps,
         COLUMNS=tile_columns,
         num_warps=8,
     )
-    return advantages, targets
+    return results
 
 
 @triton.jit
 def _extend(later_sums: tl.tensor, later_decay: tl.tensor, sums: tl.tensor, decay: tl.tensor) -> Any:
-    """Join a run of steps to the run after it. Nothing crosses a decay of 0, not even NaN."""
+    """Join a run of steps to the run after it. A decay of 0 stops even a NaN."""
     goes_on = decay != 0
     return tl.where(goes_on, sums + decay * later_sums, sums), tl.where(goes_on, decay * later_decay, 0)
 
@@ -87,6 +88,7 @@ def _scan(
     width: tl.int64,
     features: tl.int64,
     gamma: tl.float64,
+    lam: tl.float64,
     rho_clip: tl.float64,
     c_clip: tl.float64,
     FLOAT: tl.constexpr,
@@ -127,11 +129,12 @@ def _scan(
             tl.load(rewards + at, used, 0).to(FLOAT) + discount * tl.where(done, at_end, next_value) - value
         )
 
-        rho, c = tl.full((), 1, FLOAT), tl.full((), c_clip, FLOAT)
+        rho, trace = tl.full((), 1, FLOAT), tl.full((), lam, FLOAT)
         if log_ratios is not None:
             ratio = tl.exp(tl.load(log_ratios + at, used, 0).to(FLOAT))
-            rho, c = _at_most(ratio, tl.full((), rho_clip, FLOAT)), _at_most(ratio, c)
-        sums, decay = tl.associative_scan((rho * error, tl.where(done, 0, discount * c)), TIME, _extend)
+            rho = _at_most(ratio, tl.full((), rho_clip, FLOAT))
+            trace = trace * _at_most(ratio, tl.full((), c_clip, FLOAT))
+        sums, decay = tl.associative_scan((rho * error, tl.where(done, 0, discount * trace)), TIME, _extend)
         gain, _ = _extend(next_gain, decay, sums, decay)
 
         advantage = gain

@@ -3,27 +3,27 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
-
-SCHEMA = (
-    "Tensor x, Tensor flags, bool are_dones, Tensor? edge, int time_dim, int n, int? dim, Scalar? fill, "
-    "Tensor? history, Tensor? next_frames, Tensor? at, bool circular"
-)
 
 
 class Job(NamedTuple):
     x: Tensor
-    flags: Tensor  # With the next two, the episodes' `Marks`.
+    flags: Tensor  # This and the next two are the episodes' `Marks`.
     are_dones: bool
     edge: Tensor | None
     time_dim: int
     n: int
     dim: int | None
     fill: int | float | None  # None pads with the episode's first frame.
-    history: Tensor | None
-    next_frames: Tensor | None
-    at: Tensor | None  # Int64 `[flags.ndim, ...]`. Its values are not checked yet.
-    circular: bool
+    history: Tensor | None = None
+    next_frames: Tensor | None = None
+    at: Tensor | None = None  # Int64 `[flags.ndim, ...]`. Its values are not checked yet.
+    circular: bool = False
+    out: Tensor | None = None
+
+    def result_dtype(self) -> torch.dtype:
+        return common_dtype(self.x, self.history, self.next_frames)
 
     def frame_shape(self) -> tuple[int, ...]:
         return tuple(self.x.shape)[self.flags.ndim :]
@@ -39,6 +39,22 @@ class Job(NamedTuple):
         """A frame as `[chunks, elements]`, such that a stack is `[chunks, n, elements]`."""
         frame = self.frame_shape()
         return math.prod(frame[: self.dim or 0]), math.prod(frame[self.dim or 0 :])
+
+
+class Slots(NamedTuple):
+    """The stacks' gradient, to be summed into the frames' gradient, `[frames, chunks, elements]`."""
+
+    gradient: Tensor  # [stacks, chunks, n, elements]
+    sources: Tensor  # Int64 [stacks, n]: the number of the frame in each slot, or -1 for constant padding.
+    frames: int
+
+
+def common_dtype(frames: Tensor, *others: Tensor | None) -> torch.dtype:
+    dtype = frames.dtype
+    for other in others:
+        if other is not None and other.dtype != dtype:
+            dtype = torch.promote_types(dtype, other.dtype)
+    return dtype
 
 
 def stack_shape(frame: tuple[int, ...], n: int, dim: int | None) -> tuple[int, ...]:

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, as_integers, check_bool, check_choice, check_int, describe
 from trajops._runtime.memory import check_fits
+from trajops._runtime.modes import is_transformed, needs_gradient
 from trajops.episodes._episodes import Episodes, check_episodes, marks_of
 from trajops.episodes._layout import check_fill, check_leading, check_like, without_time
-from trajops.rollout.stack._job import Job, check_dim, stack_shape
-from trajops.rollout.stack._op import run
+from trajops.rollout.stack._autograd import stacks_of
+from trajops.rollout.stack._job import Job, check_dim, common_dtype, stack_shape
+from trajops.rollout.stack._op import stack_into
 
 Padding = Literal["same", "constant"]
 
@@ -34,7 +36,7 @@ def stack_frames(
     """Give each step its last `n` frames, oldest first, never reaching into an earlier episode.
 
     Args:
-        x: frames `[*episodes.shape, ...]`, of any dtype.
+        x: frames `[*episodes.shape, ...]`, of any dtype. Float frames promote with `history` and `next_frames`.
         episodes: the boundaries.
         n: the frames in a stack.
         dim: `None` puts the frames on a new axis after the leading ones. A negative axis of the frame
@@ -62,7 +64,6 @@ def stack_frames(
     frame = tuple(check_leading("x", x, shape).shape)[len(shape) :]
     n, dim = check_stacking(n, dim, padding)
     check_dim(dim, frame)
-    fill = check_fill("value", value, x.dtype) if padding == "constant" else None
     circular = check_bool("circular", circular)
     flags, are_dones, edge = marks_of(episodes.to(x.device))
     if history is not None:
@@ -78,12 +79,32 @@ def stack_frames(
         check_like("next_frames", next_frames, x.shape, x, "x")
     index = None if at is None else _check_at(at, shape, x.device)
 
-    job = Job(x, flags, are_dones, edge, time_dim, n, dim, fill, history, next_frames, index, circular)
-    if out is not None:
-        check_like("out", out, job.result_shape(), x, "x")
-    elif not torch.compiler.is_compiling():
-        check_fits("the result", math.prod(job.result_shape()) * x.element_size(), x.device)
-    return run(job, out)
+    dtype = common_dtype(x, history, next_frames)
+    job = Job(
+        x=x,
+        flags=flags,
+        are_dones=are_dones,
+        edge=edge,
+        time_dim=time_dim,
+        n=n,
+        dim=dim,
+        fill=check_fill("value", value, dtype) if padding == "constant" else None,
+        history=history,
+        next_frames=next_frames,
+        at=index,
+        circular=circular,
+    )
+    if out is None:
+        if not torch.compiler.is_compiling():
+            check_fits("the result", math.prod(job.result_shape()) * dtype.itemsize, x.device)
+        return stacks_of(job)
+    if check_like("out", out, job.result_shape(), x, "x").dtype != dtype:
+        raise TypeError(f"out must be {dtype}, as the result is, got {out.dtype}")
+    # Autograd, transforms and a lazy conjugate or sign all need to see the write as a plain copy.
+    if needs_gradient(x, history, next_frames, out) or is_transformed() or out.is_conj() or out.is_neg():
+        return out.copy_(stacks_of(job))
+    stack_into(job._replace(out=out))
+    return out
 
 
 def check_stacking(n: int, dim: int | None, padding: str) -> tuple[int, int | None]:

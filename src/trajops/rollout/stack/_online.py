@@ -1,20 +1,18 @@
 """`FrameStack`."""
 
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trajops._runtime.autograd import is_untracked
-from trajops._runtime.backend import select_backend
 from trajops._runtime.checks import TensorLike, as_flags, check_tensor, describe
+from trajops._runtime.modes import check_not_replayed
 from trajops._runtime.state import check_state, seal_state
-from trajops.episodes._layout import check_fill
-from trajops.rollout.stack._job import Job, split_stacks
+from trajops.episodes._layout import check_fill, dtypes_agree
+from trajops.rollout.stack._job import split_stacks
 from trajops.rollout.stack._offline import Padding, check_stacking
-from trajops.rollout.stack._op import KERNELS, run
+from trajops.rollout.stack._push import Push, push_frame, stacks_at
 from trajops.rollout.stack._ring import Ring, new_ring, ready_for
 
 _STATE_VERSION = 1
@@ -67,11 +65,11 @@ class FrameStack:
 
     def peek(self) -> Tensor:
         """The stacks of the last push, as a new tensor."""
+        check_not_replayed("FrameStack", traceable=False)
         if self._ring is None:
             raise ValueError("there is no stack to peek at before the first push")
-        frames, starts, places, _, fill, *_ = self._ring
-        at = places[self._newest]
-        return run(Job(frames, starts, False, None, 0, self._n, self._dim, fill, None, None, at, True))
+        ring = self._ring
+        return stacks_at(ring.frames, ring.starts, ring.places[self._newest], dim=self._dim, fill=ring.fill)
 
     def state_dict(self) -> dict[str, Any]:
         stack = None if self._ring is None else self.peek().detach()
@@ -100,46 +98,32 @@ class FrameStack:
         raise ValueError(f"state['stack'] must hold {n} frames a row, got {describe(stack)}")
 
     def _store(self, slot: int, frame: Tensor, starts: Tensor | None, *, every_row: bool) -> Tensor:
+        check_not_replayed("FrameStack", traceable=False)
         if self._ring is None:
             ring, every_row = new_ring(frame, self._n, self._dim, self._value), True
             starts = frame.new_ones(len(frame), dtype=torch.bool)
         else:
             _check_frame("frame", frame, self._ring)
             ring = ready_for(self._ring, frame)
-        direct = select_backend(frame.device, KERNELS) == "numba" and _is_plain(frame, starts, ring)
-        self._ring, self._newest = ring, slot
-        if direct:
-            return _push_kernel()(ring, slot, frame, starts, every_row)
-        if not every_row and starts is not None:
-            # A copy, as autograd cannot keep flags that were made for inference.
-            rows = starts.clone().view(len(starts), *(1,) * (frame.ndim - 1))
-            frame, starts = torch.where(rows, frame, ring.frames[slot]), starts | ring.starts[slot]
-        ring.frames[slot] = frame
-        ring.starts[slot] = False if starts is None else starts
-        return self.peek()
-
-
-def _is_plain(frame: Tensor, starts: Tensor | None, ring: Ring) -> bool:
-    """Whether a kernel may work on these tensors' memory, with nothing in torch needing to know."""
-    return (
-        ring.end_to_end
-        and frame.is_cpu
-        and type(frame) is type(ring.frames) is Tensor
-        and (starts is None or type(starts) is Tensor)
-        and is_untracked(frame, ring.frames)
-        and not (frame.is_conj() or frame.is_neg() or torch._C._len_torch_dispatch_stack())
-    )
-
-
-@cache
-def _push_kernel() -> Callable[..., Tensor]:
-    from trajops.rollout.stack._numba.push import store_and_stack  # It imports Numba.
-
-    return store_and_stack
+        job = Push(
+            frames=ring.frames,
+            starts=ring.starts,
+            places=ring.places,
+            constant=ring.constant,
+            fill=ring.fill,
+            dim=self._dim,
+            slot=slot,
+            new_frame=frame,
+            new_starts=starts,
+            every_row=every_row,
+        )
+        stacks = push_frame(job)
+        self._ring, self._newest = ring, slot  # Only now, so that a push that failed can be tried again.
+        return stacks
 
 
 def _check_frame(name: str, frame: Tensor, ring: Ring) -> None:
-    if frame.shape != ring.frame_shape or frame.dtype != ring.frames.dtype:
+    if frame.shape != ring.frame_shape or not dtypes_agree(frame.dtype, ring.frames.dtype):
         raise ValueError(
             f"{name} must be like the frames pushed before, {describe(ring.frames[0])}, got {describe(frame)}"
         )

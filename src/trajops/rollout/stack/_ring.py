@@ -12,6 +12,8 @@ from trajops.rollout.stack._job import check_dim, stack_shape
 
 
 class Ring(NamedTuple):
+    """Pickles of a `FrameStack` hold these fields, in this order."""
+
     frames: Tensor  # [n, B, ...]
     starts: Tensor  # [n, B]
     places: Tensor  # [n, 2, B]: for each slot, the `at` that names all of its rows.
@@ -42,15 +44,20 @@ def new_ring(frames: Tensor, n: int, dim: int | None, value: float | None) -> Ri
         )
 
 
-def ready_for(ring: Ring, frames: Tensor) -> Ring:
-    """The ring in a state that takes a write of `frames`."""
+def ready_for(ring: Ring, frame: Tensor) -> Ring:
+    """The ring, or a copy of it if `frame` needs another device, a wider float or no autograd history."""
     if ring.frames.requires_grad and not torch.is_grad_enabled():
-        # Autograd would miss this write, and credit the frame that it replaces.
+        # Autograd would miss this write, and give the new frame's gradient to the frame that it replaces.
         with torch.inference_mode(False):
             ring = ring._replace(frames=ring.frames.detach().clone())
-    if frames.device != ring.frames.device:  # As after loading a state on the CPU.
+    if frame.device != ring.frames.device:  # As after loading a state on the CPU.
         with torch.inference_mode(False):
             ring = Ring._make(
-                field.to(frames.device) if isinstance(field, Tensor) else field for field in ring
+                field.to(frame.device) if isinstance(field, Tensor) else field for field in ring
             )
+    if frame.dtype != ring.frames.dtype:
+        with torch.inference_mode(False):
+            frames = ring.frames.to(torch.promote_types(frame.dtype, ring.frames.dtype))
+            constant = None if ring.fill is None else frames.new_full(frame.shape[1:], ring.fill)
+            ring = ring._replace(frames=frames, constant=constant)
     return ring

@@ -1,20 +1,17 @@
 """Stacks as one gather, in torch's own ops: every derivative and transform of theirs applies."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from trajops._runtime.ops import define_op
+from trajops._runtime.indices import checked_indices
 from trajops.episodes._layout import without_time
-from trajops.rollout.stack._job import Job, join_frames, split_stacks
+from trajops.rollout.stack._job import Job, Slots, join_frames, split_stacks
 
 # torch 2.11 has no `where` for these.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
-def stack(*arguments: Any) -> Tensor:
-    job = Job(*arguments)
+def stack(job: Job) -> Tensor:
     axis, n = job.time_dim, job.n
     index = [part.unsqueeze(-1) for part in _coordinates(job)]
     slots = torch.arange(n, device=job.x.device)
@@ -30,7 +27,7 @@ def stack(*arguments: Any) -> Tensor:
             return torch.where(mask, chosen.view(signed), others.view(signed)).view(others.dtype)
         return torch.where(mask, chosen, others)
 
-    frames = _gather(job.x, _with_steps(index, axis, _stored(job, steps)))
+    frames = _gather(job.x, _with_steps(index, axis, _stored(job, steps))).to(job.result_dtype())
     if job.history is not None:
         past = split_stacks(job.history, len(index) - 1, n, job.dim)
         rows = [*index[:axis], *index[axis + 1 :]]
@@ -42,28 +39,38 @@ def stack(*arguments: Any) -> Tensor:
     return join_frames(frames, len(job.steps_shape()), job.dim).contiguous()
 
 
-def stack_into(out: Tensor, *arguments: Any) -> None:
-    copy_into(out, stack(*arguments))
+def stack_into(job: Job) -> None:
+    assert job.out is not None
+    copy_into(job.out, stack(job))
 
 
 def copy_into(out: Tensor, stacks: Tensor) -> None:
+    """`out.copy_(stacks)`. As a kernel does, it also writes to a tensor that was made in inference mode."""
     with torch.inference_mode(out.is_inference()):
         out.copy_(stacks)
 
 
-def add_to_frames(slots: Tensor, sources: Tensor, frames: int) -> Tensor:
-    """Sum `slots`, `[stacks, chunks, n, elements]`, by their frames' numbers in `sources`; -1 is none."""
-    sums = slots.new_zeros(frames + 1, slots.shape[1], slots.shape[3])
-    return sums.index_add(
-        0, sources.flatten() + 1, slots.transpose(1, 2).reshape(sources.numel(), *sums.shape[1:])
-    )[1:]
+def add_to_frames(job: Slots) -> Tensor:
+    slots, sources, frames = job
+    sums = slots.new_zeros(frames + 1, slots.shape[1], slots.shape[3])  # Row 0 collects the padding's.
+    by_slot = slots.transpose(1, 2).reshape(sources.numel(), *sums.shape[1:])
+    return sums.index_add(0, sources.flatten() + 1, by_slot)[1:]
+
+
+def wrapped_indices(at: Tensor, shape: torch.Size) -> list[Tensor]:
+    """Each axis of `at`, counted from the front. A bad index raises on a CPU, and wraps around elsewhere."""
+    wrapped = []
+    for axis, size in enumerate(shape):
+        index = checked_indices(f"at[{axis}]", at[axis], -size, size - 1) if at.is_cpu else at[axis]
+        wrapped.append(index % max(size, 1))
+    return wrapped
 
 
 def _coordinates(job: Job) -> list[Tensor]:
     """For each of the flags' axes, the index of every step asked for. They broadcast."""
     shape = job.flags.shape
     if job.at is not None:
-        return list(_wrap_op(job.at, list(shape), "torch").unbind())
+        return wrapped_indices(job.at, shape)
     ranges = [torch.arange(size, device=job.x.device) for size in shape]
     return [part.view(part.shape[0], *(1 for _ in shape[axis + 1 :])) for axis, part in enumerate(ranges)]
 
@@ -98,26 +105,3 @@ def _gather(source: Tensor, index: list[Tensor]) -> Tensor:
     for size, part in zip(source.shape[1:], index[1:], strict=False):
         flat = flat * size + part
     return source.flatten(0, len(index) - 1).index_select(0, flat.flatten()).unflatten(0, flat.shape)
-
-
-def check_at(at: Tensor, shape: list[int]) -> None:
-    for axis, (index, size) in enumerate(zip(at, shape, strict=True)):
-        outside = index[(index < -size) | (index >= size)]
-        if len(outside):
-            raise ValueError(f"at[{axis}] must be from {-size} to {size - 1}, got {int(outside[0])}")
-
-
-def wrap(at: Tensor, shape: list[int]) -> Tensor:
-    """`at` counted from the front. Where a check would wait for the device, a bad index wraps around too."""
-    if at.device.type == "cpu":
-        check_at(at, shape)
-    return torch.stack([index % max(size, 1) for index, size in zip(at, shape, strict=True)])
-
-
-# An op of its own, so that the check sees values under `torch.compile` and `vmap` too.
-_wrap_op = define_op(
-    "wrap_index(Tensor at, SymInt[] shape, str backend) -> Tensor",
-    bodies={"torch": f"{__name__}:wrap"},
-    fake=lambda at, shape: at.new_empty(at.shape),
-    vmap=lambda op, size, in_dims, at, *rest: (op(at.movedim(in_dims[0], 1).contiguous(), *rest), 1),
-)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trajops._runtime.gpu.jit import kernel, launch
-from trajops.rollout.stack import _direct, _torch
+from trajops.rollout.stack import _operands, _torch
 from trajops.rollout.stack._job import Job
 
 TILE_WORDS = 1024
@@ -20,12 +20,12 @@ _AXES = 3  # Layouts with fewer leading axes get more, of size 1.
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def stack(*arguments: Any) -> Tensor:
-    return _direct.stack(_run, Job(*arguments))
+def stack(job: Job) -> Tensor:
+    return _operands.stack(_run, job)
 
 
-def stack_into(out: Tensor, *arguments: Any) -> None:
-    _direct.stack_into(_run, Job(*arguments), out)
+def stack_into(job: Job) -> None:
+    _operands.stack_into(_run, job)
 
 
 def _run(job: Job, out: Tensor) -> None:
@@ -33,7 +33,7 @@ def _run(job: Job, out: Tensor) -> None:
         return
     axes, count = job.flags.ndim, math.prod(job.steps_shape())
     if axes > _AXES or out.nbytes // count >= 2**31:  # Places within a stack are 32-bit.
-        _torch.stack_into(out, *job)
+        _torch.copy_into(out, _torch.stack(job))
         return
     chunks, elements = job.chunks()
     history = None if job.history is None else job.history.contiguous()
@@ -48,33 +48,40 @@ def _run(job: Job, out: Tensor) -> None:
         given = [] if tensor is None else [s * tensor.itemsize // unit for s in tensor.stride()[:axes]]
         return given + [0] * (_AXES - len(given))
 
+    size0, size1, size2 = *job.flags.shape, *(1,) * (_AXES - axes)
+    x0, x1, x2 = strides(job.x, word)
+    next0, next1, next2 = strides(job.next_frames, word)
+    flags0, flags1, flags2 = strides(job.flags, job.flags.itemsize)
     launch(
         _stack,
         triton.cdiv(count, tile_steps) * triton.cdiv(words, tile_words),
-        *(_as_words(tensor, word) for tensor in (out, job.x, job.next_frames, history, constant)),
-        job.flags,
-        None if job.edge is None else job.edge.contiguous(),
-        None if job.at is None else job.at.contiguous(),
-        count,
-        *job.flags.shape,
-        *(1,) * (_AXES - axes),
-        *strides(job.x, word),
-        *strides(job.next_frames, word),
-        *strides(job.flags, job.flags.itemsize),
-        job.n,
-        chunk,
-        words,
+        out=_as_words(out, word),
+        x=_as_words(job.x, word),
+        next_frames=_as_words(job.next_frames, word),
+        history=_as_words(history, word),
+        constant=_as_words(constant, word),
+        flags=job.flags,
+        edge=None if job.edge is None else job.edge.contiguous(),
+        at=None if job.at is None else job.at.contiguous(),
+        count=count,
+        size0=size0, size1=size1, size2=size2,
+        x0=x0, x1=x1, x2=x2,
+        next0=next0, next1=next1, next2=next2,
+        flags0=flags0, flags1=flags1, flags2=flags2,
+        n=job.n,
+        chunk=chunk,
+        words=words,
         AXES=axes,
         TIME=job.time_dim,
         DONES=job.are_dones,
         CIRCULAR=job.circular,
         STEPS=tile_steps,
         WORDS=tile_words,
-    )
+    )  # fmt: skip
 
 
 def _widest_word(elements: int, axes: int, strided: list[Tensor | None], dense: list[Tensor | None]) -> int:
-    """The most bytes that every chunk of every tensor is a whole, aligned number of."""
+    """The largest word, in bytes, that divides the size and the address of every chunk of every tensor."""
     tensors = [tensor for tensor in (*strided, *dense) if tensor is not None]
     strides = [stride for tensor in strided if tensor is not None for stride in tensor.stride()[:axes]]
     offsets = [int(tensor.storage_offset()) for tensor in tensors]
@@ -192,7 +199,7 @@ def _take(value: tl.tensor, wanted: tl.tensor, applies: tl.tensor, source: tl.te
 
 @triton.jit
 def _wrap(index: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """Python's `%`. It also keeps a bad index of `at` in bounds, which a check could not without a wait."""
+    """Python's `%`. It also keeps a bad index of `at` in bounds, as raising an error would need a sync."""
     rest = index % size
     return tl.where(rest < 0, rest + size, rest)
 

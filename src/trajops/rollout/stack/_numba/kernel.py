@@ -1,18 +1,18 @@
 """The CPU kernel of frame stacks. It moves bytes, so one compilation serves every dtype and layout."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.moves import WEAVE_WIDTH, bytes_at, copy, finish_streams, prefetch, stream, weave
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.span import Span, reinterpret, span
+from trajops._runtime.cpu.pointers import spans
+from trajops._runtime.cpu.span import Span, span
 from trajops._runtime.memory import CACHE_LINE
 from trajops._runtime.threads import Team
 from trajops.rollout.stack._numba.steps import (
     SHAPE,
-    TABLE_ROWS,
     Plan,
     Row,
     Step,
@@ -32,37 +32,32 @@ _FETCHED_TOGETHER = 8
 _TASKS_PER_THREAD = 8
 
 
-@kernel
-def stack_steps(
-    team: Team, table: np.ndarray, addresses: Any, sizes: Any, options: Any, scratch: np.ndarray, loom: Any
-) -> bool:
-    """Write every stack. Returns false, with nothing written, if an index of `at` is out of range.
+class Weave(NamedTuple):
+    """For chunks of a few bytes. The tuples' lengths are part of their type, and so compile-time constants."""
 
-    `loom` is None, or for chunks of a few bytes the two tuples that `weave` takes.
-    """
-    out, at, constant = addresses
-    stacks, time_dim, n, chunks, chunk, itemsize, flag_size = sizes
-    float_flags, are_dones, circular, streamed = options
-    axes, frame = table.size // TABLE_ROWS - 1, chunks * chunk
-    indices = reinterpret(bytes_at(at, 8 * axes * stacks), np.int64)
-    for axis in range(axes if at else 0):
-        for index in range(axis * stacks, (axis + 1) * stacks):
-            if not -table[axis] <= indices[index] < table[axis]:
+    slots: tuple[int, ...]
+    chunk_bytes: tuple[int, ...]
+
+
+@kernel
+def stack_steps(team: Team, pointers: Plan, out: int, scratch: np.ndarray, sizes: Weave | None) -> bool:
+    """Write every stack to the address `out`. Returns false, with nothing written, if `at` is out of range."""
+    plan = spans(pointers)
+    for axis in range(plan.axes if plan.has_at else 0):
+        size = entry(plan, SHAPE, axis)
+        for index in range(axis * plan.stacks, (axis + 1) * plan.stacks):
+            if not -size <= plan.at[index] < size:
                 return False
-    flag_bits = ~(1 << (8 * flag_size - 1)) if float_flags else -1  # A float's sign does not count: -0 is 0.
-    plan = Plan(
-        span(table), axes, time_dim, stacks, n, chunks, chunk, itemsize, flag_size, flag_bits, are_dones,
-        circular, streamed, indices, at != 0, bytes_at(constant, frame), constant != 0,
-    )  # fmt: skip
-    tasks = min(stacks, team[1] * _TASKS_PER_THREAD) if frame else 0
-    parallel_for(
-        team, _stack_share, tasks, (tasks, plan, bytes_at(out, stacks * n * frame), span(scratch), loom)
-    )
+    total = plan.stacks * plan.n * plan.chunks * plan.chunk
+    tasks = min(plan.stacks, team.size * _TASKS_PER_THREAD) if total else 0
+    parallel_for(team, _stack_share, tasks, (tasks, plan, bytes_at(out, total), span(scratch), sizes))
     return True
 
 
 @routine
-def _stack_share(task: int, worker: int, tasks: int, plan: Plan, out: Span, scratch: Span, loom: Any) -> None:
+def _stack_share(
+    task: int, worker: int, tasks: int, plan: Plan, out: Span, scratch: Span, sizes: Weave | None
+) -> None:
     origin, row, last_axis = origin_of(plan), row_of(plan), plan.axes - 1
     size, width = plan.n * plan.chunks * plan.chunk, entry(plan, SHAPE, last_axis)
     begin, end = plan.stacks * task // tasks, plan.stacks * (task + 1) // tasks
@@ -73,8 +68,8 @@ def _stack_share(task: int, worker: int, tasks: int, plan: Plan, out: Span, scra
         step = locate(plan, origin, index)
         for _ in range(1 if plan.has_at else min(width - index % width, end - index)):
             reach, target = reach_of(plan, row, step), out + index * size
-            if loom is not None:
-                _weave_stack(plan, row, step, reach, target, scratch + worker * SCRATCH, loom[0], loom[1])
+            if sizes is not None:
+                _weave_stack(plan, row, step, reach, target, scratch + worker * SCRATCH, sizes)
             elif plan.chunks == 1 and min(reach, step.t) == plan.n - 1 and not plan.streamed:
                 _copy_unbroken(plan, row, step, target)
             else:
@@ -86,14 +81,14 @@ def _stack_share(task: int, worker: int, tasks: int, plan: Plan, out: Span, scra
 
 @routine
 def _fetch_early(plan: Plan, row: Row, origin: Step, begin: int, end: int) -> None:
-    """Steps drawn from a large ring miss the cache and the page table. Have several miss at once."""
+    """Steps drawn from a large ring miss the cache and the page table. Prefetching overlaps the misses."""
     for index in range(begin, end):
         step = locate(plan, origin, index)
         prefetch(step.flags + step.t * row.flag_stride)
         prefetch(step.x + step.t * row.x_stride)
         if row.has_next:
             prefetch(step.next_frames + step.t * row.next_stride)
-    size = min(plan.chunks * plan.chunk, 4 * CACHE_LINE)  # The processor follows a long frame by itself.
+    size = min(plan.chunks * plan.chunk, 4 * CACHE_LINE)  # The hardware prefetches the rest of a long frame.
     for index in range(begin, end):
         step = locate(plan, origin, index)
         for t in range(max(step.t - plan.n + 1, 0), step.t + 1):
@@ -129,13 +124,13 @@ def _copy_stack(plan: Plan, row: Row, step: Step, reach: int, target: Span) -> N
 
 @inline
 def _weave_stack(
-    plan: Plan, row: Row, step: Step, reach: int, target: Span, tiles: Span, slots: Any, chunk_bytes: Any
+    plan: Plan, row: Row, step: Step, reach: int, target: Span, tiles: Span, sizes: Weave
 ) -> None:
     """Channels-last images: a tile of every frame goes to scratch memory, and is interleaved in registers.
 
     The last tile and the last group overlap those before them, so that none is partial.
     """
-    n, size = len(slots), len(chunk_bytes)
+    n, size = len(sizes.slots), len(sizes.chunk_bytes)
     for begin in range(0, plan.chunks, _TILE // size):
         first = min(begin, plan.chunks - WEAVE_WIDTH)
         count = min(_TILE // size, plan.chunks - first)
@@ -148,4 +143,5 @@ def _weave_stack(
                     copy(tiles + (slot * _TILE + chunk * size), source + (first + chunk) * stride, size)
         for group in range(0, count, WEAVE_WIDTH):
             chunk = min(group, count - WEAVE_WIDTH)
-            weave(target + (first + chunk) * n * size, tiles + chunk * size, _TILE, slots, chunk_bytes)
+            place = target + (first + chunk) * n * size
+            weave(place, tiles + chunk * size, _TILE, sizes.slots, sizes.chunk_bytes)

@@ -10,7 +10,7 @@ from trajops._runtime.cpu.span import Span, reinterpret
 
 # The rows of the plan's table. Each has a column for every leading axis, with its size or its stride in
 # elements, and a last one for the operand's address, 0 if it is absent.
-SHAPE, X, FLAGS, NEXT, HISTORY, EDGE, TABLE_ROWS = range(7)
+SHAPE, X, FLAGS, NEXT, HISTORY, EDGE = range(6)
 
 
 class Plan(NamedTuple):
@@ -25,7 +25,7 @@ class Plan(NamedTuple):
     chunk: int
     itemsize: int
     flag_size: int
-    flag_bits: int
+    flag_bits: int  # The bits of a flag that count. A float's sign does not, as -0 is 0.
     are_dones: bool
     circular: bool
     streamed: bool

@@ -1,52 +1,68 @@
-"""The CPU kernel of a stack's gradient: each slot's is added to the frame that filled the slot."""
+"""The CPU kernel of a stack's gradient, which adds each slot's gradient to that of the frame in the slot."""
 
-import numpy as np
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
-from trajops._runtime.cpu.arrays import as_array
+from trajops._runtime import memory
 from trajops._runtime.cpu.jit import kernel, routine
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.span import Span, lanes_of, load_first, span, store_first
-from trajops._runtime.recycling import recycled
+from trajops._runtime.cpu.pointers import Pointers, spans
+from trajops._runtime.cpu.span import Span, lanes_of, load_first, store_first
 from trajops._runtime.threads import Team, team_for
+from trajops.rollout.stack import _torch
+from trajops.rollout.stack._job import Slots
 
 _ELEMENTS_PER_MICROSECOND = 3000
 
 
-def add_to_frames(slots: Tensor, sources: Tensor, frames: int) -> Tensor:
-    sums = recycled((frames, slots.shape[1], slots.shape[3]), slots.dtype).zero_()
-    team = team_for(slots.numel() / _ELEMENTS_PER_MICROSECOND)
-    _add_slots(team, as_array(slots), as_array(sources), as_array(sums))
+class _Sum(NamedTuple):
+    gradient: Span  # [stacks, chunks, n, elements]
+    sources: Span  # [stacks, n]
+    sums: Span  # [frames, chunks, elements]
+    stacks: int
+    chunks: int
+    n: int
+    elements: int
+    frames: int
+
+
+def add_to_frames(job: Slots) -> Tensor:
+    if job.gradient.dtype not in (torch.float32, torch.float64):
+        return _torch.add_to_frames(job)
+    stacks, chunks, n, elements = job.gradient.shape
+    sums, pointers = memory.empty((job.frames, chunks, elements), job.gradient.dtype).zero_(), Pointers()
+    operands = _Sum(
+        gradient=pointers.to(job.gradient),
+        sources=pointers.to(job.sources),
+        sums=pointers.to(sums),
+        stacks=stacks,
+        chunks=chunks,
+        n=n,
+        elements=elements,
+        frames=job.frames,
+    )
+    _add_slots(team_for(job.gradient.numel() / _ELEMENTS_PER_MICROSECOND), operands)
     return sums
 
 
 @kernel
-def _add_slots(team: Team, slots: np.ndarray, sources: np.ndarray, sums: np.ndarray) -> None:
-    parallel_for(
-        team, _add_share, team[1], (team[1], len(sums), slots.shape, span(slots), span(sources), span(sums))
-    )
+def _add_slots(team: Team, operands: _Sum) -> None:
+    parallel_for(team, _add_share, team.size, (team.size, spans(operands)))
 
 
 @routine
-def _add_share(
-    task: int,
-    worker: int,
-    tasks: int,
-    frames: int,
-    shape: tuple[int, ...],
-    slots: Span,
-    sources: Span,
-    sums: Span,
-) -> None:
-    """A task owns a range of the frames, so no two add to one, and the order of the sum is fixed."""
-    stacks, chunks, n, elements = shape
-    begin, end = frames * task // tasks, frames * (task + 1) // tasks
-    for stack in range(stacks):
+def _add_share(task: int, worker: int, tasks: int, operands: _Sum) -> None:
+    """Each task owns a range of the frames, so no two add to the same one, and the order of a sum is fixed."""
+    chunks, n, elements = operands.chunks, operands.n, operands.elements
+    begin, end = operands.frames * task // tasks, operands.frames * (task + 1) // tasks
+    for stack in range(operands.stacks):
         for slot in range(n):
-            frame = sources[stack * n + slot]
+            frame = operands.sources[stack * n + slot]
             for chunk in range(chunks if begin <= frame < end else 0):
-                part = slots + ((stack * chunks + chunk) * n + slot) * elements
-                total = sums + (frame * chunks + chunk) * elements
-                for i in range(0, elements, lanes_of(sums)):
+                part = operands.gradient + ((stack * chunks + chunk) * n + slot) * elements
+                total = operands.sums + (frame * chunks + chunk) * elements
+                for i in range(0, elements, lanes_of(total)):
                     rest = elements - i
                     store_first(total, i, load_first(total, i, rest) + load_first(part, i, rest), rest)

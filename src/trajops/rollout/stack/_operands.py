@@ -1,11 +1,11 @@
-"""What both kernels need: inputs whose frames are runs of memory, and a contiguous result apart from them."""
+"""Prepares what both kernels need: contiguous frames, and a contiguous result that overlaps no input."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from trajops._runtime.recycling import recycled
+from trajops._runtime.memory import recycled
 from trajops.rollout.stack import _torch
 from trajops.rollout.stack._job import Job
 
@@ -15,18 +15,21 @@ Kernel = Callable[[Job, Tensor], None]
 def stack(kernel: Kernel, job: Job) -> Tensor:
     readable = _readable(job)
     if readable is None:
-        return _torch.stack(*job)
+        return _torch.stack(job)
     shape = job.result_shape()
     # Faulting fresh pages in would take as long as the copy.
-    out = recycled(shape, job.x.dtype) if job.x.is_cpu else job.x.new_empty(shape)
+    out = recycled(shape, readable.x.dtype) if job.x.is_cpu else readable.x.new_empty(shape)
     kernel(readable, out)
     return out
 
 
-def stack_into(kernel: Kernel, job: Job, out: Tensor) -> None:
+def stack_into(kernel: Kernel, job: Job) -> None:
+    out = job.out
+    assert out is not None
     if job.history is not None and _overlap(out, job.history):  # As in `history=out[-1]`.
         job = job._replace(history=job.history.clone())
-    apart = not any(isinstance(value, Tensor) and _overlap(out, value) for value in job)
+    inputs = job.x, job.flags, job.edge, job.next_frames, job.at
+    apart = not any(tensor is not None and _overlap(out, tensor) for tensor in inputs)
     readable = _readable(job) if apart and out.is_contiguous() else None
     if readable is None:
         _torch.copy_into(out, stack(kernel, job))
@@ -36,31 +39,32 @@ def stack_into(kernel: Kernel, job: Job, out: Tensor) -> None:
 
 
 def _readable(job: Job) -> Job | None:
-    """The job in a form that a kernel can read, or None if copying its inputs would cost more than `at`."""
+    """The job in a form that a kernel can read, or None if that would copy whole inputs for a few steps."""
     x, history, next_frames, axes = job.x, job.history, job.next_frames, job.flags.ndim
+    dtype = job.result_dtype()
     if (
-        _has_whole_frames(x, axes)
-        and (next_frames is None or _has_whole_frames(next_frames, axes))
-        and (history is None or _has_whole_frames(history, axes - 1))
+        _has_whole_frames(x, axes, dtype)
+        and (next_frames is None or _has_whole_frames(next_frames, axes, dtype))
+        and (history is None or _has_whole_frames(history, axes - 1, dtype))
         and not job.flags.is_complex()
     ):
         return job
     if job.at is not None:
         return None
     return job._replace(
-        x=x.contiguous(),
+        x=x.to(dtype).contiguous(),
         flags=job.flags.bool(),
-        history=None if history is None else history.contiguous(),
-        next_frames=None if next_frames is None else next_frames.contiguous(),
+        history=None if history is None else history.to(dtype).contiguous(),
+        next_frames=None if next_frames is None else next_frames.to(dtype).contiguous(),
     )
 
 
-def _has_whole_frames(tensor: Tensor, axes: int) -> bool:
-    return tensor.is_contiguous() or tensor[(0,) * axes].is_contiguous()
+def _has_whole_frames(tensor: Tensor, axes: int, dtype: torch.dtype) -> bool:
+    return tensor.dtype == dtype and (tensor.is_contiguous() or tensor[(0,) * axes].is_contiguous())
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    """Whether the stretches of memory that two tensors spread over meet."""
+    """Whether the two tensors' address ranges intersect."""
     return -_extent(b) < b.data_ptr() - a.data_ptr() < _extent(a)
 
 

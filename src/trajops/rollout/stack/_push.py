@@ -1,0 +1,67 @@
+"""The op behind `FrameStack`, which stores a step's frames in a ring and returns its stacks."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trajops._runtime.ops import define_op
+from trajops.rollout.stack._job import Job, stack_shape
+from trajops.rollout.stack._op import stack
+
+
+class Push(NamedTuple):
+    frames: Tensor  # This and the next four are the `Ring`'s.
+    starts: Tensor
+    places: Tensor
+    constant: Tensor | None
+    fill: int | float | None
+    dim: int | None
+    slot: int
+    new_frame: Tensor
+    new_starts: Tensor | None  # Bool. None starts no row.
+    every_row: bool  # If false, only the rows that start are written.
+
+    def result_shape(self) -> tuple[int, ...]:
+        n, rows, *frame = self.frames.shape
+        return (rows, *stack_shape(tuple(frame), n, self.dim))
+
+
+def stacks_at(frames: Tensor, starts: Tensor, at: Tensor, *, dim: int | None, fill: float | None) -> Tensor:
+    """The stacks of those steps of a ring."""
+    job = Job(
+        x=frames,
+        flags=starts,
+        are_dones=False,
+        edge=None,
+        time_dim=0,
+        n=frames.shape[0],
+        dim=dim,
+        fill=fill,
+        at=at,
+        circular=True,
+    )
+    return stack(job)
+
+
+def store_then_stack(job: Push) -> Tensor:
+    """The portable body. Its stacks come from `stack`, and so from a kernel where there is one."""
+    slot, frame, starts = job.slot, job.new_frame, job.new_starts
+    if not job.every_row and starts is not None:
+        # A copy, as autograd cannot save flags that were made in inference mode.
+        rows = starts.clone().view(starts.shape[0], *(1,) * (frame.ndim - 1))
+        frame, starts = torch.where(rows, frame, job.frames[slot]), starts | job.starts[slot]
+    job.frames[slot] = frame
+    job.starts[slot] = False if starts is None else starts
+    return stacks_at(job.frames, job.starts, job.places[slot], dim=job.dim, fill=job.fill)
+
+
+push_frame = define_op(
+    "push_frame",
+    Push,
+    results=Tensor,
+    bodies={"torch": store_then_stack, "numba": "trajops.rollout.stack._numba.push:push_frame"},
+    fake=lambda job: job.frames.new_empty(job.result_shape()),
+    mutates=["frames", "starts"],
+    differentiable=True,
+)
