@@ -3,20 +3,24 @@
 It uses the private runtime. In the package each part below is a file, so Numba is imported at first use.
 """
 
-import torch
+from typing import NamedTuple
 
-from trajops._runtime.autograd import savable
-from trajops._runtime.backend import select_backend
+import torch
+from torch import Tensor
+
+from trajops._runtime.backend import chosen_backend
 from trajops._runtime.checks import as_integers, check_float_tensor, describe
-from trajops._runtime.cpu.arrays import as_array
 from trajops._runtime.cpu.jit import kernel, routine
 from trajops._runtime.cpu.loops import copy_elements
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.span import span
+from trajops._runtime.cpu.pointers import Pointers, spans
+from trajops._runtime.cpu.span import Span
 from trajops._runtime.dtypes import compute_dtype
+from trajops._runtime.indices import checked_indices
 from trajops._runtime.memory import empty
-from trajops._runtime.ops import define_op, fold_into_batch
+from trajops._runtime.ops import define_op
 from trajops._runtime.threads import team_for
+from trajops._runtime.vmap import fold_into_batch
 
 
 # The public function.
@@ -27,69 +31,83 @@ def reverse(x, lengths):
     lengths = as_integers("lengths", lengths, x.device)
     if lengths.shape != x.shape[:1]:
         raise ValueError(f"lengths must have shape [{len(x)}], got {describe(lengths)}")
-    backend = select_backend(x.device, ("numba",))
-    return Reverse.apply(x.to(compute_dtype(x.dtype)), savable(lengths), backend).to(x.dtype)
+    lengths = checked_indices("lengths", lengths, 0, x.shape[1])
+    return Reverse.apply(x.to(compute_dtype(x.dtype)), lengths, chosen_backend()).to(x.dtype)
 
 
 # _op.py
+class Job(NamedTuple):
+    x: Tensor
+    lengths: Tensor
+
+
 reverse_op = define_op(
-    "reverse(Tensor x, Tensor lengths, str backend) -> Tensor",
+    "reverse",
+    Job,
+    results=Tensor,
     bodies={"torch": f"{__name__}:torch_body", "numba": f"{__name__}:numba_body"},
-    fake=lambda x, lengths: x.new_empty(x.shape),
+    fake=lambda job: job.x.new_empty(job.x.shape),
     vmap=fold_into_batch,
 )
 
 
-def check_lengths(lengths, steps):
-    """Bodies check values, as only they see them under `torch.compile` and `vmap`."""
-    if lengths.is_cpu and len(wrong := lengths[(lengths < 0) | (lengths > steps)]):
-        raise ValueError(f"lengths must be from 0 to {steps}, got {int(wrong[0])}")
-
-
+# _autograd.py
 class Reverse(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
     def forward(x, lengths, backend):
-        return reverse_op(x, lengths, backend)
+        return reverse_op(Job(x, lengths), backend)
 
     @staticmethod
     def setup_context(ctx, inputs, output):
-        ctx.save_for_backward(inputs[1])
-        ctx.backend = inputs[2]
+        _, lengths, ctx.backend = inputs
+        ctx.save_for_backward(lengths)
 
     @staticmethod
     def backward(ctx, gradient):
-        return Reverse.apply(gradient, *ctx.saved_tensors, ctx.backend), None, None
+        (lengths,) = ctx.saved_tensors
+        return Reverse.apply(gradient, lengths, ctx.backend), None, None
 
 
 # _torch.py
-def torch_body(x, lengths):
-    check_lengths(lengths, x.shape[1])
-    steps, ends = torch.arange(x.shape[1], device=x.device), lengths.clamp(max=x.shape[1])[:, None]
-    return x.gather(1, torch.where(steps < ends, ends - 1 - steps, steps)[..., None].expand_as(x))
+def torch_body(job):
+    steps, ends = torch.arange(job.x.shape[1], device=job.x.device), job.lengths[:, None]
+    return job.x.gather(1, torch.where(steps < ends, ends - 1 - steps, steps)[..., None].expand_as(job.x))
 
 
 # _numba.py
-def numba_body(x, lengths):
-    check_lengths(lengths, x.shape[1])
-    result = empty(x.shape, x.dtype)
-    reverse_all(team_for(microseconds=x.numel() / 2000), as_array(x), as_array(lengths), result.numpy())
+class Problem(NamedTuple):
+    steps: int
+    channels: int
+    x: Span
+    lengths: Span
+    result: Span
+
+
+def numba_body(job):
+    batch, steps, channels = job.x.shape
+    result, pointers = empty(job.x.shape, job.x.dtype), Pointers()
+    problem = Problem(
+        steps, channels, x=pointers.to(job.x), lengths=pointers.to(job.lengths), result=pointers.to(result)
+    )
+    reverse_all(team_for(microseconds=job.x.numel() / 2000), batch, problem)
     return result
 
 
 @kernel
-def reverse_all(team, x, lengths, result):
-    batch, steps, channels = x.shape
-    parallel_for(team, reverse_one, batch, (steps, channels, span(x), span(lengths), span(result)))
+def reverse_all(team, batch, problem):
+    parallel_for(team, reverse_one, batch, (spans(problem),))
 
 
 @routine
-def reverse_one(series, worker, steps, channels, x, lengths, result):
-    first = series * steps
-    for t in range(steps):
-        source = lengths[series] - 1 - t if t < lengths[series] else t
-        copy_elements(result + (first + t) * channels, x + (first + source) * channels, channels)
+def reverse_one(series, worker, problem):
+    first, length, channels = series * problem.steps, problem.lengths[series], problem.channels
+    for t in range(problem.steps):
+        source = length - 1 - t if t < length else t
+        copy_elements(
+            problem.result + (first + t) * channels, problem.x + (first + source) * channels, channels
+        )
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from tests.gpu_build import build
 from tests.gpu_watch import watched
 from tests.oracles import align as oracle
 from trajops.align import _torch as portable
+from trajops.align._op import Job
 
 pytest.importorskip("triton")
 
@@ -32,9 +33,9 @@ def assert_matches_portable(body, x, y, n, m, cost, gamma, band, want):
     settings = cost, gamma, band, want
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("trajops.align._op.check_lengths", lambda *_: None)
-        expected = portable.align(*tensors, *settings)
+        expected = portable.align(Job(*tensors, *settings))
         with watched():
-            actual = body.align(*(t if t is None else t.to(DEVICE) for t in tensors), *settings)
+            actual = body.align(Job(*(t if t is None else t.to(DEVICE) for t in tensors), *settings))
     tolerance = TOLERANCE[x.dtype] / 10
     torch.testing.assert_close(
         actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True, check_device=False
@@ -97,9 +98,9 @@ def test_float32_at_length_2000_is_accurate_and_repeats_bit_for_bit(gamma):
     from trajops.align._triton.body import align
 
     (x, y), settings = torch.randn(2, 3, 2000, 16) + 1e4, (None, None, "sqeuclidean", gamma, 2000, "gradient")
-    first, second = (align(x.to(DEVICE), y.to(DEVICE), *settings) for _ in range(2))
+    first, second = (align(Job(x.to(DEVICE), y.to(DEVICE), *settings)) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    for narrow, wide in zip(first, portable.align(x.double(), y.double(), *settings), strict=True):
+    for narrow, wide in zip(first, portable.align(Job(x.double(), y.double(), *settings)), strict=True):
         assert (narrow.cpu() - wide).norm() < 1e-4 * wide.norm()
 
 
@@ -123,8 +124,8 @@ def allocated(length, band, want):
 
     sizes, x = [], torch.empty(32, length, 64, device="meta")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(body, "launch", lambda *arguments, **_: sizes.append(arguments[4:]))
-        body.align(x, x, None, None, "sqeuclidean", 1, band, want)
+        patch.setattr(body, "launch", lambda *_, x, y, **others: sizes.append(others.values()))
+        body.align(Job(x, x, None, None, "sqeuclidean", 1, band, want))
     return sum(a.nbytes for a in sizes[-1] if isinstance(a, torch.Tensor))
 
 
@@ -149,7 +150,7 @@ def launches():
             x = torch.empty(batch, rows, columns if cost == "given" else 64, dtype=dtype, device="meta")
             y = None if cost == "given" else x.new_empty(batch, columns, 64)
             lengths = x.new_empty(batch, dtype=torch.int64) if band else None
-            body.align(x, y, lengths, None, cost, gamma, band, want)
+            body.align(Job(x, y, lengths, None, cost, gamma, band, want))
 
 
 def test_a_launch_for_each_diagonal_of_tiles_that_no_size_recompiles_and_none_spills():

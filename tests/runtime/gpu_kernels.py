@@ -12,7 +12,7 @@ def _scale(source, target, count: tl.int64, factor: tl.float64, BLOCK: tl.conste
 
 def scale(x, factor):
     result = torch.empty_like(x)
-    launch(_scale, -(-len(x) // 128), x, result, len(x), factor, BLOCK=128)
+    launch(_scale, -(-len(x) // 128), source=x, target=result, count=len(x), factor=factor, BLOCK=128)
     return result
 
 

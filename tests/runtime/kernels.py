@@ -6,7 +6,7 @@ from trajops._runtime.cpu import powers
 from trajops._runtime.cpu import span as memory
 from trajops._runtime.cpu import vector as v
 from trajops._runtime.cpu.jit import kernel, routine
-from trajops._runtime.cpu.parallel import parallel_for
+from trajops._runtime.cpu.parallel import parallel_for, parallel_stages
 from trajops._runtime.cpu.span import lanes_of, load, span, store
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 
@@ -88,3 +88,18 @@ def _visit(index, worker, visits, workers, failing):
 @kernel
 def visit(team, visits, workers, failing):
     parallel_for(team, _visit, visits.size, (span(visits), span(workers), failing))
+
+
+@routine
+def _add_up_last_stage(index, worker, width, cells):
+    stage = index // width
+    for i in range(width):
+        cells[index + width] += cells[stage * width + i] / width
+    cells[index + width] += 1
+
+
+@kernel
+def count_stages(team, cells):
+    """Each row becomes 1 more than the mean of the row before."""
+    stages, width = cells.shape
+    parallel_stages(team, _add_up_last_stage, stages - 1, width, (width, span(cells)))

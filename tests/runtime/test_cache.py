@@ -15,19 +15,19 @@ def amount():
     return {}
 """
 MAIN = """
-import sys, tempfile
-if len(sys.argv) > 1:
-    # Root may write anywhere, so read-only folders are simulated where Numba probes them.
-    def probe(dir, real=tempfile.TemporaryFile):
-        if any(dir.startswith(folder) for folder in sys.argv[1:]):
-            raise PermissionError(dir)
-        return real(dir=dir)
-    tempfile.TemporaryFile = probe
+import pathlib, sys
+# Root may write anywhere, so read-only folders are simulated.
+def write_bytes(path, content, real=pathlib.Path.write_bytes):
+    if any(path.is_relative_to(folder) for folder in sys.argv[1:]):
+        raise PermissionError(path)
+    return real(path, content)
+pathlib.Path.write_bytes = write_bytes
 from helper import amount
 from trajops._runtime.cpu.jit import kernel
 @kernel
 def add(x):
     return x + amount()
+add(1.0)
 print(add(1), "cached" if add.stats.cache_hits else "compiled")
 """
 
@@ -41,19 +41,21 @@ def install(tmp_path):
     return folder
 
 
-def run(install, *read_only):
+def run(install, *read_only, stderr=None):
     home = str(install.parent / "home")
     env = {**os.environ, "HOME": home, "XDG_CACHE_HOME": home, "NUMBA_CACHE_DIR": ""}
     command = [sys.executable, "-B", install / "main.py", *read_only]
-    return subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+    process = subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE, stderr=stderr, text=True)
+    return process.stdout.strip()
 
 
 def test_a_change_in_another_file_or_a_damaged_entry_recompiles(install):
     assert [run(install), run(install)] == ["2 compiled", "2 cached"]
     (install / "helper.py").write_text(HELPER.format(10))
     assert run(install) == "11 compiled"
-    (entry,) = install.rglob("*.kernel")
-    entry.write_bytes(entry.read_bytes()[:100])
+    assert len(list(install.rglob("*.kernel"))) == 2  # The stale ones are gone.
+    for entry in install.rglob("*.kernel"):
+        entry.write_bytes(entry.read_bytes()[:100])
     assert run(install) == "11 compiled"
 
 
@@ -65,3 +67,24 @@ def test_a_read_only_install_caches_in_the_home_folder(install):
 def test_with_no_writable_folder_kernels_still_run(install):
     assert run(install, install.parent) == "2 compiled"
     assert not list(install.parent.rglob("*.kernel"))
+
+
+def test_a_cache_that_another_user_filled_is_read(install):
+    assert [run(install), run(install, install.parent)] == ["2 compiled", "2 cached"]
+    umask = os.umask(0)
+    os.umask(umask)
+    assert {entry.stat().st_mode & 0o777 for entry in install.rglob("*.kernel")} == {0o666 & ~umask}
+
+
+def test_compiling_is_announced_once_and_only_on_a_terminal(install):
+    reader, terminal = pytest.importorskip("pty").openpty()
+    for _ in range(2):
+        run(install, stderr=terminal)
+    os.write(terminal, b"end\n")
+    with open(reader) as screen:
+        assert ["it will be cached" in next(screen), next(screen)] == [True, "end\n"]
+    os.close(terminal)
+    with (install / "log").open("w") as log:
+        (install / "helper.py").write_text(HELPER.format(10))
+        assert run(install, stderr=log) == "11 compiled"
+    assert not (install / "log").read_text()

@@ -28,7 +28,10 @@ def move(cells, source, source_step, target, target_step, again):
     ],
 )
 def test_a_planted_fault_is_found(arguments, fault):
+    def run(*numbers):
+        move[(2,)](cells=torch.zeros(8), **dict(zip(move.arg_names[1:], numbers, strict=True)))
+
     with watched():
-        move[(2,)](torch.zeros(8), 0, 1, 4, 1, 7)
+        run(0, 1, 4, 1, 7)
         with pytest.raises(triton.runtime.errors.InterpreterError, match=fault):
-            move[(2,)](torch.zeros(8), *arguments)
+            run(*arguments)

@@ -1,6 +1,10 @@
 import math
-import multiprocessing
 import platform
+import signal
+import subprocess
+import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +13,7 @@ import torch
 
 pytest.importorskip("numba")
 from tests.runtime import kernels
-from trajops._runtime.threads import ALONE, team_for
+from trajops._runtime.threads import ALONE, run_interruptibly, team_for
 
 
 def workers_used(count=2000, failing=-1):
@@ -45,11 +49,46 @@ def test_several_python_threads_launch_at_once(threads):
         assert all(used <= {0, 1} for used in pool.map(workers_used, [200] * 40))
 
 
-def test_a_forked_child_runs_alone(threads):
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_each_stage_sees_the_whole_stage_before_it(threads, count):
+    threads(count)
+    cells = np.zeros((3000, 4))
+    kernels.count_stages(team_for(math.inf), cells)
+    assert (cells == np.arange(3000)[:, None]).all()
+
+
+def test_ctrl_c_cancels_the_tasks_that_have_not_begun(threads):
+    def interrupt():
+        while not visits.any():
+            time.sleep(0.001)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
     threads(2)
     workers_used()
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert pool.apply_async(workers_used).get(timeout=60) == {0}
+    visits, workers = np.zeros(2_000_000), np.full(2_000_000, -1)
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        run_interruptibly(kernels.visit, math.inf, team_for(math.inf), visits, workers, -1)
+    assert visits.any()
+    assert not visits.all()
+
+
+@pytest.mark.parametrize("imported", ["before", "after"])
+def test_a_forked_child_does_not_wait_for_the_threads_of_its_parent(imported):
+    script = f"""
+import os, signal, torch
+{"import trajops" if imported == "before" else ""}
+torch.set_num_threads(2)
+x, dones = torch.ones(64, 8192).exp(), torch.zeros(64, 8192, dtype=torch.bool)
+if not os.fork():
+    signal.alarm(200)
+    import trajops
+    episodes = trajops.Episodes.from_dones(dones, time_dim=0)
+    advantages, _ = trajops.gae(x, x, episodes, last_value=0.0, gamma=1.0, lam=1.0)
+    os._exit(int(abs(advantages[0, 0] - 63 * x[0, 0]) > 1e-3 or torch.get_num_threads() != 2))
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_forked_dataloader_workers(threads):

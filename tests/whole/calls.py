@@ -85,13 +85,20 @@ def inflight(limit, released, **options):
     return first, scheduler.admit(), *(state["id"] for _, state in rest)
 
 
+def soft_dtw_from_cost(x, **options):
+    return (trajops.soft_dtw_from_cost(x, **options),)
+
+
 def _one(function):
     return lambda **arguments: (function(**arguments),)
 
 
-def build(scale=1):
-    """`{name: (function, arguments)}`, the same in every process. `scale` multiplies the batches."""
-    random = torch.Generator().manual_seed(0)
+def build(scale=1, seed=0):
+    """`{name: (function, arguments)}`, the same in every process. `scale` multiplies the batches.
+
+    An op that is differentiable calls its input `x`.
+    """
+    random = torch.Generator().manual_seed(seed)
     steps, rows = 6, 3 * scale
 
     def floats(*shape):
@@ -160,7 +167,7 @@ def build(scale=1):
         "soft_dtw": (_one(trajops.soft_dtw), soft),
         "soft_dtw_divergence": (_one(trajops.soft_dtw_divergence), soft | {"cost": "cosine"}),
         "soft_alignment": (_one(trajops.soft_alignment), soft),
-        "soft_dtw_from_cost": (_one(trajops.soft_dtw_from_cost), lengths | {"costs": floats(rows, 7, 9)}),
+        "soft_dtw_from_cost": (soft_dtw_from_cost, lengths | {"x": floats(rows, 7, 9)}),
         "dtw": (_one(trajops.dtw), pair),
         "dtw_path": (lambda **arguments: tuple(trajops.dtw_path(**arguments)), pair),
         "pairwise_dtw": (
@@ -208,16 +215,8 @@ def build(scale=1):
 
 
 NAMES = list(build())
-DIFFERENTIABLE = [
-    "stack_frames",
-    "stack_frames at",
-    "unroll",
-    "soft_dtw",
-    "soft_dtw_divergence",
-    "soft_alignment",
-    "dtw",
-    "pairwise_dtw",
-]
+_NO_GRADIENT = "Episodes", "dtw_path", "barycenter"
+DIFFERENTIABLE = [name for name, (_, given) in build().items() if "x" in given and name not in _NO_GRADIENT]
 
 
 def run_all(scale=1):

@@ -27,7 +27,9 @@ def _check(job: _Indices) -> Tensor:
     values, name, lowest, highest = job
     clamped = values.clamp(lowest, highest).contiguous()
     if values.is_cpu and not in_onnx_export() and not clamped.equal(values):
-        raise ValueError(f"{name} must be from {lowest} to {highest}, got {int(values[clamped != values][0])}")
+        raise ValueError(
+            f"{name} must be from {lowest} to {highest}, got {int(values[clamped != values][0])}"
+        )
     return clamped
 
 

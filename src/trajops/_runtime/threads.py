@@ -48,7 +48,9 @@ def run_interruptibly(kernel: Callable[..., Any], microseconds: float, team: Tea
     cancelled = ctypes.c_int64(0)
     with ThreadPoolExecutor(1) as pool:
         try:
-            pool.submit(lambda: kernel(team._replace(cancelled=ctypes.addressof(cancelled)), *arguments)).result()
+            pool.submit(
+                lambda: kernel(team._replace(cancelled=ctypes.addressof(cancelled)), *arguments)
+            ).result()
         finally:
             cancelled.value = 1
 
@@ -65,7 +67,9 @@ def _launcher_address() -> int:
 
 def _forked_before_import() -> bool:
     stat = Path("/proc/self/stat")
-    return stat.exists() and bool(int(stat.read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+    return stat.exists() and bool(
+        int(stat.read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC
+    )
 
 
 _forked = _forked_before_import()

@@ -42,4 +42,6 @@ class SoftDTWLoss(nn.Module):
 
     def extra_repr(self) -> str:
         names = "gamma", "band", "divergence", "cost", "reduction"
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names if name not in dict(self.named_children()))
+        return ", ".join(
+            f"{name}={getattr(self, name)!r}" for name in names if name not in dict(self.named_children())
+        )

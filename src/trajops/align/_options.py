@@ -37,7 +37,10 @@ class Options(NamedTuple):
             )
         first, second, cost = computable(x.frames), computable(y.frames), self.cost
         if cost == "cosine":
-            first, second = cosine_features(Series(first, x.lengths), 0), cosine_features(Series(second, y.lengths), 1)
+            first, second = (
+                cosine_features(Series(first, x.lengths), 0),
+                cosine_features(Series(second, y.lengths), 1),
+            )
             cost = "sqeuclidean"
         return self._pairs(first, second, x.lengths, y.lengths, cost)
 

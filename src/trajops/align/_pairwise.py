@@ -204,7 +204,11 @@ class _AllValues(torch.autograd.Function):
             return _by_blocks(pairs, side, symmetric, advance).to(dtype)
         chunks = _chunks_of(pairs, shape, symmetric)
         return _filled(
-            shape, symmetric, chunks, lambda i, j: _selected(pairs, i, j).run("value").values.to(dtype), advance
+            shape,
+            symmetric,
+            chunks,
+            lambda i, j: _selected(pairs, i, j).run("value").values.to(dtype),
+            advance,
         )
 
     @staticmethod

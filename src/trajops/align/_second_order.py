@@ -95,7 +95,9 @@ def _through_alignment(pairs: Pairs, upstream: Tensor) -> tuple[Tensor, Tensor |
     wide_x, wide_y = widened(Series(x, x_lengths), Series(y, y_lengths))
     weights = along_direction(cost_matrix(wide_x, wide_y, settings.cost))
     x_gradient, y_gradient = pull_back(weights, wide_x, wide_y, settings.cost)
-    return without_padding(x_gradient, x_lengths).to(x.dtype), without_padding(y_gradient, y_lengths).to(y.dtype)
+    return without_padding(x_gradient, x_lengths).to(x.dtype), without_padding(y_gradient, y_lengths).to(
+        y.dtype
+    )
 
 
 class _KernelTangent(torch.autograd.Function):

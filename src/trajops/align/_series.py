@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence, pad_sequence
 
-from trajops._runtime.checks import TensorLike, as_integers, as_tensor, check_device, check_float_tensor, describe
+from trajops._runtime.checks import (
+    TensorLike,
+    as_integers,
+    as_tensor,
+    check_device,
+    check_float_tensor,
+    describe,
+)
 from trajops._runtime.dtypes import compute_dtype
 from trajops._runtime.indices import checked_indices
 
@@ -57,7 +64,9 @@ def computable(tensor: Tensor) -> Tensor:
 
 def as_floats(name: str, value: object, device: torch.device | None = None) -> Tensor:
     """A float tensor as it is, or a copy of a NumPy array on `device`."""
-    return check_float_tensor(name, as_tensor(name, value, device) if isinstance(value, np.ndarray) else value)
+    return check_float_tensor(
+        name, as_tensor(name, value, device) if isinstance(value, np.ndarray) else value
+    )
 
 
 def as_series(
@@ -149,9 +158,11 @@ def _pad(name: str, value: object, device: torch.device | None) -> tuple[Tensor,
             raise ValueError(f"{label} must be [time, channels] and not empty, got {describe(item)}{hint}")
         check_device(label, item, items[0].device, f"{name}[0]")
         if item.shape[1] != items[0].shape[1]:
-            raise ValueError(f"{label} must have the channels of {name}[0], {describe(items[0])}, got {describe(item)}")
+            raise ValueError(
+                f"{label} must have the channels of {name}[0], {describe(items[0])}, got {describe(item)}"
+            )
     if not items:
-        return torch.empty(0, 1, 1), None
+        return torch.empty(0, 1, 1, device=device or "cpu"), None
     dtype = reduce(torch.promote_types, [item.dtype for item in items])
     items = [item if item.dtype == dtype else item.to(dtype) for item in items]
     return pad_sequence(items, batch_first=True), [item.shape[0] for item in items]

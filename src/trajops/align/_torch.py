@@ -13,7 +13,17 @@ from torch.nn.functional import pad
 
 from trajops._runtime.dtypes import wide_dtype
 from trajops._runtime.memory import check_fits
-from trajops.align._op import Block, Job, Results, Tangent, band_width, check_job, new_results, padded_sizes, settle_non_finite
+from trajops.align._op import (
+    Block,
+    Job,
+    Results,
+    Tangent,
+    band_width,
+    check_job,
+    new_results,
+    padded_sizes,
+    settle_non_finite,
+)
 from trajops.align._series import Series
 
 
@@ -29,7 +39,12 @@ class _Diagonals:
     """Where each pair's band lies on each anti-diagonal. The widths do not depend on the lengths."""
 
     def __init__(
-        self, x: Tensor, y: Tensor | None, x_lengths: Tensor | None, y_lengths: Tensor | None, band: int | None
+        self,
+        x: Tensor,
+        y: Tensor | None,
+        x_lengths: Tensor | None,
+        y_lengths: Tensor | None,
+        band: int | None,
     ) -> None:
         batch, rows, columns = padded_sizes(x, y)
         band = band_width(band, rows, columns)
@@ -99,7 +114,9 @@ def _sweep_forward(
     return values, kept
 
 
-def _sweep_backward(diagonals: _Diagonals, values: Tensor, shares: list[Tensor]) -> Iterator[tuple[int, Tensor]]:
+def _sweep_backward(
+    diagonals: _Diagonals, values: Tensor, shares: list[Tensor]
+) -> Iterator[tuple[int, Tensor]]:
     """Each cell's share of all paths, from the last diagonal to the first."""
     final = torch.where(values < math.inf, diagonals.final, -1)[:, None]
     current, previous = (
@@ -168,14 +185,20 @@ def hard_block(job: Block) -> Tensor:
     for index in range(len(x)):
         lengths = None if job.x_lengths is None else job.x_lengths[index].expand(len(y))
         copies = x[index].expand(len(y), -1, -1)
-        rows.append(align(Job(copies, y, lengths, job.y_lengths, job.cost, gamma=0, band=job.band, want="value")).values)
+        rows.append(
+            align(
+                Job(copies, y, lengths, job.y_lengths, job.cost, gamma=0, band=job.band, want="value")
+            ).values
+        )
     return torch.stack(rows).to(x.dtype)
 
 
 def align(job: Job) -> Results:
     check_job(job)
     x, y, x_lengths, y_lengths, cost, gamma, band, want = job
-    results = values, x_result, y_result = new_results(job, lambda shape, dtype: job.x.new_zeros(shape, dtype=dtype))
+    results = values, x_result, y_result = new_results(
+        job, lambda shape, dtype: job.x.new_zeros(shape, dtype=dtype)
+    )
     if not len(x):
         return results
     diagonals = _Diagonals(x, y, x_lengths, y_lengths, band)

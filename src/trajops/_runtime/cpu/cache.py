@@ -71,7 +71,9 @@ def _family_of(source: Path) -> Path:
 
 @cache
 def _source_digest(family: Path) -> str:
-    return _digest(b"".join(path.read_bytes() for path in sorted([*_RUNTIME.rglob("*.py"), *family.rglob("*.py")])))
+    return _digest(
+        b"".join(path.read_bytes() for path in sorted([*_RUNTIME.rglob("*.py"), *family.rglob("*.py")]))
+    )
 
 
 def _digest(content: bytes) -> str:

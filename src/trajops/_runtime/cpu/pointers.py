@@ -57,7 +57,9 @@ def spans(typing: Any, fields: Any) -> Any:
         for index, (field, kind) in enumerate(zip(fields, result, strict=True)):
             if isinstance(field, types.Array):
                 array = context.make_array(field)(context, builder, items[index])
-                items[index] = make_span(context, builder, kind, builder.ptrtoint(array.data, INT64), array.nitems)
+                items[index] = make_span(
+                    context, builder, kind, builder.ptrtoint(array.data, INT64), array.nitems
+                )
             elif kind != field:
                 address, count, _ = cgutils.unpack_tuple(builder, items[index])
                 items[index] = make_span(context, builder, kind, address, count)

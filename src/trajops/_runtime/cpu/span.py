@@ -48,7 +48,9 @@ class _SpanModel(models.StructModel):
 def make_span(context: Any, builder: Any, kind: SpanType, address: Any, count: Any) -> Any:
     """The LLVM value of a span of `count` elements from an integer address."""
     pointer = builder.inttoptr(address, context.get_data_type(kind.dtype).as_pointer())
-    limits = [address, builder.add(address, builder.mul(count, INT64(kind.itemsize)))] if BOUNDS_CHECKED else []
+    limits = (
+        [address, builder.add(address, builder.mul(count, INT64(kind.itemsize)))] if BOUNDS_CHECKED else []
+    )
     return cgutils.make_anonymous_struct(builder, [pointer, *limits])
 
 

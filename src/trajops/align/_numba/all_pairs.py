@@ -15,7 +15,16 @@ from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.loops import ceil_div, fill_vectors
 from trajops._runtime.cpu.parallel import parallel_for
 from trajops._runtime.cpu.pointers import Pointers, spans
-from trajops._runtime.cpu.span import Span, itemsize_of, lanes_of, load, load_beside, reinterpret, splat, store
+from trajops._runtime.cpu.span import (
+    Span,
+    itemsize_of,
+    lanes_of,
+    load,
+    load_beside,
+    reinterpret,
+    splat,
+    store,
+)
 from trajops._runtime.cpu.target import VECTOR_BYTES, flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import Vector, convert_like, fma, minimum, select, sqrt
 from trajops._runtime.memory import empty, scratch
@@ -188,7 +197,9 @@ def _shift(sums: Span, count: int, shift: Vector) -> None:
 
 
 @inline
-def _pass(problem: _Problem, memory: _Memory, x: Span, row: int, rows_left: int, start: int, stop: int) -> None:
+def _pass(
+    problem: _Problem, memory: _Memory, x: Span, row: int, rows_left: int, start: int, stop: int
+) -> None:
     """Four rows of a tile, from its `row` on. If the series has fewer, its last stands in for the others."""
     lanes, channels, far = lanes_of(x), problem.channels, splat(x, math.inf)
     edge, y, limits, last = memory.edge, memory.y, memory.limits + 2 * row, min(_ROWS, rows_left) - 1

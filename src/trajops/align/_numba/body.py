@@ -70,7 +70,10 @@ def _plan_for(job: Job) -> Plan:
     )
     if job.x_lengths is None and job.y_lengths is None:
         return plan_full(call, batch, rows, columns)
-    x_lengths, y_lengths = lengths_array(job.x_lengths, batch, rows), lengths_array(job.y_lengths, batch, columns)
+    x_lengths, y_lengths = (
+        lengths_array(job.x_lengths, batch, rows),
+        lengths_array(job.y_lengths, batch, columns),
+    )
     return plan_ragged(call, x_lengths, y_lengths)
 
 
@@ -101,5 +104,7 @@ def run_kernel(job: Job, plan: Plan) -> Results:
         packed=not (given or in_panels) or None,
         panels=in_panels or None,
     )
-    run_interruptibly(align_groups, plan.microseconds, plan.team, problem, plan.groups, scratch(plan.scratch_bytes))
+    run_interruptibly(
+        align_groups, plan.microseconds, plan.team, problem, plan.groups, scratch(plan.scratch_bytes)
+    )
     return results

@@ -75,7 +75,9 @@ def estimate(ns: Timings, work: Work, all_rows: int, columns: int, choice: Choic
     vectors = ceil_div(channels, work.lanes)
     if in_panels:
         width = min(columns, 2 * work.band * steep + rows * slope + ROW_BLOCK) + ROW_BLOCK
-        channel = ns.panel_channel + ns.short_panel_channel * (rows <= work.lanes) + ns.far_panel_channel * far
+        channel = (
+            ns.panel_channel + ns.short_panel_channel * (rows <= work.lanes) + ns.far_panel_channel * far
+        )
         cells = pairs * ceil_div(all_rows, work.lanes) * width * costed / forward
         sums = (ns.panel_cell + channel * channels) * cells
         blocks = all_rows * min(columns, 2 * work.band * steep + 2, spread) / (2 * ROW_BLOCK)

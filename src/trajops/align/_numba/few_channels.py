@@ -54,7 +54,13 @@ def _store_block(cells: Span, column_size: int, block: Block) -> None:
 
 @inline
 def sum_differences(
-    costs: Span, rows: int, series: tuple[Span, Span], shape: Shape, channels: int, absolute: bool, next_too: bool
+    costs: Span,
+    rows: int,
+    series: tuple[Span, Span],
+    shape: Shape,
+    channels: int,
+    absolute: bool,
+    next_too: bool,
 ) -> None:
     """Squared or absolute differences, summed over the channels, for one pass or for the next too."""
     x, y = series
@@ -94,7 +100,12 @@ def _pull(sums: Row, weights: Row, x: Span, x_gradient: Span, at: int, y: Row, a
 
 @inline
 def pull_packed(
-    block: Span, series: tuple[Span, Span], gradients: tuple[Span, Span], shape: Shape, channels: int, absolute: bool
+    block: Span,
+    series: tuple[Span, Span],
+    gradients: tuple[Span, Span],
+    shape: Shape,
+    channels: int,
+    absolute: bool,
 ) -> None:
     """Add a row block's part of x's gradient and of minus y's, both halved for squared distances."""
     (x, y), (x_gradient, y_gradient) = series, gradients

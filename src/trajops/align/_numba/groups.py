@@ -42,7 +42,9 @@ def align_groups(team: Team, pointers: Problem, arrays: Groups, scratch: np.ndar
 
 
 @routine
-def _align_group(index: int, worker: int, problem: Problem, groups: Groups, scratch: Span, team: Team) -> None:
+def _align_group(
+    index: int, worker: int, problem: Problem, groups: Groups, scratch: Span, team: Team
+) -> None:
     lanes = lanes_of(problem.x)
     pairs = lanes // groups.geometry.depth
     members = groups.order + index * pairs
@@ -123,4 +125,6 @@ def _sweep_waves(
                 stop += 1
             while _wave_of(shape, tables, first, True) < wave:
                 first += 1
-        parallel_for(team, sweep_tile, stop - first, (problem, shape, tables, memory, Wave(wave, first, backward)))
+        parallel_for(
+            team, sweep_tile, stop - first, (problem, shape, tables, memory, Wave(wave, first, backward))
+        )

@@ -12,7 +12,9 @@ _FAR_FLOAT32, _FAR_FLOAT64 = 1e30, 1e290  # Finite, as is any difference from th
 
 
 @routine
-def _move_runs(batch: Span, group: Span, stride: int, length: int, tables: Tables, square: Span, factor: float) -> None:
+def _move_runs(
+    batch: Span, group: Span, stride: int, length: int, tables: Tables, square: Span, factor: float
+) -> None:
     """Move each lane's run of `batch` into that lane of `length` vectors of `group`, padded with zeros.
 
     With a `factor`, move them back instead, multiplied.

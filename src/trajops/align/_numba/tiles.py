@@ -96,7 +96,9 @@ def sweep_tile(
     edge_at = column_at(shape, 2 * tile.stop - 2)
     edge_size = (tile.stop - tile.start + shape.depth - 1) * shape.pairs
     state = memory.states + strip * state_size(rows, lanes)
-    live = border = Border(state, memory.edge_mantissas + edge_at, memory.edge_exponents + edge_at, shape.odd_at)
+    live = border = Border(
+        state, memory.edge_mantissas + edge_at, memory.edge_exponents + edge_at, shape.odd_at
+    )
     if wave.backward and not (tile.holds_an_end or _any_flow(live, rows, edge_size)):
         return
     if problem.want != layout.VALUE and not shape.keeps_terms:
@@ -120,7 +122,13 @@ def sweep_tile(
 
 @inline
 def _sweep_forward(
-    problem: Problem, shape: Shape, tables: Tables, memory: Memory, tile: Tile, border: Border, recomputing: bool
+    problem: Problem,
+    shape: Shape,
+    tables: Tables,
+    memory: Memory,
+    tile: Tile,
+    border: Border,
+    recomputing: bool,
 ) -> None:
     rows, terms, scale = shape.rows, tile.terms, -1 / (_LN2 * problem.gamma)
     record = recomputing or shape.keeps_terms

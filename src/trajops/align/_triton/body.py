@@ -15,7 +15,15 @@ from torch import Tensor
 
 from trajops._runtime.gpu.jit import launch
 from trajops._runtime.memory import check_fits
-from trajops.align._op import Job, Results, band_width, check_job, new_results, padded_sizes, settle_non_finite
+from trajops.align._op import (
+    Job,
+    Results,
+    band_width,
+    check_job,
+    new_results,
+    padded_sizes,
+    settle_non_finite,
+)
 from trajops.align._triton.tiles import LIVE_DIAGONALS, PLANES, diagonal_of_tiles
 
 TILE = 64

@@ -110,7 +110,14 @@ def sweep_forward(
 
 @triton.jit
 def sweep_backward(
-    bottom: Edge, right: tl.tensor, top: Edge, shares: tl.tensor, extent: tl.tuple, weights: tl.tensor, row_numbers: tl.tensor, TILE: tl.constexpr
+    bottom: Edge,
+    right: tl.tensor,
+    top: Edge,
+    shares: tl.tensor,
+    extent: tl.tuple,
+    weights: tl.tensor,
+    row_numbers: tl.tensor,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
     """The flows out of the tile's left side, from those into its `bottom` and its `right` side.
 

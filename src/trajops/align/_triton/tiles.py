@@ -100,7 +100,20 @@ def diagonal_of_tiles(
             if WANT == "value":
                 _forward(tile, sizes, memory, smoothing, shares=None, COST=COST, SOFT=SOFT, TILE=TILE)
             else:
-                _backward(tile, sizes, memory, smoothing, flows=flows, x_result=x_result, y_result=y_result, COST=COST, SOFT=SOFT, WANT=WANT, TILE=TILE, CHANNELS=CHANNELS)
+                _backward(
+                    tile,
+                    sizes,
+                    memory,
+                    smoothing,
+                    flows=flows,
+                    x_result=x_result,
+                    y_result=y_result,
+                    COST=COST,
+                    SOFT=SOFT,
+                    WANT=WANT,
+                    TILE=TILE,
+                    CHANNELS=CHANNELS,
+                )
             tl.debug_barrier()  # The next tile overwrites the scratch, which other threads may still read.
         item += tl.num_programs(0)
 
@@ -219,13 +232,44 @@ def _backward(
             targets = x_result + _rows_at(tile, sizes, TILE)
         else:
             targets = weights + lane * TILE
-        left = sweep_backward(bottom=Edge(bottom, has_below), right=right, top=Edge(own, hands_on), shares=shares, extent=(tile.rows, tile.columns), weights=targets, row_numbers=row_numbers, TILE=TILE)
+        left = sweep_backward(
+            bottom=Edge(bottom, has_below),
+            right=right,
+            top=Edge(own, hands_on),
+            shares=shares,
+            extent=(tile.rows, tile.columns),
+            weights=targets,
+            row_numbers=row_numbers,
+            TILE=TILE,
+        )
         if WANT == "gradient":
             tl.debug_barrier()  # y's gradient reads the weights by columns, which all lanes wrote.
             x_at, y_at = _frames_at(tile, sizes)
             xs, ys = (x + x_at, tile.rows), (y + y_at, tile.columns)
-            add_gradient(x_result + x_at, xs, ys, sizes.channels, weights=weights, costs=scratch, OWN_STRIDE=TILE, COST=COST, TILE=TILE, CHANNELS=CHANNELS)
-            add_gradient(y_result + y_at, ys, xs, sizes.channels, weights=weights, costs=scratch, OWN_STRIDE=1, COST=COST, TILE=TILE, CHANNELS=CHANNELS)
+            add_gradient(
+                x_result + x_at,
+                xs,
+                ys,
+                sizes.channels,
+                weights=weights,
+                costs=scratch,
+                OWN_STRIDE=TILE,
+                COST=COST,
+                TILE=TILE,
+                CHANNELS=CHANNELS,
+            )
+            add_gradient(
+                y_result + y_at,
+                ys,
+                xs,
+                sizes.channels,
+                weights=weights,
+                costs=scratch,
+                OWN_STRIDE=1,
+                COST=COST,
+                TILE=TILE,
+                CHANNELS=CHANNELS,
+            )
     else:
         tl.store(own - 1, 0, hands_on)
         tl.store(own + lane, left, hands_on)

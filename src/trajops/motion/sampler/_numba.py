@@ -67,7 +67,21 @@ def _addresses(tables: Tables) -> tuple[int, ...]:
 
 @inline
 def _state_at(addresses: Any) -> _State:
-    envs, clip_count, bins, clip, frame, global_frame, draws, clips, bin_clip, counts, cumulative, integers, reals = addresses
+    (
+        envs,
+        clip_count,
+        bins,
+        clip,
+        frame,
+        global_frame,
+        draws,
+        clips,
+        bin_clip,
+        counts,
+        cumulative,
+        integers,
+        reals,
+    ) = addresses
     both_counts = span_at(counts, 2 * (bins + 1), np.float64)
     return _State(
         envs=envs,
@@ -89,7 +103,9 @@ def _state_at(addresses: Any) -> _State:
 
 def update(job: Update) -> Tensor:
     tables, stages, pointers = job.tables, job.stages, Pointers()
-    ended = torch.empty_like(tables.draws, dtype=torch.bool) if stages & t.ADVANCE else empty((0,), torch.bool)
+    ended = (
+        torch.empty_like(tables.draws, dtype=torch.bool) if stages & t.ADVANCE else empty((0,), torch.bool)
+    )
     _update(
         _addresses(tables),
         stages,
@@ -109,7 +125,9 @@ def _update(addresses: Any, stages: int, flags: int, active: int, ended: int, ke
     """The three masks are addresses, and 0 if absent. `key` is -1 unless a generator has drawn one."""
     state, masked = _state_at(addresses), active != 0
     envs, bins = state.envs, state.bins
-    masks = _Masks(span_at(flags, envs, np.bool_), span_at(active, envs, np.bool_), span_at(ended, envs, np.bool_))
+    masks = _Masks(
+        span_at(flags, envs, np.bool_), span_at(active, envs, np.bool_), span_at(ended, envs, np.bool_)
+    )
     weight = state.reals[t.WEIGHT] * state.reals[t.GROWTH]
     work = np.empty(3 * _SEARCHES + 2 * envs, np.int64)
     chosen = span(work) + 3 * _SEARCHES
@@ -126,7 +144,9 @@ def _update(addresses: Any, stages: int, flags: int, active: int, ended: int, ke
         if stages & t.ADVANCE:
             _visit(t.ADVANCE, masked, state, masks, weight, chosen)
         if stages & t.RESET:
-            resets = _list_chosen(envs, masks.flags, masks.ended if stages & t.ADVANCE else masks.flags, chosen)
+            resets = _list_chosen(
+                envs, masks.flags, masks.ended if stages & t.ADVANCE else masks.flags, chosen
+            )
 
     if stages & t.RECORD:
         state.exposure[bins] += exposed * weight
