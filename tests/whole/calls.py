@@ -62,6 +62,10 @@ def motion_library(positions, rotations, fps, clip, frame, seconds):
     return *library.frames(clip, frame).values(), *library.at(clip, seconds).values()
 
 
+def motion_lookup(library, clip, frame, x):
+    return *library.at(clip, x).values(), *library.frames(clip, frame).values()
+
+
 def pack_batches(**arguments):
     batches = trajops.pack_batches(**arguments)
     return batches.indices, batches.offsets
@@ -125,6 +129,8 @@ def build(scale=1, seed=0):
     soft = pair | {"gamma": 0.5}
     items = {"sizes": integers(1, 6, 4 * rows, 2), "budget": [11, 12], "max_items": 4}
     many = {"x": floats(9, 7, 2), "x_lengths": integers(1, 8, 9), "band": None}
+    clips = [{"position": floats(n, 3), "quat": torch.nn.functional.normalize(floats(n, 4))} for n in (5, 9)]
+    library = trajops.MotionLibrary(clips, fps=10, quaternions={"quat": "wxyz"})
     return {
         "Episodes": (episode_views, rollout | {"time_dim": 0, "first": flags(rows)}),
         "from_lengths": (from_lengths, {"lengths": integers(0, 4, rows)}),
@@ -205,6 +211,11 @@ def build(scale=1, seed=0):
                 "seconds": floats(rows).abs() / 4,
             },
         ),
+        "MotionLibrary.at": (
+            motion_lookup,
+            {"library": library, "clip": integers(0, 2, rows), "frame": integers(0, 5, rows)}
+            | {"x": floats(rows).abs() / 4},
+        ),
         "pack_batches": (pack_batches, items),
         "BudgetBatchSampler": (
             batch_sampler,
@@ -215,6 +226,20 @@ def build(scale=1, seed=0):
 
 
 NAMES = list(build())
+# An op that is named in none of these sets must be differentiable in `x`, and trace as one graph.
+IN_CHUNKS = {"pairwise_dtw"}
+ON_THE_HOST = {  # They read values to decide on shapes, or on what to do next.
+    "Episodes",
+    "from_lengths",
+    "FrameStack",
+    "dtw_path",
+    "barycenter",
+    "MotionSampler",
+    "MotionLibrary",
+    "pack_batches",
+    "BudgetBatchSampler",
+    "InflightScheduler",
+}
 _NO_GRADIENT = "Episodes", "dtw_path", "barycenter"
 DIFFERENTIABLE = [name for name, (_, given) in build().items() if "x" in given and name not in _NO_GRADIENT]
 

@@ -1,0 +1,127 @@
+"""Fits the alignment planner's `Timings` to this processor: `python -m benchmarks.fit_planner [WORKLOADS]`.
+
+It times every layout of random workloads on one thread. The planner's model is linear in its timings, so they
+come from least squares on the relative error. Every third workload is held out, to show how much slower than
+the best layout the planner's choice is. Put the printed table in `align/_numba/timings.py`.
+"""
+
+import math
+import random
+import sys
+import time
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.optimize import nnls
+
+from benchmarks.harness import print_machine, print_table
+from trajops._runtime.cpu.jit import kernel
+from trajops._runtime.cpu.target import VECTOR_BYTES
+from trajops.align._numba.body import run_kernel
+from trajops.align._numba.estimate import Choice, Work, estimate
+from trajops.align._numba.layout import WANT_CODES, Geometry
+from trajops.align._numba.plan import MOST_KEPT, PANELS_FROM, Call, plan_full, strip_heights
+from trajops.align._numba.timings import TIMINGS, Timings
+from trajops.align._op import Job, band_width, padded_sizes
+
+LANES = VECTOR_BYTES // 4
+SCRATCH_BYTES = 16 << 20
+ROUNDS = 4
+UNITS = [Timings._make(row) for row in np.eye(len(Timings._fields)).tolist()]
+
+
+class Sample(NamedTuple):
+    counts: np.ndarray  # [layouts, timings]: how often each layout does what each timing names.
+    ns: np.ndarray  # [layouts], measured.
+
+
+@kernel
+def modelled(timings, work, rows, columns, choice):
+    return estimate(timings, work, rows, columns, choice)
+
+
+@kernel
+def heights(work, in_panels):
+    return [rows for rows in strip_heights(work, in_panels)]
+
+
+def random_job(rng):
+    def spread(low, high):
+        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+    while True:
+        batch, rows, channels = spread(1, 128), spread(16, 3000), rng.choice([0, spread(1, 8), spread(8, 300)])
+        columns = rng.choice([rows, spread(16, 3000)])
+        if 1e5 < batch * rows * columns * (1 + channels / 16) < 6e6:
+            break
+    x = torch.randn(batch, rows, channels).cumsum(1) / rows**0.5 if channels else torch.rand(batch, rows, columns)
+    y = torch.randn(batch, columns, channels).cumsum(1) / columns**0.5 if channels else None
+    want = "value" if rng.random() < 0.25 else "gradient" if channels else "alignment"
+    band = spread(5, 100) if rng.random() < 0.2 else None
+    return Job(x, y, None, None, cost="sqeuclidean" if channels else "given", gamma=1.0, band=band, want=want)
+
+
+def choices(work):
+    for depth in (2**power for power in range(LANES.bit_length())):
+        for in_panels in (False, True)[: 1 + (work.channels >= PANELS_FROM)]:
+            for rows in heights(work, in_panels):
+                for keep in (False, True)[: 1 + (work.backward or in_panels)]:
+                    yield Choice(depth, rows, in_panels, keep)
+
+
+def measure(job):
+    batch, rows, columns = padded_sizes(job.x, job.y)
+    channels, band = 0 if job.y is None else job.x.shape[2], band_width(job.band, rows, columns)
+    work = Work(channels, LANES, band, backward=job.want != "value")
+    chosen = plan_full(Call(channels, 4, band, WANT_CODES[job.want], threads=1), batch, rows, columns)
+    plans, counts = [], []
+    for choice in choices(work):
+        expected = modelled(TIMINGS, work, rows, columns, choice)
+        if choice.keep and expected.kept_bytes > MOST_KEPT:
+            continue
+        geometry = Geometry(**choice._asdict(), tile_passes=expected.tile_passes)
+        groups = chosen.groups._replace(geometry=geometry, shares_tiles=False, group_bytes=SCRATCH_BYTES)
+        plans.append(chosen._replace(groups=groups, scratch_bytes=SCRATCH_BYTES))
+        of_a_group = [modelled(unit, work, rows, columns, choice).total_ns for unit in UNITS]
+        counts.append(np.multiply(of_a_group, math.ceil(batch * choice.depth / LANES)))
+    ns = np.full(len(plans), math.inf)
+    for _ in range(ROUNDS):
+        for index, plan in enumerate(plans):
+            start = time.perf_counter_ns()
+            run_kernel(job, plan)
+            ns[index] = min(ns[index], time.perf_counter_ns() - start)
+    return Sample(np.array(counts), ns)
+
+
+def fit(samples):
+    """Only differences within a workload decide a choice, so they weigh more than its mean error."""
+    rows, targets = [], []
+    for counts, ns in samples:
+        weights = (ns.min() / ns) ** 2  # A layout far from the best is never in question.
+        relative = np.column_stack([counts, np.ones(len(ns))]) / ns[:, None]  # The last is a call's overhead.
+        mean = np.average(relative, 0, weights)
+        rows += [(relative - mean) * np.sqrt(weights / weights.sum())[:, None], 0.3 * mean[None]]
+        targets += [np.zeros(len(ns)), [0.3]]
+    coefficients, _ = nnls(np.concatenate(rows), np.concatenate(targets))
+    return Timings._make(float(f"{value:.2g}") for value in coefficients[:-1])
+
+
+def losses(timings, samples):
+    loss = [ns[np.argmin(counts @ timings)] / ns.min() - 1 for counts, ns in samples]
+    return [f"{value:.1%}" for value in (np.mean(loss), np.quantile(loss, 0.9), max(loss))]
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    print_machine()
+    rng, count = random.Random(0), int(sys.argv[1]) if len(sys.argv) > 1 else 240
+    samples = [measure(random_job(rng)) for _ in range(count)]
+    fitted, held_out = fit([sample for index, sample in enumerate(samples) if index % 3]), samples[::3]
+    print_table(
+        f"The chosen layout's time over the best, on {len(held_out)} held-out workloads",
+        ["timings", "mean", "90th percentile", "worst"],
+        [("in use", *losses(TIMINGS, held_out)), ("fitted", *losses(fitted, held_out))],
+    )
+    print(f"\n{fitted}")
