@@ -43,7 +43,7 @@ def modelled(timings, work, rows, columns, choice):
 
 @kernel
 def heights(work, in_panels):
-    return [rows for rows in strip_heights(work, in_panels)]
+    return list(strip_heights(work, in_panels))
 
 
 def random_job(rng):
@@ -51,11 +51,19 @@ def random_job(rng):
         return round(math.exp(rng.uniform(math.log(low), math.log(high))))
 
     while True:
-        batch, rows, channels = spread(1, 128), spread(16, 3000), rng.choice([0, spread(1, 8), spread(8, 300)])
+        batch, rows, channels = (
+            spread(1, 128),
+            spread(16, 3000),
+            rng.choice([0, spread(1, 8), spread(8, 300)]),
+        )
         columns = rng.choice([rows, spread(16, 3000)])
         if 1e5 < batch * rows * columns * (1 + channels / 16) < 6e6:
             break
-    x = torch.randn(batch, rows, channels).cumsum(1) / rows**0.5 if channels else torch.rand(batch, rows, columns)
+    x = (
+        torch.randn(batch, rows, channels).cumsum(1) / rows**0.5
+        if channels
+        else torch.rand(batch, rows, columns)
+    )
     y = torch.randn(batch, columns, channels).cumsum(1) / columns**0.5 if channels else None
     want = "value" if rng.random() < 0.25 else "gradient" if channels else "alignment"
     band = spread(5, 100) if rng.random() < 0.2 else None

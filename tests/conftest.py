@@ -54,6 +54,12 @@ def device(every_backend):
 
 
 @pytest.fixture
+def bodies_on_meta(monkeypatch):
+    """Meta tensors reach the ops' bodies, where reading a value raises. Else they would get the fakes."""
+    monkeypatch.setattr("trajops._runtime.ops.is_eager", lambda *_: True)
+
+
+@pytest.fixture
 def threads():
     """Sets torch's thread count for one test."""
     before = torch.get_num_threads()

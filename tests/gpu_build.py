@@ -44,6 +44,7 @@ def _main(module, function):
     import triton
     from triton.backends.compiler import GPUTarget
 
+    from trajops._runtime import ops
     from trajops._runtime.gpu import jit
 
     variants = {}
@@ -63,6 +64,7 @@ def _main(module, function):
                     variants[compiled.hash] = {"name": compiled.name, "launches": 0, **resources}
                 variants[compiled.hash]["launches"] += 1
 
+    ops.is_eager = lambda *_: True  # Or meta tensors would skip the bodies.
     jit.launch = compile_instead  # Bodies are imported at first use, so they find this one.
     getattr(import_module(module), function)()
     print(json.dumps(list(variants.values())))

@@ -8,6 +8,7 @@ import torch
 import trajops
 from tests.gpu_watch import watched
 from trajops import check
+from trajops._runtime.backend import chosen_backend
 from trajops.check import _run
 from trajops.cli import main
 from trajops.rollout.returns import _estimators
@@ -33,7 +34,7 @@ def test_every_op_passes_on_every_backend_with_no_race(capsys):
 
 def test_no_public_op_is_left_out():
     results = {"Batches", "InflightBatch"}
-    reached_through_others = {"use_backend", "SoftDTWLoss", "InflightScheduler"}
+    reached_through_others = {"set_backend", "use_backend", "SoftDTWLoss", "InflightScheduler"}
     public = {name for name in dir(trajops) if callable(getattr(trajops, name)) and name[0] != "_"}
     assert public - results - reached_through_others == set(check.CASES)
 
@@ -42,9 +43,9 @@ def plant(monkeypatch, backend, fault):
     """Let `fault` see the advantages that this backend computes."""
     scan = _estimators.scan_returns
 
-    def faulty(*arguments):
-        results = scan(*arguments)
-        if arguments[-1] == backend and results[0].dtype == torch.float32:
+    def faulty(job):
+        results = scan(job)
+        if chosen_backend() == backend and results[0].dtype == torch.float32:
             fault(results[0])
         return results
 

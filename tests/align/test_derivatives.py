@@ -3,7 +3,6 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 import trajops
-from trajops.align import _op
 
 LENGTHS = {"x_lengths": [4, 2], "y_lengths": [3, 5]}
 
@@ -151,25 +150,25 @@ def test_opcheck(backend, want):
         torch.tensor([4, 2]),
         None,
         "sqeuclidean",
-        0.0 if want == "path" else 1.0,
+        torch.tensor(0.0 if want == "path" else 1.0),
         2,
         want,
         backend,
     )
-    assert set(torch.library.opcheck(_op.align, arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(torch.ops.trajops.align, arguments).values()) == {"SUCCESS"}
 
 
 def test_opcheck_of_the_cpu_ops():
     pytest.importorskip("numba")
     x, y = (tensor.detach() for tensor in inputs())
     for op, arguments in (
-        (_op.alignment_tangent, (x, -x, None, None, 1.0, 2, "numba")),
-        (_op.hard_block, (x.float(), y.float(), None, None, "manhattan", 2, False, "numba")),
+        (torch.ops.trajops.alignment_tangent, (x, -x, None, None, torch.tensor(1.0), 2, "numba")),
+        (torch.ops.trajops.hard_block, (x.float(), y.float(), None, None, "manhattan", 2, False, "numba")),
     ):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 
-def test_no_value_is_read_on_the_host():
+def test_no_value_is_read_on_the_host(bodies_on_meta):
     x = torch.empty(3, 8, 2, device="meta", requires_grad=True)
     lengths = torch.empty(3, dtype=torch.int64, device="meta")
     for function in (trajops.soft_dtw, trajops.soft_dtw_divergence, trajops.dtw):

@@ -93,7 +93,9 @@ def test_no_recompile_for_each_value(name, kind):
 def test_host_lengths_beside_another_device_compile_whole(lengths):
     torch.compiler.reset()
     x = torch.empty(2, 5, 1, device="meta")
-    compiled = torch.compile(partial(trajops.soft_dtw, x_lengths=lengths), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(
+        partial(trajops.soft_dtw, x_lengths=lengths), fullgraph=True, backend="aot_eager"
+    )
     assert (compiled(x, x).shape, compiled(x, x).device) == ((2,), x.device)
 
 

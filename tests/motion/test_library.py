@@ -168,7 +168,7 @@ def test_compiles_whole(library):
     )
 
 
-def test_reads_no_value_off_the_cpu(library):
+def test_reads_no_value_off_the_cpu(library, bodies_on_meta):
     moved, clip = library.to("meta"), torch.empty(5, 1, dtype=torch.int64, device="meta")
     assert moved.at(clip, torch.empty(3, device="meta"))["rot_xyzw"].shape == (5, 3, 5, 4)
     assert moved.frames(clip, clip)["pos"].is_meta

@@ -29,7 +29,7 @@ class Transfers(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", ["torch", "triton"])
-def test_no_call_reads_a_value_or_copies_from_the_host(name):
+def test_no_call_reads_a_value_or_copies_from_the_host(name, bodies_on_meta):
     pytest.importorskip(name)
     mask = torch.empty(64, dtype=torch.bool, device="meta")
     with use_backend(name):
@@ -63,18 +63,14 @@ def test_kernels_compile_once_for_all_sizes_without_spills():
 
 def test_a_replayed_step_refreshes_on_time(device):
     """A replay runs the launches of one captured call, and no Python."""
-    from trajops._runtime.backend import select_backend
-    from trajops.motion.sampler import _tables as t
-    from trajops.motion.sampler._op import KERNELS, update
-
     eager, replayed = (
         MotionSampler([30, 11], 20, bin_frames=4, refresh_every=3, device=device) for _ in range(2)
     )
-    stages = t.RECORD | t.ADVANCE | t.RESET
+    replayed._steps = None  # As after a capture: only the device counts the steps.
     for _ in range(4):
         failed = (torch.rand(20) < 0.3).to(device)
         eager.step(failed)
-        update(select_backend(device, KERNELS), replayed._tables, stages, failed, None, None, 1, True)
+        replayed.step(failed)
         assert torch.equal(replayed.probabilities(), eager.probabilities())
         assert torch.equal(replayed.global_frame, eager.global_frame)
 

@@ -1,14 +1,12 @@
 """What can be shown of the stack's and the returns' GPU paths without a GPU."""
 
-from importlib import import_module
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
 from tests.gpu_build import build
-from trajops import Episodes, FrameStack, gae, stack_frames, vtrace
-from trajops.rollout.stack import _push
+from trajops import Episodes, FrameStack, gae, stack_frames, use_backend, vtrace
 
 pytest.importorskip("triton")
 
@@ -37,19 +35,10 @@ def call_everything(steps, rows, device):
     assert stack.push(images[0], flags[0]).shape == (rows, 336, 84, 1)
 
 
-def run_bodies_of(backend, patch):
-    """On meta tensors an op only makes its results, so call the bodies in its place."""
-    returns, stacks = (import_module(f"trajops.rollout.{op}._{backend}") for op in ("returns", "stack"))
-    patch.setattr("trajops.rollout.returns._estimators.scan_returns", returns.scan_returns)
-    patch.setattr("trajops.rollout.stack._autograd.stack", stacks.stack)
-    patch.setattr("trajops.rollout.stack._push.stack", stacks.stack)
-    patch.setattr("trajops.rollout.stack._online.push_frame", _push.store_then_stack)
-
-
 def launches():
-    run_bodies_of("triton", pytest.MonkeyPatch())
-    for steps, rows in ((24, 4096), (1, 1), (2**33, 17)):
-        call_everything(steps, rows, "meta")
+    with use_backend("triton"):
+        for steps, rows in ((24, 4096), (1, 1), (2**33, 17)):
+            call_everything(steps, rows, "meta")
 
 
 def test_each_call_is_one_launch_that_no_size_recompiles_and_none_spills():
@@ -60,8 +49,7 @@ def test_each_call_is_one_launch_that_no_size_recompiles_and_none_spills():
     assert [variant.spilled_bytes for variant in variants] == [0] * 9
 
 
-def test_the_portable_bodies_read_no_value(monkeypatch):
-    run_bodies_of("torch", monkeypatch)
+def test_the_portable_bodies_read_no_value(bodies_on_meta):
     call_everything(5, 3, "meta")
 
 

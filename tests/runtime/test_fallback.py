@@ -72,7 +72,7 @@ def test_a_misspelt_variable_is_named():
 
 def test_without_the_private_names_of_torch(tmp_path):
     prelude = """
-import operator
+import operator, torch._dynamo
 real = operator.attrgetter
 operator.attrgetter = lambda path: real("missing" if path.startswith("_") else path)
 import trajops

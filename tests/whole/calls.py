@@ -56,7 +56,7 @@ def motion_sampler(failed, active, envs, clip, frame, **options):
 def motion_library(positions, rotations, fps, clip, frame, seconds):
     clips = [
         {"position": positions, "quat": rotations},
-        {"position": torch.ones(2, 3), "quat": torch.eye(4)[:2]},
+        {"position": torch.ones(2, 3, device="cpu"), "quat": torch.eye(4, device="cpu")[:2]},
     ]
     library = trajops.MotionLibrary(clips, fps=fps, quaternions={"quat": "wxyz"})
     return *library.frames(clip, frame).values(), *library.at(clip, seconds).values()
@@ -74,7 +74,7 @@ def pack_batches(**arguments):
 def batch_sampler(epoch, start, **options):
     sampler = trajops.BudgetBatchSampler(**options)
     sampler.set_epoch(epoch, start)
-    return tuple(map(torch.tensor, sampler))
+    return tuple(torch.tensor(batch, device="cpu") for batch in sampler)
 
 
 def inflight(limit, released, **options):
@@ -83,7 +83,7 @@ def inflight(limit, released, **options):
     scheduler.release(released)
     rest = trajops.run_inflight(
         trajops.InflightScheduler(**options),
-        lambda id: {"id": torch.tensor([id])},
+        lambda id: {"id": torch.tensor([id], device="cpu")},
         lambda batch: batch["id"] >= 0,
     )
     return first, scheduler.admit(), *(state["id"] for _, state in rest)

@@ -37,7 +37,9 @@ class Model(torch.nn.Module):
 
 
 def inputs(name, seed):
-    return tuple(value for value in calls.build(seed=seed)[name][1].values() if isinstance(value, torch.Tensor))
+    return tuple(
+        value for value in calls.build(seed=seed)[name][1].values() if isinstance(value, torch.Tensor)
+    )
 
 
 def loss_of(outputs):
@@ -103,7 +105,9 @@ def test_a_trace_of_the_portable_path_trains(name, tracer):
     model = Model(name)
     with trajops.use_backend("torch"):
         traced = TRACERS[tracer](model, inputs(name, 0))
-    assert_as_eager(train(traced, inputs(name, 1), (traced if tracer == "export" else model).parameters()), name)
+    assert_as_eager(
+        train(traced, inputs(name, 1), (traced if tracer == "export" else model).parameters()), name
+    )
 
 
 @pytest.mark.parametrize("name", calls.DIFFERENTIABLE)
@@ -148,7 +152,7 @@ def shard_and_train(rank, folder):
     mesh, found = torch.distributed.init_device_mesh("cpu", (2,)), {}
     for name in calls.NAMES:
         model = fully_shard(Model(name), mesh=mesh, reshard_after_forward=True)
-        for seed in range(2):  # FSDP frees the parameters' storage after each pass, and grows it for the next.
+        for seed in range(2):  # FSDP frees the parameters' storage after each pass, and regrows it.
             model.zero_grad()
             outputs = model(*inputs(name, seed))
             loss_of(outputs).backward()
@@ -160,7 +164,7 @@ def shard_and_train(rank, folder):
 def test_fsdp2_on_two_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     torch.multiprocessing.spawn(shard_and_train, (tmp_path,), nprocs=2)
-    for name, found in torch.load(tmp_path / "1").items():
+    for name, found in torch.load(tmp_path / "0").items():
         assert_as_eager(found, name)
 
 
@@ -171,7 +175,9 @@ class Policy(torch.nn.Module):
 
     def forward(self, x, dones, first):
         episodes = trajops.Episodes.from_dones(dones, time_dim=0, first=first)
-        output, _ = trajops.unroll(self.rnn, self.encoder(trajops.stack_frames(x, episodes, 3, dim=-1)), episodes)
+        output, _ = trajops.unroll(
+            self.rnn, self.encoder(trajops.stack_frames(x, episodes, 3, dim=-1)), episodes
+        )
         return self.head(output)
 
 

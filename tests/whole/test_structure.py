@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -75,3 +76,16 @@ def test_the_public_names_and_signatures():
     import trajops.plot
 
     assert_released([trajops, trajops.plot], Path(__file__).with_name("public_api.txt"))
+
+
+def test_one_module_names_the_private_api_of_torch():
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "_runtime" / "torch_internals.py"}:
+        assert not re.search(r"\btorch(\.\w+)*(\.| import )_(?!_)", path.read_text()), path
+
+
+def test_only_triton_code_takes_eight_positional_parameters():
+    """Triton has no keyword-only parameters, but `launch` passes all by name."""
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.FunctionDef) and "_triton" not in str(path.relative_to(PACKAGE)):
+                assert len([a for a in node.args.args if a.arg != "self"]) < 8, f"{path}: {node.name}"

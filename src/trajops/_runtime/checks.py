@@ -100,13 +100,16 @@ def as_tensor(name: str, value: TensorLike, device: torch.device | None = None) 
         return value if device is None or value.device == device else value.to(device)
     try:
         # The copy lifts negative strides and read-only flags, which torch does not take.
-        tensor = torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value, device=device)
+        tensor = torch.as_tensor(
+            value.copy() if isinstance(value, np.ndarray) else value, device=None if device is None else "cpu"
+        )
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise TypeError(
             f"{name} must be a tensor, an array or a list of numbers, got {describe(value)} ({error})"
         ) from None
-    # A default device of "meta" would lose the values.
-    return as_tensor(name, value, torch.device("cpu")) if device is None and tensor.is_meta else tensor
+    if device is None and tensor.is_meta:  # A default device of "meta" has lost the values.
+        return as_tensor(name, value, torch.device("cpu"))
+    return as_tensor(name, tensor, device)
 
 
 def as_flags(name: str, value: TensorLike, device: torch.device | None = None) -> Tensor:

@@ -19,6 +19,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trajops._runtime.torch_internals import hidden_from_dynamo
+
 CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _LARGE = 4 << 20
@@ -42,7 +44,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def recycled(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """`empty`, but a large tensor reuses the memory of a freed one of about its size, and cannot be resized."""
+    """`empty`, but a large tensor reuses a freed one's memory, and cannot be resized."""
     size = math.prod(shape) * dtype.itemsize
     if size < _LARGE or not hasattr(mmap, "MADV_FREE"):
         return empty(shape, dtype)
@@ -88,6 +90,7 @@ def scratch(size: int) -> np.ndarray:
     return kept[:size]
 
 
+@hidden_from_dynamo
 def as_array(tensor: Tensor) -> np.ndarray:
     """A tensor's values, which may share its memory. `Tensor.numpy` would forbid resizing it for good."""
     return np.from_dlpack(tensor.detach().cpu().resolve_conj().resolve_neg())

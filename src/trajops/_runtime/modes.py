@@ -67,13 +67,19 @@ def in_onnx_export() -> bool:
     return is_recorded() and torch.onnx.is_in_onnx_export()
 
 
-def check_not_replayed(what: str, *, traceable: bool) -> None:
-    """Refuse a stateful step that a graph would freeze, or that checkpointing would run a second time."""
-    if not traceable and is_recorded():
+def check_not_traced(what: str) -> None:
+    """Refuse work whose Python depends on values or on state, as a graph would hold one outcome for good."""
+    if is_recorded():
         raise RuntimeError(
-            f"{what} keeps state, which this trace would freeze: "
+            f"{what} decides on the host, which this trace would freeze: "
             "call it outside the traced function, or use torch.compile"
         )
+
+
+def check_not_replayed(what: str, *, traceable: bool = False) -> None:
+    """Refuse a stateful step that a graph would freeze, or that checkpointing would run a second time."""
+    if not traceable:
+        check_not_traced(what)
     if not torch.compiler.is_compiling() and backward_pass_id() >= 0:
         raise RuntimeError(
             f"{what} keeps state, so a backward pass must not step it again: "

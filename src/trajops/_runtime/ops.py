@@ -11,7 +11,6 @@ from functools import cache
 from importlib import import_module
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-import torch
 from torch import Tensor
 
 from trajops._runtime import threads

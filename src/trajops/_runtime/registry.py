@@ -38,7 +38,7 @@ def register(
 ) -> tuple[Callable[[Any], list[Any]], Callable[[Any, str], Any]]:
     """Returns two functions: one gives a job's tensors, and one sends a job through the dispatcher.
 
-    A field may be a NamedTuple of tensors that are alike, such as an object's state. Its first stands for all.
+    A field may be a NamedTuple of like tensors, such as an object's state. Its first stands for all.
     """
     kinds = get_type_hints(job_type)
     groups = [field for field, kind in kinds.items() if kind not in _SCHEMA_TYPES]
@@ -105,7 +105,7 @@ def _as_scalar_tensor(value: float | Tensor) -> Tensor:
 
 
 def _refuse_derivatives(raw_op: Any, mutates: bool) -> Callable[..., Any]:
-    """The op's autograd kernel. Torch's default, and `register_autograd` in forward mode, give silent zeros."""
+    """The autograd kernel. Torch's default, and `register_autograd` in forward mode, give silent zeros."""
     message = (
         f"{raw_op.name()} has no derivative in a graph from torch.export, make_fx or jit.trace. Train the "
         "original module, or its torch.compile; unroll and stack_frames also train if they are traced "

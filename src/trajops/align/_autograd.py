@@ -3,6 +3,7 @@
 import inspect
 import math
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -72,6 +73,7 @@ class _Values(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         x, y, x_lengths, y_lengths, values, x_gradient, y_gradient = ctx.saved_tensors
         pairs, (for_x, for_y) = Pairs(x, y, x_lengths, y_lengths, ctx.settings), ctx.needs_input_grad[:2]
+        gradients: Sequence[Tensor | None]
         if upstream is None:
             gradients = None, None
         elif not ctx.has_gradients:  # Under vmap, tensors do not tell that they need one.
@@ -109,7 +111,7 @@ def _finite_scales(upstream: Tensor) -> list[float] | None:
 def _scale_with_masks(
     pairs: Pairs, results: Results, upstream: Tensor, *, for_x: bool, for_y: bool
 ) -> tuple[Any, Any]:
-    """The gradients times `upstream`, differentiable. Padding, and a pair with no path, get 0 whatever it is."""
+    """The gradients times `upstream`, differentiable. Padding, and a pair with no path, always get 0."""
     values, x_gradient, y_gradient = results
     if torch.is_grad_enabled():
         x_gradient, y_gradient = Gradients.apply(*pairs, x_gradient, y_gradient)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, describe
 from trajops._runtime.dtypes import compute_dtype
+from trajops._runtime.modes import check_not_traced
 from trajops.align._options import Cost, check_options, soft_options
 from trajops.align._second_order import alignment_of
 from trajops.align._series import SeriesLike, as_floats, as_lengths, as_series_pair
@@ -148,6 +149,7 @@ def dtw_path(
     """
     options = check_options(0.0, band, cost)
     first, second = as_series_pair(x, y, x_lengths, y_lengths)
+    check_not_traced("dtw_path")
     with torch.no_grad():
         pairs = options.pairs(first, second)
         if not len(first.frames):

@@ -1,4 +1,4 @@
-"""A `gamma` that is a tensor, by a change of units: soft_dtw(costs, gamma) = gamma * soft_dtw(costs / gamma, 1).
+"""A tensor as `gamma`, by a change of units: soft_dtw(costs, gamma) = gamma * soft_dtw(costs / gamma, 1).
 
 Autograd then gives gamma's derivatives, and a GPU does not wait for its value. The gradient is the difference
 of two nearly equal sums, so all of this is in float64.

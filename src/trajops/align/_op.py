@@ -81,7 +81,7 @@ class Pairs(NamedTuple):
 
 
 class Tangent(NamedTuple):
-    """How the alignment of float64 `costs` changes as they move along `direction`: a Hessian-vector product."""
+    """The derivative of the alignment of float64 `costs` along `direction`: a Hessian-vector product."""
 
     costs: Tensor
     direction: Tensor
@@ -149,7 +149,7 @@ def check_dense_fits(what: str, sizes: Sequence[int], cell_bytes: int, device: t
 def settle_non_finite(job: Job, results: Results) -> None:
     """In place, give the pairs whose value is inf or NaN the gradients or the alignment that go with it."""
     values, x_result, y_result = results
-    settled = {
+    settled: dict[str, list[tuple[Tensor, Tensor | None, Tensor | None]]] = {
         "gradient": [(x_result, job.x_lengths, None), (y_result, job.y_lengths, None)],
         "alignment": [(x_result, job.x_lengths, job.y_lengths)],
     }

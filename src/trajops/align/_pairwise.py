@@ -11,7 +11,7 @@ from trajops._runtime.backend import resolve_backend
 from trajops._runtime.checks import TensorLike, check_bool
 from trajops._runtime.dtypes import compute_dtype, wide_dtype
 from trajops._runtime.memory import check_fits
-from trajops._runtime.modes import uncompiled
+from trajops._runtime.modes import is_recorded, uncompiled
 from trajops._runtime.progress import progress_bar
 from trajops.align._autograd import gradients_of
 from trajops.align._functions import divergence_of
@@ -56,8 +56,9 @@ def pairwise_dtw(
         first = second = as_series("x", x, "x_lengths", x_lengths)
     else:
         raise ValueError("y_lengths must be None when y is omitted")
-    check_lengths("x_lengths", first.lengths, first.frames.shape[1])
-    check_lengths("y_lengths", second.lengths, second.frames.shape[1])
+    if not is_recorded():  # The ops check them too, but would count the index from their chunk.
+        check_lengths("x_lengths", first.lengths, first.frames.shape[1])
+        check_lengths("y_lengths", second.lengths, second.frames.shape[1])
     shape, device = (len(first.frames), len(second.frames)), first.frames.device
     dtype = compute_dtype(first.frames.dtype)
     working = wide_dtype(device) if divergence or isinstance(gamma, Tensor) else dtype

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from trajops._runtime.backend import resolve_backend
 from trajops._runtime.dtypes import wide_dtype
-from trajops._runtime.modes import uncompiled
+from trajops._runtime.modes import is_transformed, uncompiled
 from trajops.align._costs import cost_matrix, pull_back, widened
-from trajops.align._op import Pairs, Tangent, alignment_tangent, check_dense_fits, padded_sizes
+from trajops.align._op import Pairs, Settings, Tangent, alignment_tangent, check_dense_fits, padded_sizes
 from trajops.align._series import Series, without_padding
 from trajops.align._torch import tangent as portable_tangent
 
@@ -22,7 +22,8 @@ _CELL_BYTES = 48
 
 def alignment_of(pairs: Pairs) -> Tensor:
     """`[B, N, M]`, differentiable."""
-    return uncompiled(_Alignment.apply)(*pairs)
+    # Inside torch.func, torch.compile would trace the forward pass alone, and every derivative be 0.
+    return (uncompiled(_Alignment.apply) if is_transformed() else _Alignment.apply)(*pairs)
 
 
 class Gradients(torch.autograd.Function):
@@ -60,8 +61,10 @@ class _Alignment(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(*pairs: Any) -> Tensor:
-        return Pairs(*pairs).run("alignment").x_result
+    def forward(
+        x: Tensor, y: Tensor | None, x_lengths: Tensor | None, y_lengths: Tensor | None, settings: Settings
+    ) -> Tensor:
+        return Pairs(x, y, x_lengths, y_lengths, settings).run("alignment").x_result
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -69,15 +72,16 @@ class _Alignment(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return uncompiled(_through_alignment)(Pairs.saved_in(ctx), upstream) + (None,) * 3
+        return _through_alignment(Pairs.saved_in(ctx), upstream) + (None,) * 3
 
 
 def _check_fits(pairs: Pairs) -> None:
-    check_dense_fits("a second derivative", padded_sizes(pairs.x, pairs.y), _CELL_BYTES, pairs.x.device)
+    if not torch.compiler.is_compiling():
+        check_dense_fits("a second derivative", padded_sizes(pairs.x, pairs.y), _CELL_BYTES, pairs.x.device)
 
 
 def _through_alignment(pairs: Pairs, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The gradients of `(upstream * alignment).sum()`. The alignment's Jacobian is a Hessian, so symmetric."""
+    """The gradients of `(upstream * alignment).sum()`. Its Jacobian is a Hessian, so symmetric."""
     x, y, x_lengths, y_lengths, settings = pairs
     if settings.gamma == 0 or not len(x):  # A small move does not change a best path.
         return torch.zeros_like(x), None if y is None else torch.zeros_like(y)
@@ -86,31 +90,38 @@ def _through_alignment(pairs: Pairs, upstream: Tensor) -> tuple[Tensor, Tensor |
 
     def along_direction(costs: Tensor) -> Tensor:
         job = Tangent(costs, direction, x_lengths, y_lengths, gamma=settings.gamma, band=settings.band)
+        if not torch.is_grad_enabled():
+            return alignment_tangent(job, settings.backend)
         if resolve_backend(settings.backend, ("numba",), x) == "torch":
             return portable_tangent(job)
-        return _KernelTangent.apply(*job, settings.backend)
+        return _KernelTangent.apply(costs, direction, x_lengths, y_lengths, settings)
 
     if y is None:
         return along_direction(x.to(direction.dtype)).to(x.dtype), None
     wide_x, wide_y = widened(Series(x, x_lengths), Series(y, y_lengths))
     weights = along_direction(cost_matrix(wide_x, wide_y, settings.cost))
     x_gradient, y_gradient = pull_back(weights, wide_x, wide_y, settings.cost)
-    return without_padding(x_gradient, x_lengths).to(x.dtype), without_padding(y_gradient, y_lengths).to(
-        y.dtype
-    )
+    x_gradient, y_gradient = without_padding(x_gradient, x_lengths), without_padding(y_gradient, y_lengths)
+    return x_gradient.to(x.dtype), y_gradient.to(y.dtype)
 
 
 class _KernelTangent(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(*inputs: Any) -> Tensor:
-        *job, backend = inputs
-        return alignment_tangent(Tangent(*job), backend)
+    def forward(
+        costs: Tensor,
+        direction: Tensor,
+        x_lengths: Tensor | None,
+        y_lengths: Tensor | None,
+        settings: Settings,
+    ) -> Tensor:
+        job = Tangent(costs, direction, x_lengths, y_lengths, gamma=settings.gamma, band=settings.band)
+        return alignment_tangent(job, settings.backend)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        *tensors, ctx.gamma, ctx.band, _backend = inputs
+        *tensors, (_, ctx.gamma, ctx.band, _) = inputs
         ctx.save_for_backward(*tensors)
 
     @staticmethod
@@ -120,4 +131,4 @@ class _KernelTangent(torch.autograd.Function):
         def tangent(costs: Tensor, direction: Tensor) -> Tensor:
             return portable_tangent(Tangent(costs, direction, x_lengths, y_lengths, ctx.gamma, ctx.band))
 
-        return torch.func.vjp(tangent, costs, direction)[1](upstream) + (None,) * 5
+        return torch.func.vjp(tangent, costs, direction)[1](upstream) + (None,) * 3

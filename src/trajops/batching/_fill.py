@@ -26,9 +26,7 @@ class Rules(NamedTuple):
 
 
 class Shuffle(NamedTuple):
-    kinds: (
-        np.ndarray
-    )  # Every item's kind, in random order within each dominant resource. Empty if not shuffled.
+    kinds: np.ndarray  # Every item's kind, in random order within each dominant resource; or empty.
     drawn: np.ndarray  # [R]: each resource's next position in `kinds`
     skips: np.ndarray  # Random numbers of kinds that a best fit passes over, used in a cycle.
 
@@ -140,7 +138,7 @@ def _ample_choice(stock: Stock, shuffle: Shuffle, resource: int, room: np.ndarra
 
 
 def _closing_choice(
-    stock: Stock, rules: Rules, resource: int, room: np.ndarray, rest: np.ndarray, skip: int, two_places: bool
+    stock: Stock, rules: Rules, needed: int, room: np.ndarray, rest: np.ndarray, skip: int, two_places: bool
 ) -> int:
     """The best fit, unless it leaves a useless gap that the first of a pair would not; or -1."""
     best = _best_fit(stock, rules, room, skip)
@@ -154,7 +152,7 @@ def _closing_choice(
         return best
     filled = _worth(stock, rules, best)
     enough = filled + gap - _NEGLIGIBLE
-    _subtract(stock, room, stock.last[resource], rest)
+    _subtract(stock, room, stock.last[needed], rest)
     kind = _best_fit(stock, rules, rest, skip)
     for _ in range(_PAIRS_TRIED):
         if kind < 0 or kind == len(stock.left) or filled >= enough:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, as_integers, check_choice, check_int, describe
 from trajops._runtime.memory import as_array
+from trajops._runtime.modes import check_not_traced
 
 # A load within the budget plus any one size still fits in int64.
 LARGEST = 2**62 - 1
@@ -54,6 +55,8 @@ def check_items(
     check_choice("oversize", oversize, ("error", "alone", "drop"))
     if max_items is not None:
         max_items = check_int("max_items", max_items, minimum=1, maximum=LARGEST)
+    if isinstance(sizes, Tensor):
+        check_not_traced("Batching")
     given = _read_sizes(sizes)
     if given.ndim not in (1, 2) or given.shape[1:] == (0,):
         raise ValueError(f"sizes must have shape [N] or [N, R] with R at least 1, got {describe(given)}")

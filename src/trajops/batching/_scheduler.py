@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, as_integers, check_bool, check_int, check_seed, describe
+from trajops._runtime.modes import check_not_traced
 from trajops._runtime.state import fingerprint
 from trajops.batching._items import check_amounts, check_items
 from trajops.batching._queue import LocalQueue, end_on_large_items
@@ -81,6 +82,7 @@ class InflightScheduler:
             limit: caps their total size: one integer, or one for each resource.
             max_items: caps their number.
         """
+        check_not_traced("InflightScheduler")
         if limit is not None:
             limit = check_amounts("limit", limit, len(self._budget), minimum=0)
         places = self._max_items - len(self._active)

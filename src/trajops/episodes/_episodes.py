@@ -86,7 +86,7 @@ class Episodes:
             raise ValueError(f"lengths must be at least 0, got {int(lengths.min())}")
         # Summed as floats, which cannot wrap around.
         check_fits("a flag for each step of lengths", int(lengths.float().sum()), lengths.device)
-        starts = lengths.new_zeros(lengths.sum() + 1, dtype=torch.bool)  # type: ignore[call-overload]
+        starts = lengths.new_zeros(lengths.sum() + 1, dtype=torch.bool)
         starts.index_fill_(0, lengths.cumsum(0) - lengths, 1)
         return cls(Marks(starts[:-1], False, starts.new_ones(())), 0, lengths)
 

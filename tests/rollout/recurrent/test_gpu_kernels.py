@@ -71,7 +71,7 @@ def test_many_programs_and_steps(kind, hidden, monkeypatch):
 
 @gated
 @pytest.mark.parametrize("both_ways", [False, True])
-def test_no_value_is_read_on_the_host(kind, both_ways):
+def test_no_value_is_read_on_the_host(kind, both_ways, bodies_on_meta):
     with torch.device("meta"):
         rnn, x = kind(3, 5, 2, bidirectional=both_ways), torch.empty(4, 2, 3, requires_grad=True)
         unroll(rnn, x, random_episodes(4, 2))[0].sum().backward()

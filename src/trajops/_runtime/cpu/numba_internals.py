@@ -49,7 +49,7 @@ class _Cache(NullCache):
 
 def around_compiling(dispatcher: Any, context: Callable[[], AbstractContextManager[None]]) -> None:
     """Have the dispatcher enter `context` whenever it meets new argument types."""
-    compile_for = getattr(dispatcher, "_compile_for_args", None)
+    compile_for: Any = getattr(dispatcher, "_compile_for_args", None)
 
     def compile_in_context(*args: Any) -> Any:
         with context():
@@ -60,7 +60,7 @@ def around_compiling(dispatcher: Any, context: Callable[[], AbstractContextManag
 
 
 class _LinkedOnly(JITCodeLibrary):
-    """A function that only kernels call. Numba would optimise it, and make its machine code, in every caller."""
+    """Code that only kernels call. Numba would optimise it and make its machine code in every caller."""
 
     def _optimize_final_module(self) -> None:
         pass

@@ -38,6 +38,7 @@ from trajops.align._numba.layout import (
     lengths_array,
 )
 from trajops.align._op import Block, band_width
+from trajops.align._series import check_lengths
 
 Column: TypeAlias = tuple[Vector, Vector, Vector, Vector]
 
@@ -78,6 +79,8 @@ class _Memory(NamedTuple):
 
 def hard_block(job: Block) -> Tensor:
     (x_count, rows, channels), (y_count, columns, _) = job.x.shape, job.y.shape
+    check_lengths("x_lengths", job.x_lengths, rows)
+    check_lengths("y_lengths", job.y_lengths, columns)
     dtype = torch.float64 if max(rows, columns) > _LONGEST_FLOAT32 else job.x.dtype
     y_lengths = lengths_array(job.y_lengths, y_count, columns)
     values = empty((x_count, y_count), job.x.dtype).zero_()
@@ -102,6 +105,8 @@ def hard_block(job: Block) -> Tensor:
         memory_size=vectors * VECTOR_BYTES,
     )
     _compare_all(team, problem)
+    if dtype == torch.float32 and job.cost == "euclidean" and values.isinf().any():  # Squares may overflow.
+        return hard_block(job._replace(x=job.x.double(), y=job.y.double())).float()
     return values
 
 

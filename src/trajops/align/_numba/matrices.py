@@ -12,7 +12,7 @@ from trajops._runtime.cpu.emit import only_with, transpose_square
 from trajops._runtime.cpu.jit import inline, routine
 from trajops._runtime.cpu.lanes import mask_bits
 from trajops._runtime.cpu.loops import load_upto, store_upto
-from trajops._runtime.cpu.span import Span, itemsize_of, lanes_of, load, reinterpret, splat, store
+from trajops._runtime.cpu.span import itemsize_of, lanes_of, load, reinterpret, splat, store
 from trajops._runtime.cpu.vector import any_lane, select
 from trajops.align._numba.cells import SAFE_FLOAT32_COST, negligible_flow
 from trajops.align._numba.layout import Problem, Shape, Tables, Tile, band_of_row, rows_of_lane
@@ -62,7 +62,7 @@ def _run_of_lane(
 @only_with("given")
 @routine
 def read_costs(problem: Problem, shape: Shape, tables: Tables, tile: Tile, start: int) -> None:
-    """Copy in the costs of a vector of columns, from pass `start` on. Cells that do not exist get anything."""
+    """Copy in the costs of a vector of columns, from pass `start` on. Missing cells get any value."""
     costs, strip, lanes = tile.costs, tile.strip, lanes_of(tile.costs)
     stop = min(start + lanes // 2, tile.stop)
     for lane in range(lanes):

@@ -22,7 +22,7 @@ from trajops.align._numba.working import bytes_of, places_of, shape_of
 _MOST_ROWS = 32  # More could overflow a mantissa, or a sum of forbidden exponents.
 _MOST_X_VECTORS = 4096  # In a packed strip, which every pass reads whole.
 # The bytes that a thread may keep for the backward sweep: its share of the first, within the other two.
-_KEPT_BY_ALL, _LEAST_KEPT, _MOST_KEPT = 12 << 20, 3 << 19, 6 << 20
+_KEPT_BY_ALL, _LEAST_KEPT, MOST_KEPT = 12 << 20, 3 << 19, 6 << 20
 PANELS_FROM = 8  # Channels.
 _GROUPS_SAMPLED = 16
 # What sharing a group's tiles adds, as a part of one thread's time: to work in any order, and to waves.
@@ -81,7 +81,7 @@ def _choose_layout(
         alike &= n[pair] == rows and m[pair] == columns
         square &= n[pair] == m[pair]
 
-    most_kept = min(max(_KEPT_BY_ALL // threads, _LEAST_KEPT), _MOST_KEPT)
+    most_kept = min(max(_KEPT_BY_ALL // threads, _LEAST_KEPT), MOST_KEPT)
     best = Work(channels, lanes, band, want != VALUE), Choice(1, 1, False, False), 1, False, 0.0
     fastest, depth = math.inf, 1
     while depth <= lanes:

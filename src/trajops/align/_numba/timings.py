@@ -39,12 +39,32 @@ class Timings(NamedTuple):
 
 
 _AVX512 = Timings(
-    group=3000.0, tile=140.0, band_row=53.0, forward_pass=7.5, forward_row=7.7, backward_row=4.2, spilled_row=1.4,
-    given_pass=12.0, given_row=2.8, given_far_row=2.0, alignment_row=3.8,
-    x_vector=0.33, crowded_x_vector=0.1, y_vector=0.28, x_vector_gradient=0.72, x_vector_packing=2.3, y_square_packing=50.0,
-    panel_cell=2.4, panel_channel=0.1, short_panel_channel=0.025, far_panel_channel=0.017, frame_vector_packing=2.8,
-    frame_vector_clearing=1.7, block_gradient=10.6, block_vector_gradient=0.27,
-)  # fmt: skip
+    group=3000.0,
+    tile=140.0,
+    band_row=53.0,
+    forward_pass=7.5,
+    forward_row=7.7,
+    backward_row=4.2,
+    spilled_row=1.4,
+    given_pass=12.0,
+    given_row=2.8,
+    given_far_row=2.0,
+    alignment_row=3.8,
+    x_vector=0.33,
+    crowded_x_vector=0.1,
+    y_vector=0.28,
+    x_vector_gradient=0.72,
+    x_vector_packing=2.3,
+    y_square_packing=50.0,
+    panel_cell=2.4,
+    panel_channel=0.1,
+    short_panel_channel=0.025,
+    far_panel_channel=0.017,
+    frame_vector_packing=2.8,
+    frame_vector_clearing=1.7,
+    block_gradient=10.6,
+    block_vector_gradient=0.27,
+)
 _AVX2 = _AVX512
 
 TIMINGS = _AVX512 if HAS_AVX512 else _AVX2

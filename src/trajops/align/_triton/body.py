@@ -1,8 +1,8 @@
 """One launch for each diagonal of tiles in the forward pass, and one in the backward pass.
 
 Only the tiles' borders outlive a launch. For a value they are kept for three diagonals, so memory is linear
-in the lengths. Otherwise all are kept, and the backward pass computes a tile again from them if any path reaches
-it. Nothing is added atomically, so results repeat bit for bit.
+in the lengths. Otherwise all are kept, and the backward pass computes a tile again from them if any path
+reaches it. Nothing is added atomically, so results repeat bit for bit.
 """
 
 import math

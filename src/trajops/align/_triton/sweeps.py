@@ -6,7 +6,7 @@ R is float64, so the differences are exact enough however long the path and howe
 through exp and log in the input's precision, which for float32 is cheap on a GPU. The three terms'
 shares of their sum are the chances that a path came that way, and the backward pass only multiplies by them.
 
-A NaN passes to all three successors, so it reaches the last cell, and from there every cell in the backward pass.
+A NaN passes to all three successors, so it reaches the last cell, and in the backward pass every cell.
 
 A step loads what the next one needs, so that it does not wait for memory.
 """

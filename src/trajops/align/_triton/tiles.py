@@ -46,7 +46,7 @@ class Memory(NamedTuple):
     y: tl.tensor
     borders: tl.tensor
     scratch: tl.tensor
-    values: tl.tensor
+    totals: tl.tensor  # The pairs' values. Triton's tuples have a `values` of their own.
 
 
 @kernel
@@ -155,7 +155,7 @@ def _forward(
     TILE: tl.constexpr,
 ) -> tl.tensor:
     """R in the tile's last column. It writes the tile's borders, or else its `shares`."""
-    x, y, borders, scratch, values = memory.x, memory.y, memory.borders, memory.scratch, memory.values
+    x, y, borders, scratch, values = memory.x, memory.y, memory.borders, memory.scratch, memory.totals
     lane = tl.arange(0, TILE)
     if COST == "given":
         costs = x + _rows_at(tile, sizes, TILE)

@@ -66,7 +66,7 @@ class _Layer(torch.autograd.Function):
 def _differentiable_gradients(
     inputs: dict[str, Any], wanted: list[str], grad_output: Tensor, grad_last: Tensor
 ) -> dict[str, Tensor]:
-    """For `create_graph=True` and transforms of a backward pass: autograd follows the layer in torch's ops."""
+    """For `create_graph=True` and transforms of a backward pass: autograd follows the portable layer."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases, so that each gets its own partial derivative even if one input was computed from another.

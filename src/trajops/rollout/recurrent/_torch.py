@@ -42,7 +42,7 @@ def plain_layer(
     outputs = []
     with without_autocast(x):
         inputs = linear(x.transpose(0, 1).flatten(1, 2), weights.weight_ih, weights.bias_ih)
-        # Indexing by step would fill a whole gradient with zeros at each step; `unbind` keeps backward linear.
+        # Indexing by step would fill a whole gradient with zeros at each step; `unbind` does not.
         for step, (from_input, reset) in enumerate(zip(inputs.unbind(), resets.unbind(), strict=True)):
             state, record = _step(kind, from_input, [torch.where(reset, 0, part) for part in state], weights)
             outputs.append(state[0].unflatten(0, (outer, inner)))

@@ -217,7 +217,7 @@ def _terms(data: _Rollout, at: int, next_value: Vector, count: int) -> _Terms:
 
 @inline
 def _exp(x: Vector, limit: float) -> Vector:
-    """exp(x) as the square of exp(x / 2). The root's exponent is cut to `limit`, so only the square overflows."""
+    """exp(x) as the square of exp(x / 2). The root's exponent stops at `limit`, so the root stays finite."""
     half = minimum(limit, maximum(-limit, x * (0.5 / math.log(2))))
     root = scale2(exp2_fraction(fraction(half)), nearest_whole(half))
     return root * root

@@ -1,4 +1,4 @@
-"""The gradient of a whole rollout's stacks, several times faster than autograd's through the portable body."""
+"""The gradient of a whole rollout's stacks, several times faster than autograd's own."""
 
 import math
 from typing import Any

@@ -36,7 +36,7 @@ def stack_frames(
     """Give each step its last `n` frames, oldest first, never reaching into an earlier episode.
 
     Args:
-        x: frames `[*episodes.shape, ...]`, of any dtype. Float frames promote with `history` and `next_frames`.
+        x: frames `[*episodes.shape, ...]`, of any dtype. Floats promote with `history` and `next_frames`.
         episodes: the boundaries.
         n: the frames in a stack.
         dim: `None` puts the frames on a new axis after the leading ones. A negative axis of the frame
@@ -100,8 +100,8 @@ def stack_frames(
         return stacks_of(job)
     if check_like("out", out, job.result_shape(), x, "x").dtype != dtype:
         raise TypeError(f"out must be {dtype}, as the result is, got {out.dtype}")
-    # Autograd, transforms and a lazy conjugate or sign all need to see the write as a plain copy.
-    if needs_gradient(x, history, next_frames, out) or is_transformed() or out.is_conj() or out.is_neg():
+    # Autograd and transforms need to see the write as a plain copy.
+    if needs_gradient(x, history, next_frames, out) or is_transformed():
         return out.copy_(stacks_of(job))
     stack_into(job._replace(out=out))
     return out

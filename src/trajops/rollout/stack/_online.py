@@ -65,7 +65,7 @@ class FrameStack:
 
     def peek(self) -> Tensor:
         """The stacks of the last push, as a new tensor."""
-        check_not_replayed("FrameStack", traceable=False)
+        check_not_replayed("FrameStack")
         if self._ring is None:
             raise ValueError("there is no stack to peek at before the first push")
         ring = self._ring
@@ -98,7 +98,7 @@ class FrameStack:
         raise ValueError(f"state['stack'] must hold {n} frames a row, got {describe(stack)}")
 
     def _store(self, slot: int, frame: Tensor, starts: Tensor | None, *, every_row: bool) -> Tensor:
-        check_not_replayed("FrameStack", traceable=False)
+        check_not_replayed("FrameStack")
         if self._ring is None:
             ring, every_row = new_ring(frame, self._n, self._dim, self._value), True
             starts = frame.new_ones(len(frame), dtype=torch.bool)

@@ -121,7 +121,7 @@ def _is_mostly_packing(job: ForwardJob | BackwardJob) -> bool:
 
 
 def _microseconds(job: ForwardJob | BackwardJob) -> float:
-    """Of a forward pass on one thread. Fewer than four rows take as long as four, as they wait for the weights."""
+    """A forward pass's time on one thread. Up to four rows take the same: they wait for the weights."""
     lines = job.x.shape[1] * max(job.state.shape[1], 4)
     return lines * (job.weight_ih.numel() + job.weight_hh.numel()) / _TERMS_PER_MICROSECOND
 

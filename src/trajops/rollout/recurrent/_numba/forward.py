@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
-from trajops._runtime.cpu.loops import ceil_div, copy_elements, load_upto, store_upto
+from trajops._runtime.cpu.loops import copy_elements, load_upto, store_upto
 from trajops._runtime.cpu.parallel import parallel_stages
 from trajops._runtime.cpu.pointers import spans
 from trajops._runtime.cpu.span import Span, lanes_of, load, span_at, splat, store

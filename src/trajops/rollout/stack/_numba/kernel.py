@@ -33,7 +33,7 @@ _TASKS_PER_THREAD = 8
 
 
 class Weave(NamedTuple):
-    """For chunks of a few bytes. The tuples' lengths are part of their type, and so compile-time constants."""
+    """For chunks of a few bytes. The tuples' lengths are part of their type, and so constants."""
 
     slots: tuple[int, ...]
     chunk_bytes: tuple[int, ...]
@@ -41,7 +41,7 @@ class Weave(NamedTuple):
 
 @kernel
 def stack_steps(team: Team, pointers: Plan, out: int, scratch: np.ndarray, sizes: Weave | None) -> bool:
-    """Write every stack to the address `out`. Returns false, with nothing written, if `at` is out of range."""
+    """Write every stack to the address `out`. Returns false, and writes nothing, if `at` is out of range."""
     plan = spans(pointers)
     for axis in range(plan.axes if plan.has_at else 0):
         size = entry(plan, SHAPE, axis)

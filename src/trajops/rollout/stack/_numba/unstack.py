@@ -54,7 +54,7 @@ def _add_slots(team: Team, operands: _Sum) -> None:
 
 @routine
 def _add_share(task: int, worker: int, tasks: int, operands: _Sum) -> None:
-    """Each task owns a range of the frames, so no two add to the same one, and the order of a sum is fixed."""
+    """Each task owns a range of the frames, so no two add to the same one, and sums have a fixed order."""
     chunks, n, elements = operands.chunks, operands.n, operands.elements
     begin, end = operands.frames * task // tasks, operands.frames * (task + 1) // tasks
     for stack in range(operands.stacks):
