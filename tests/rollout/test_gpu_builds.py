@@ -1,6 +1,5 @@
 """What can be shown of the stack's and the returns' GPU paths without a GPU."""
 
-
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode

@@ -24,8 +24,8 @@ _ORDINARY = Tensor, torch.nn.Parameter
 
 
 def is_eager(*tensors: Tensor | None) -> bool:
-    """Whether these tensors' memory holds their values, and no mode or trace would miss a kernel's work."""
-    if torch.compiler.is_compiling() or is_transformed() or is_jit_tracing():
+    """Whether these tensors' memory holds their values, and nothing in torch would miss a kernel's work."""
+    if torch.compiler.is_compiling() or in_func_transform() or in_forward_mode() or is_jit_tracing():
         return False
     if has_dispatch_mode() or has_function_mode() or is_profiling():
         return False
@@ -33,7 +33,11 @@ def is_eager(*tensors: Tensor | None) -> bool:
         for tensor in tensors:
             # Meta tensors, and the zero tensors of some derivatives, lie at address 0.
             if tensor is not None and (
-                type(tensor) not in _ORDINARY or not tensor.data_ptr() or tensor.is_neg() or tensor.is_conj()
+                type(tensor) not in _ORDINARY
+                or (tensor.requires_grad and torch.is_grad_enabled())
+                or not tensor.data_ptr()
+                or tensor.is_neg()
+                or tensor.is_conj()
             ):
                 return False
     except RuntimeError:  # A batched gradient has no address at all.
@@ -59,8 +63,10 @@ def is_recorded() -> bool:
         return is_exporting()
     if is_jit_tracing():
         return True
+    if not (has_dispatch_mode() or has_function_mode()):
+        return False
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    return bool(proxies and (has_dispatch_mode() or has_function_mode()) and proxies.get_proxy_mode())
+    return bool(proxies and proxies.get_proxy_mode())
 
 
 def in_onnx_export() -> bool:

@@ -7,7 +7,7 @@ no derivative of its own, and raises if autograd asks for one. Call it on detach
 """
 
 from collections.abc import Callable, Collection, Mapping
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -52,20 +52,22 @@ def define_op(
         differentiable: whether the portable body, given as a function, is plain torch ops that autograd can
             follow. It then serves the calls that need a derivative, and a compiler may fuse it.
     """
-    run = hidden_from_dynamo(lambda job, backend: _run(bodies, job, backend, tensors_of(job)[0]))
     tensors_of, dispatch = register(
-        name, job_type, results=results, run=run, fake=fake, vmap=vmap, mutates=mutates
+        name, job_type, results=results, run=partial(_run, bodies), fake=fake, vmap=vmap, mutates=mutates
     )
     portable = bodies["torch"]
 
     def op(job: Job, backend: str | None = None) -> Any:
         backend, tensors = backend or chosen_backend(), tensors_of(job)
-        tracked = needs_gradient(*tensors)
-        if not tracked and is_eager(*tensors):  # The dispatcher can take longer than a small kernel.
-            return run(job, backend)
+        if is_eager(*tensors):  # The dispatcher can take longer than a small kernel.
+            return _run(bodies, job, backend, tensors[0])
         if in_onnx_export() or (
             differentiable
-            and (tracked or needs_torch_ops() or resolve_backend(backend, bodies, tensors[0]) == "torch")
+            and (
+                needs_gradient(*tensors)
+                or needs_torch_ops()
+                or resolve_backend(backend, bodies, tensors[0]) == "torch"
+            )
         ):
             return (portable if callable(portable) else _load(portable))(job)
         return dispatch(job, backend)
@@ -82,9 +84,10 @@ def host_loop(loop: Callable[..., Any]) -> Callable[..., Any]:
     """An op on NumPy arrays, with nothing for torch to trace. Its one source runs compiled or as it is."""
     compiled = cache(lambda: _load("trajops._runtime.cpu.jit:plain_kernel")(loop))
     bodies = {"torch": lambda args: loop(*args), "numba": lambda args: compiled()(*args)}
-    return hidden_from_dynamo(lambda *args: _run(bodies, args, chosen_backend(), None))
+    return lambda *args: _run(bodies, args, chosen_backend(), None)
 
 
+@hidden_from_dynamo
 def _run(bodies: Mapping[str, Body], job: Any, chosen: str, first: Tensor | None) -> Any:
     if threads.would_hang():
         with threads.one_thread():

@@ -1,6 +1,7 @@
 """An op as torch's dispatcher sees it, which is how compilers, tracers, transforms and modes reach it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from operator import itemgetter
 from typing import Any, TypeAlias, get_type_hints
 
 import torch
@@ -21,6 +22,7 @@ _SCHEMA_TYPES = {
     int: "SymInt",
     int | None: "SymInt?",
     int | float | None: "Scalar?",
+    tuple[int, ...]: "SymInt[]",
     bool: "bool",
     str: "str",
 }
@@ -31,23 +33,19 @@ def register(
     job_type: Any,
     *,
     results: Any,
-    run: Callable[[Any, str], Any],
+    run: Callable[[Any, str, Tensor], Any],
     fake: Callable[[Any], Any],
     vmap: VmapRule | None,
     mutates: Collection[str],
-) -> tuple[Callable[[Any], list[Any]], Callable[[Any, str], Any]]:
+) -> tuple[Callable[[Any], Sequence[Any]], Callable[[Any, str], Any]]:
     """Returns two functions: one gives a job's tensors, and one sends a job through the dispatcher.
 
-    A field may be a NamedTuple of like tensors, such as an object's state. Its first stands for all.
+    The first field may be a NamedTuple of like tensors, such as an object's state. One stands for all.
     """
     kinds = get_type_hints(job_type)
     groups = [field for field, kind in kinds.items() if kind not in _SCHEMA_TYPES]
     floats = [field for field, kind in kinds.items() if kind is float]
-    places = [
-        (place, field in groups)
-        for place, (field, kind) in enumerate(kinds.items())
-        if kind in (Tensor, Tensor | None) or field in groups
-    ]
+    places = [place for place, kind in enumerate(kinds.values()) if kind in (Tensor, Tensor | None)]
     declared = []
     for place, (field, kind) in enumerate(kinds.items()):
         schema_type = _SCHEMA_TYPES.get(kind, "Tensor[]")
@@ -59,8 +57,8 @@ def register(
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     raw_op = getattr(torch.ops.trajops, name).default
 
-    def tensors_of(job: Any) -> list[Any]:
-        return [job[place][0] if is_group else job[place] for place, is_group in places]
+    others = itemgetter(*places) if len(places) > 1 else lambda job: [job[place] for place in places]
+    tensors_of = (lambda job: (job[0][0], *others(job))) if groups else others
 
     def dispatch(job: Any, backend: str) -> Any:
         arguments = [
@@ -76,7 +74,8 @@ def register(
 
     def on_real_tensors(*arguments: Any) -> Any:
         job = job_of(arguments)
-        return run(job._replace(**{field: float(getattr(job, field)) for field in floats}), arguments[-1])
+        job = job._replace(**{field: float(getattr(job, field)) for field in floats})
+        return run(job, arguments[-1], tensors_of(job)[0])
 
     def on_batched_tensors(info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> Any:
         assert vmap is not None

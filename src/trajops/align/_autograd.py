@@ -96,8 +96,8 @@ class _Values(torch.autograd.Function):
         return *gradients, None, None, None, None, None
 
 
-# `apply` inspects the signature at every call, which takes a fifth of a small one unless it is stored.
-_Values.forward.__signature__ = inspect.signature(_Values.forward)  # type: ignore[attr-defined]
+# `apply` binds its arguments to the signature at every call: by name, that is a third of a small call's time.
+_Values.forward.__signature__ = inspect.signature(lambda *inputs: None)  # type: ignore[attr-defined]
 
 
 def _finite_scales(upstream: Tensor) -> list[float] | None:

@@ -43,7 +43,7 @@ from trajops.align._series import check_lengths
 Column: TypeAlias = tuple[Vector, Vector, Vector, Vector]
 
 _ROWS = 4
-_TILE_ROWS, _TILE_COLUMNS = 32, 32
+_TILE_ROWS, _TILE_COLUMNS = 32, 64
 _SIDE_VECTORS = _TILE_ROWS // _ROWS * (_ROWS + 1)
 _LONGEST_FLOAT32 = 4096  # A path that stays long above a tile's least sum drifts too, so longer series widen.
 _RUN = 16  # The x's of one task, which share the packing of its y's.

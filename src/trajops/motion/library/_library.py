@@ -86,9 +86,10 @@ class MotionLibrary:
         from trajops.motion.files._load import load_clips  # The readers would double the time to import.
 
         library = cls._of(load_clips(paths, fps, source_fps, quat_order, skip, max_bytes, progress))
-        if device is None and (device := torch.get_default_device()).type == "meta":
-            return library  # As with lists, a default device of "meta" must not lose the values.
-        return library.to(device)
+        if device is not None:
+            return library.to(device)
+        default = torch.get_default_device()
+        return library if default.type == "meta" else library.to(default)  # "meta" would lose the values.
 
     def save(self, file: PathLike) -> None:
         """Write one pickle-free file that `load` restores whole. An interruption leaves the old file."""
@@ -177,9 +178,7 @@ class MotionLibrary:
 
     def _as_seconds(self, seconds: TensorLike) -> Tensor:
         dtype = wide_dtype(self._device)
-        if isinstance(
-            seconds, float
-        ):  # torch.compile keeps a float symbolic in a product, but not in `tensor`.
+        if isinstance(seconds, float):  # torch.compile keeps a float symbolic only in a product.
             return torch.ones((), dtype=dtype, device=self._device) * seconds
         given = as_tensor("seconds", seconds, self._device)
         if given.is_complex() or given.dtype == torch.bool:

@@ -9,7 +9,6 @@ from torch import Tensor
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.moves import prefetch
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.pointers import Pointers
 from trajops._runtime.cpu.span import (
     Span,
     keep_alive,
@@ -102,17 +101,19 @@ def _state_at(addresses: Any) -> _State:
 
 
 def update(job: Update) -> Tensor:
-    tables, stages, pointers = job.tables, job.stages, Pointers()
+    tables, stages, flags, active, key = job
+    flags = None if flags is None else flags.contiguous()
+    active = None if active is None else active.contiguous()
     ended = (
         torch.empty_like(tables.draws, dtype=torch.bool) if stages & t.ADVANCE else empty((0,), torch.bool)
     )
     _update(
         _addresses(tables),
         stages,
-        0 if job.flags is None else pointers.to(job.flags, torch.bool)[0],
-        0 if job.active is None else pointers.to(job.active, torch.bool)[0],
+        0 if flags is None else flags.data_ptr(),
+        0 if active is None else active.data_ptr(),
         ended.data_ptr(),
-        -1 if job.key is None else int(job.key),
+        -1 if key is None else int(key),
     )
     if stages != t.RECORD:
         # Autograd must notice if it has saved one of them as an index.

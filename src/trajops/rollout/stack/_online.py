@@ -12,7 +12,7 @@ from trajops._runtime.state import check_state, seal_state
 from trajops.episodes._layout import check_fill, dtypes_agree
 from trajops.rollout.stack._job import split_stacks
 from trajops.rollout.stack._offline import Padding, check_stacking
-from trajops.rollout.stack._push import Push, push_frame, stacks_at
+from trajops.rollout.stack._push import Buffers, Push, push_frame, stacks_at
 from trajops.rollout.stack._ring import Ring, new_ring, ready_for
 
 _STATE_VERSION = 1
@@ -106,11 +106,11 @@ class FrameStack:
             _check_frame("frame", frame, self._ring)
             ring = ready_for(self._ring, frame)
         job = Push(
-            frames=ring.frames,
-            starts=ring.starts,
-            places=ring.places,
-            constant=ring.constant,
-            fill=ring.fill,
+            Buffers(ring.frames, ring.starts, ring.places),
+            ring.constant,
+            ring.fill,
+            ring.stack_shape,
+            ring.end_to_end,
             dim=self._dim,
             slot=slot,
             new_frame=frame,

@@ -6,25 +6,27 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.ops import define_op
-from trajops.rollout.stack._job import Job, stack_shape
+from trajops.rollout.stack._job import Job
 from trajops.rollout.stack._op import stack
 
 
-class Push(NamedTuple):
-    frames: Tensor  # This and the next four are the `Ring`'s.
+class Buffers(NamedTuple):
+    frames: Tensor
     starts: Tensor
     places: Tensor
+
+
+class Push(NamedTuple):
+    ring: Buffers  # This and the next four are the `Ring`'s.
     constant: Tensor | None
     fill: int | float | None
+    stack_shape: tuple[int, ...]
+    end_to_end: bool
     dim: int | None
     slot: int
     new_frame: Tensor
     new_starts: Tensor | None  # Bool. None starts no row.
     every_row: bool  # If false, only the rows that start are written.
-
-    def result_shape(self) -> tuple[int, ...]:
-        n, rows, *frame = self.frames.shape
-        return (rows, *stack_shape(tuple(frame), n, self.dim))
 
 
 def stacks_at(frames: Tensor, starts: Tensor, at: Tensor, *, dim: int | None, fill: float | None) -> Tensor:
@@ -46,14 +48,14 @@ def stacks_at(frames: Tensor, starts: Tensor, at: Tensor, *, dim: int | None, fi
 
 def store_then_stack(job: Push) -> Tensor:
     """The portable body. Its stacks come from `stack`, and so from a kernel where there is one."""
-    slot, frame, starts = job.slot, job.new_frame, job.new_starts
+    ring, slot, frame, starts = job.ring, job.slot, job.new_frame, job.new_starts
     if not job.every_row and starts is not None:
         # A copy, as autograd cannot save flags that were made in inference mode.
         rows = starts.clone().view(starts.shape[0], *(1,) * (frame.ndim - 1))
-        frame, starts = torch.where(rows, frame, job.frames[slot]), starts | job.starts[slot]
-    job.frames[slot] = frame
-    job.starts[slot] = False if starts is None else starts
-    return stacks_at(job.frames, job.starts, job.places[slot], dim=job.dim, fill=job.fill)
+        frame, starts = torch.where(rows, frame, ring.frames[slot]), starts | ring.starts[slot]
+    ring.frames[slot] = frame
+    ring.starts[slot] = False if starts is None else starts
+    return stacks_at(ring.frames, ring.starts, ring.places[slot], dim=job.dim, fill=job.fill)
 
 
 push_frame = define_op(
@@ -61,7 +63,7 @@ push_frame = define_op(
     Push,
     results=Tensor,
     bodies={"torch": store_then_stack, "numba": "trajops.rollout.stack._numba.push:push_frame"},
-    fake=lambda job: job.frames.new_empty(job.result_shape()),
-    mutates=["frames", "starts"],
+    fake=lambda job: job.ring.frames.new_empty(job.stack_shape),
+    mutates=["ring"],
     differentiable=True,
 )

@@ -1,6 +1,5 @@
 """The CPU kernel of `FrameStack`, which stores a step's frames and writes its stacks in one pass."""
 
-import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -32,17 +31,16 @@ class _Operands(NamedTuple):
 
 
 def push_frame(job: Push) -> Tensor:
-    frames, frame = job.frames, job.new_frame.contiguous()
-    n, rows, *shape = frames.shape
-    interleaved = math.prod(shape[: job.dim or 0]) != 1  # The kernel lays whole frames end to end.
-    if interleaved or frame.dtype != frames.dtype:
+    frames, frame = job.ring.frames, job.new_frame.contiguous()
+    n, rows = job.ring.starts.shape
+    if not job.end_to_end or frame.dtype != frames.dtype:
         return store_then_stack(job)
-    out = recycled(job.result_shape(), frame.dtype)
+    out = recycled(job.stack_shape, frame.dtype)
     new_starts = None if job.new_starts is None else job.new_starts.contiguous()
     operands = _Operands(
         out=out.data_ptr(),
         frames=frames.data_ptr(),
-        starts=job.starts.data_ptr(),
+        starts=job.ring.starts.data_ptr(),
         constant=0 if job.constant is None else job.constant.data_ptr(),
         new_frame=frame.data_ptr(),
         new_starts=0 if new_starts is None else new_starts.data_ptr(),
@@ -52,13 +50,14 @@ def push_frame(job: Push) -> Tensor:
         slot=job.slot,
         every_row=job.every_row,
     )
-    _push(team_for(out.nbytes / _BYTES_PER_MICROSECOND), operands)
+    _push(team_for(out.nbytes / _BYTES_PER_MICROSECOND), tuple(operands))
     return out
 
 
 @kernel
-def _push(team: Team, operands: _Operands) -> None:
-    parallel_for(team, _push_rows, team.size, (team.size, operands))
+def _push(team: Team, operands: tuple) -> None:
+    """Numba finds the type of a plain tuple in a fraction of the time of a named one."""
+    parallel_for(team, _push_rows, team.size, (team.size, _Operands(*operands)))
 
 
 @routine
