@@ -28,6 +28,7 @@ from trajops.align._op import Job, band_width, padded_sizes
 LANES = VECTOR_BYTES // 4
 SCRATCH_BYTES = 16 << 20
 ROUNDS = 4
+CALL_NS, MEAN_WEIGHT, RIDGE = 1e4, 0.3, 0.3
 UNITS = [Timings._make(row) for row in np.eye(len(Timings._fields)).tolist()]
 
 
@@ -103,16 +104,20 @@ def measure(job):
 
 
 def fit(samples):
-    """Only differences within a workload decide a choice, so they weigh more than its mean error."""
+    """A factor for each timing in use, and a last one for a call's overhead, which no choice changes."""
     rows, targets = [], []
     for counts, ns in samples:
-        weights = (ns.min() / ns) ** 2  # A layout far from the best is never in question.
-        relative = np.column_stack([counts, np.ones(len(ns))]) / ns[:, None]  # The last is a call's overhead.
+        weights = (ns.min() / ns) ** 4  # A layout far from the best is never in question.
+        relative = np.column_stack([counts * TIMINGS, np.full(len(ns), CALL_NS)]) / ns[:, None]
         mean = np.average(relative, 0, weights)
-        rows += [(relative - mean) * np.sqrt(weights / weights.sum())[:, None], 0.3 * mean[None]]
-        targets += [np.zeros(len(ns)), [0.3]]
-    coefficients, _ = nnls(np.concatenate(rows), np.concatenate(targets))
-    return Timings._make(float(f"{value:.2g}") for value in coefficients[:-1])
+        # Only differences within a workload decide a choice, so they weigh more than its mean error.
+        rows += [(relative - mean) * np.sqrt(weights / weights.sum())[:, None], MEAN_WEIGHT * mean[None]]
+        targets += [np.zeros(len(ns)), [MEAN_WEIGHT]]
+    # Some timings nearly always come together. A ridge towards one common factor keeps them from 0.
+    size = len(TIMINGS) + 1
+    rows.append(RIDGE * (np.eye(size) - 1 / size))
+    factors, _ = nnls(np.concatenate(rows), np.concatenate([*targets, np.zeros(size)]))
+    return Timings._make(float(f"{value:.2g}") for value in factors[:-1] * TIMINGS)
 
 
 def losses(timings, samples):

@@ -1,4 +1,6 @@
 import os
+import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -74,3 +76,11 @@ def data():
     if not folder:
         pytest.skip("TRAJOPS_DATA is unset: this test needs real data")
     return Path(folder)
+
+
+@pytest.fixture
+def ctrl_c():
+    """A function that sends Ctrl-C to this process, which would ignore it if run in the background."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    signal.signal(signal.SIGINT, before)

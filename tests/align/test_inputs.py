@@ -1,7 +1,6 @@
 """Mixed dtypes, NumPy arrays, a tensor as gamma, and options that change under torch.compile."""
 
 import math
-import signal
 import threading
 from functools import partial
 
@@ -99,12 +98,11 @@ def test_host_lengths_beside_another_device_compile_whole(lengths):
     assert (compiled(x, x).shape, compiled(x, x).device) == ((2,), x.device)
 
 
-def test_ctrl_c_stops_a_long_alignment():
+def test_ctrl_c_stops_a_long_alignment(ctrl_c):
     pytest.importorskip("numba")
-    x = torch.randn(1, 3_000_000, 1)  # Hours of work.
+    x = torch.randn(1, 500_000, 1)  # Minutes of work.
     trajops.soft_dtw(x[:, :500], x[:, :500])
-    timer = threading.Timer(1, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT))
-    timer.start()
+    threading.Timer(1, ctrl_c).start()
     with pytest.raises(KeyboardInterrupt):
         trajops.soft_dtw(x, x)
     assert trajops.soft_dtw(x[:, :1], x[:, :1]).item() == 0

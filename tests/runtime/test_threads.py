@@ -1,6 +1,5 @@
 import math
 import platform
-import signal
 import subprocess
 import sys
 import threading
@@ -57,11 +56,11 @@ def test_each_stage_sees_the_whole_stage_before_it(threads, count):
     assert (cells == np.arange(3000)[:, None]).all()
 
 
-def test_ctrl_c_cancels_the_tasks_that_have_not_begun(threads):
+def test_ctrl_c_cancels_the_tasks_that_have_not_begun(threads, ctrl_c):
     def interrupt():
         while not visits.any():
             time.sleep(0.001)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        ctrl_c()
 
     threads(2)
     workers_used()

@@ -1,7 +1,6 @@
 """An op as torch's dispatcher sees it, which is how compilers, tracers, transforms and modes reach it."""
 
 from collections.abc import Callable, Collection, Sequence
-from operator import itemgetter
 from typing import Any, TypeAlias, get_type_hints
 
 import torch
@@ -57,8 +56,9 @@ def register(
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     raw_op = getattr(torch.ops.trajops, name).default
 
-    others = itemgetter(*places) if len(places) > 1 else lambda job: [job[place] for place in places]
-    tensors_of = (lambda job: (job[0][0], *others(job))) if groups else others
+    def tensors_of(job: Any) -> list[Any]:
+        tensors = [job[place] for place in places]
+        return [job[0][0], *tensors] if groups else tensors
 
     def dispatch(job: Any, backend: str) -> Any:
         arguments = [

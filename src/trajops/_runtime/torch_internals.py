@@ -5,11 +5,14 @@ Where a version lacks a name, its stand-in gives the answer that leads to the sl
 
 import sys
 from collections.abc import Callable, Iterable
+from functools import wraps
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _find(path: str, stand_in: Any) -> Any:
@@ -48,8 +51,15 @@ def forward_pre_hooks(module: torch.nn.Module) -> Iterable[Any] | None:
     return None if hooks is None else hooks.values()
 
 
-def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable`, without the second that it takes to import a compiler that is not in use."""
-    # The inner lambda is for methods, which refuse the attribute that hiding sets.
-    hidden = _find("_disable_dynamo", torch.compiler.disable)(lambda *args: function(*args))
-    return lambda *args: (hidden if "torch._dynamo" in sys.modules else function)(*args)
+def hidden_from_dynamo(function: Function) -> Function:
+    """`torch.compiler.disable`, without the second that it takes to import a compiler that is not in use.
+
+    NumPy code needs it too: the compiler would run it as torch ops, not all of which agree with NumPy's.
+    """
+    hidden = _find("_disable_dynamo", torch.compiler.disable)(function)
+
+    @wraps(function)
+    def call(*args: Any, **keywords: Any) -> Any:
+        return (hidden if "torch._dynamo" in sys.modules else function)(*args, **keywords)
+
+    return cast(Function, call)

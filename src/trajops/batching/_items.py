@@ -13,6 +13,7 @@ from torch import Tensor
 from trajops._runtime.checks import TensorLike, as_integers, check_choice, check_int, describe
 from trajops._runtime.memory import as_array
 from trajops._runtime.modes import check_not_traced
+from trajops._runtime.torch_internals import hidden_from_dynamo
 
 # A load within the budget plus any one size still fits in int64.
 LARGEST = 2**62 - 1
@@ -66,7 +67,7 @@ def check_items(
         table = table.reshape(len(table), 1 if len(table) else max(1, as_integers("budget", budget).numel()))
     capacity = np.array(check_amounts("budget", budget, table.shape[1], minimum=1), np.int64)
 
-    largest = int(table.view(np.uint64).max(initial=0))  # A negative size reads as a huge one.
+    largest = _largest(table)
     if largest > LARGEST:
         item = np.flatnonzero(((table < 0) | (table > LARGEST)).any(1))[0]
         raise ValueError(f"sizes must be from 0 to 2**62 - 1, got {_show(table[item])} for item {item}")
@@ -84,6 +85,11 @@ def check_items(
             warnings.warn(f"{problem}; left out, and listed in .dropped", stacklevel=3)
     alone, dropped = (over, none) if oversize == "alone" else (none, over)
     return Items(table, largest, capacity, max_items, alone, dropped, given.device)
+
+
+@hidden_from_dynamo
+def _largest(table: np.ndarray) -> int:
+    return int(table.view(np.uint64).max(initial=0))  # A negative size reads as a huge one.
 
 
 def _read_sizes(sizes: TensorLike) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from trajops._runtime.torch_internals import hidden_from_dynamo
 from trajops.batching._fill import Rules, Shuffle, fill
 from trajops.batching._items import Items
 from trajops.batching._layout import Layout
@@ -15,6 +16,7 @@ from trajops.batching._stock import Stock, build_stock
 _SKIPS = 4093
 
 
+@hidden_from_dynamo
 def pack(items: Items, generator: torch.Generator | None = None) -> Layout:
     """Every item that is not dropped. With a generator, batch-mates are as random as full batches allow."""
     if generator is not None or len(items.budget) == 1:

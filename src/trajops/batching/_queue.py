@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from trajops._runtime.torch_internals import hidden_from_dynamo
 from trajops.batching._items import Items
 from trajops.batching._window import LOOKAHEAD
 
@@ -25,6 +26,7 @@ class LocalQueue:
         return ids
 
 
+@hidden_from_dynamo
 def end_on_large_items(order: np.ndarray, items: Items) -> None:
     """Move the largest items of the queue's last stretch to its very end.
 

@@ -11,6 +11,7 @@ from torch.utils.data import Sampler
 from trajops._runtime.checks import TensorLike, check_bool, check_int, check_seed
 from trajops._runtime.distributed import process_group_place
 from trajops._runtime.state import check_state, fingerprint, seal_state
+from trajops._runtime.torch_internals import hidden_from_dynamo
 from trajops.batching._items import check_items
 from trajops.batching._layout import Layout
 from trajops.batching._packer import pack
@@ -147,6 +148,7 @@ class BudgetBatchSampler(Sampler[list[int]]):
             return _Plan(epoch, self._plan.batches, self._plan.digest)
         return self._make_plan(epoch)
 
+    @hidden_from_dynamo
     def _make_plan(self, epoch: int) -> _Plan:
         generator = generator_for(self._seed, epoch) if self._shuffle else None
         layout = pack(self._items, generator)

@@ -10,6 +10,7 @@ from torch import Tensor
 from trajops._runtime.checks import TensorLike, as_integers, check_bool, check_int, check_seed, describe
 from trajops._runtime.modes import check_not_traced
 from trajops._runtime.state import fingerprint
+from trajops._runtime.torch_internals import hidden_from_dynamo
 from trajops.batching._items import check_amounts, check_items
 from trajops.batching._queue import LocalQueue, end_on_large_items
 from trajops.batching._shared_queue import SharedQueue
@@ -75,6 +76,7 @@ class InflightScheduler:
         self._window = Window(items.sizes, items.budget)
         self._active: dict[int, None] = {}  # An ordered set.
 
+    @hidden_from_dynamo
     def admit(self, limit: TensorLike | None = None, max_items: int | None = None) -> Tensor:
         """The int64 ids that now join the batch; there may be none.
 

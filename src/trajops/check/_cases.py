@@ -62,9 +62,9 @@ def _returns(estimator: Callable[..., Any], arrays: int, given: Inputs) -> list[
     return results
 
 
-def _series(given: Inputs, hard: bool) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    """Whole numbers for hard DTW, so that rounding cannot break a tie."""
-    batch, channels = given.size(1, 19, 24), given.size(2, 5, 19)
+def _series(given: Inputs, hard: bool, wide: bool = False) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """Whole numbers for hard DTW, so that rounding cannot break a tie. Wide frames have their own kernel."""
+    batch, channels = given.size(1, 19, 24), given.size(2, 150, 150) if wide else given.size(2, 5, 19)
     series, lengths = [], {}
     for name, longest in (("x_lengths", given.size(5, 90, 400)), ("y_lengths", given.size(4, 75, 333))):
         frames = given.floats(batch, longest, channels)
@@ -74,7 +74,7 @@ def _series(given: Inputs, hard: bool) -> tuple[Tensor, Tensor, dict[str, Any]]:
 
 
 def _values(function: Callable[..., Tensor], settings: list[dict[str, Any]], given: Inputs) -> list[Tensor]:
-    x, y, lengths = _series(given, hard=function is trajops.dtw)
+    x, y, lengths = _series(given, hard=function is trajops.dtw, wide=function is trajops.soft_dtw_divergence)
     results = []
     for options in settings:
         results += given.with_gradients([function(x, y, **lengths, **options)], x, y)
@@ -175,7 +175,7 @@ CASES: dict[str, Case] = {
     "gae": partial(_returns, trajops.gae, 2),
     "vtrace": partial(_returns, trajops.vtrace, 3),
     "soft_dtw": partial(_values, trajops.soft_dtw, _SOFT),
-    "soft_dtw_divergence": partial(_values, trajops.soft_dtw_divergence, _SOFT[:1]),
+    "soft_dtw_divergence": partial(_values, trajops.soft_dtw_divergence, [{"gamma": 20}]),
     "soft_dtw_from_cost": _from_cost,
     "soft_alignment": _soft_alignment,
     "dtw": partial(_values, trajops.dtw, [{}, {"cost": "manhattan", "band": 20}]),

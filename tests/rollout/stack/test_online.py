@@ -104,7 +104,7 @@ def test_a_trace_is_refused_and_leaves_the_stack_as_it_was(tracer, call, pushed_
     policy, frames = Policy(call), torch.arange(5.0)[:, None]
     for frame in frames[:pushed_before]:
         policy.stack.push(frame)
-    with pytest.raises(RuntimeError, match="FrameStack keeps state"):
+    with pytest.raises(RuntimeError, match="FrameStack decides on the host"):
         TRACERS[tracer](policy, torch.tensor([9.0]))
     for frame in frames[pushed_before:]:
         result = policy.stack.push(frame)

@@ -50,9 +50,9 @@ def estimate(ns: Timings, work: Work, all_rows: int, columns: int, choice: Choic
     channels, pairs, sweeps = work.channels, work.lanes // depth, 1 + work.backward
     strips, rows = strips_of(all_rows, depth, most_rows, in_panels)
     slope = columns / all_rows
-    steep = max(slope, 1.0)
+    reach = work.band * min(slope, 1.0)  # In columns: a band counts steps along the longer side.
     on_diagonal = depth * (rows * slope / 2 + 1)
-    passes = min(columns / 2 + depth, on_diagonal + work.band * steep + 1)
+    passes = min(columns / 2 + depth, on_diagonal + reach + 1)
     tile_passes, size = _tiles(work, strips, rows, passes, depth)
     spill = 0.0
     if keep:
@@ -61,7 +61,7 @@ def estimate(ns: Timings, work: Work, all_rows: int, columns: int, choice: Choic
 
     # The passes of all strips: forward, backward where paths reach, and those whose costs are computed.
     forward = strips * passes
-    spread = _PATH_SPREAD * math.sqrt(min(all_rows, columns)) * steep
+    spread = _PATH_SPREAD * math.sqrt(min(all_rows, columns)) * max(slope, 1.0)
     spread_of_group = spread * (1 + math.log2(pairs) / 4)
     backward = work.backward * strips * min(passes, on_diagonal + spread_of_group / 2 + tile_passes)
     costed = forward + backward * (1 - keep)
@@ -74,13 +74,13 @@ def estimate(ns: Timings, work: Work, all_rows: int, columns: int, choice: Choic
     far, parallel = min(elements * VECTOR_BYTES / depth / _SECOND_CACHE_BYTES, _FARTHEST), 0.0
     vectors = ceil_div(channels, work.lanes)
     if in_panels:
-        width = min(columns, 2 * work.band * steep + rows * slope + ROW_BLOCK) + ROW_BLOCK
+        width = min(columns, 2 * reach + rows * slope + ROW_BLOCK) + ROW_BLOCK
         channel = (
             ns.panel_channel + ns.short_panel_channel * (rows <= work.lanes) + ns.far_panel_channel * far
         )
         cells = pairs * ceil_div(all_rows, work.lanes) * width * costed / forward
         sums = (ns.panel_cell + channel * channels) * cells
-        blocks = all_rows * min(columns, 2 * work.band * steep + 2, spread) / (2 * ROW_BLOCK)
+        blocks = all_rows * min(columns, 2 * reach + 2, spread) / (2 * ROW_BLOCK)
         gradients = ns.frame_vector_clearing * (all_rows + columns) * vectors
         gradients += (ns.block_gradient + ns.block_vector_gradient * vectors) * blocks
         time += sums + pairs * (ns.frame_vector_packing * all_rows * vectors + work.backward * gradients)

@@ -65,6 +65,33 @@ _AVX512 = Timings(
     block_gradient=10.6,
     block_vector_gradient=0.27,
 )
-_AVX2 = _AVX512
+# From a Zen 1 core, where the chosen layout is 2.5% slower than the best on average, and 19% at worst.
+_AVX2 = Timings(
+    group=5600.0,
+    tile=280.0,
+    band_row=110.0,
+    forward_pass=15.0,
+    forward_row=27.0,
+    backward_row=10.0,
+    spilled_row=2.8,
+    given_pass=25.0,
+    given_row=6.3,
+    given_far_row=3.6,
+    alignment_row=8.6,
+    x_vector=0.56,
+    crowded_x_vector=0.18,
+    y_vector=0.52,
+    x_vector_gradient=1.1,
+    x_vector_packing=4.2,
+    y_square_packing=83.0,
+    panel_cell=4.9,
+    panel_channel=0.16,
+    short_panel_channel=0.048,
+    far_panel_channel=0.017,
+    frame_vector_packing=5.9,
+    frame_vector_clearing=3.2,
+    block_gradient=20.0,
+    block_vector_gradient=0.52,
+)
 
 TIMINGS = _AVX512 if HAS_AVX512 else _AVX2

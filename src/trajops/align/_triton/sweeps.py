@@ -22,7 +22,7 @@ INF = tl.constexpr(float("inf"))
 class Edge(NamedTuple):
     """A row that a tile shares with the one above or below it."""
 
-    values: tl.tensor  # A pointer.
+    pointer: tl.tensor
     exists: tl.tensor
 
 
@@ -58,7 +58,7 @@ def sweep_forward(
     of the steps.
     """
     costs, first, end, rows, columns = cells.costs, cells.first, cells.end, cells.rows, cells.columns
-    corner, top, has_top, left = entering.corner, entering.top.values, entering.top.exists, entering.left
+    corner, top, has_top, left = entering.corner, entering.top.pointer, entering.top.exists, entering.left
     FLOAT: tl.constexpr = costs.dtype.element_ty
     per_bit, bits_per_unit = smoothing
     lane = tl.arange(0, TILE)
@@ -102,7 +102,7 @@ def sweep_forward(
             tl.store(at + TILE * TILE, by_up, inside)
             tl.store(at + 2 * TILE * TILE, by_left, inside)
         else:
-            tl.store(bottom.values + column, value, inside & is_last)
+            tl.store(bottom.pointer + column, value, inside & is_last)
         diagonal, left = up, tl.where(inside, value, left)
         column, step = next_column, next_step
     return left
@@ -144,7 +144,7 @@ def sweep_backward(
             tl.store(weights + column, flow, inside)
         else:
             tl.store(weights + column, row_numbers, inside & (flow > 0))
-        tl.store(top.values + column, to_above, is_first & (column < columns))
+        tl.store(top.pointer + column, to_above, is_first & (column < columns))
 
         step, column = step - 1, column - 1
         inside = (column >= 0) & (column < end)
@@ -152,5 +152,5 @@ def sweep_backward(
         by_diagonal, by_up = tl.load(at, inside, 0), tl.load(at + TILE * TILE, inside, 0)
         by_left = tl.load(at + 2 * TILE * TILE, inside, 1)
         last_column = step - (TILE - 1)
-        entering = tl.load(bottom.values + last_column, bottom.exists & (last_column >= 0), 0)
+        entering = tl.load(bottom.pointer + last_column, bottom.exists & (last_column >= 0), 0)
     return to_left

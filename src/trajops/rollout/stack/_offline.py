@@ -100,8 +100,9 @@ def stack_frames(
         return stacks_of(job)
     if check_like("out", out, job.result_shape(), x, "x").dtype != dtype:
         raise TypeError(f"out must be {dtype}, as the result is, got {out.dtype}")
-    # Autograd and transforms need to see the write as a plain copy.
-    if needs_gradient(x, history, next_frames, out) or is_transformed():
+    # Autograd, transforms and a lazy conjugate or sign all need to see the write as a plain copy.
+    lazy = not torch.compiler.is_compiling() and (out.is_conj() or out.is_neg())
+    if lazy or needs_gradient(x, history, next_frames, out) or is_transformed():
         return out.copy_(stacks_of(job))
     stack_into(job._replace(out=out))
     return out

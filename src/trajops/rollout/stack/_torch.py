@@ -94,7 +94,7 @@ def _starts(job: Job, index: list[Tensor], steps: Tensor) -> Tensor:
     if job.history is None:
         return starts | (steps <= 0)
     first = edge if job.are_dones and edge is not None else starts
-    return torch.where(steps > 0, starts, first & (steps == 0))
+    return (starts & (steps > 0)) | (first & (steps == 0))  # onnxruntime has no `where` for bools.
 
 
 def _gather(source: Tensor, index: list[Tensor]) -> Tensor:
