@@ -2,11 +2,15 @@
 
     python examples/relax_clusters.py --checkpoint clusters.pt
 
+Each cluster is first relaxed roughly, with a cutoff and a neighbour list. It then joins the queue again,
+for a second stage with all pairs.
+
 Interrupt it at any time: the same command goes on from the last checkpoint. Lengths are in sigma and
 energies in epsilon. FIRE is from Bitzek et al. 2006, with ASE's order of steps.
 """
 
 import argparse
+import math
 import sys
 import time
 from pathlib import Path
@@ -16,7 +20,9 @@ import torch
 import trajops
 
 BUDGET = (4096, 80_000)  # Atoms, pairs.
-FMAX, MAX_STEPS = 1e-3, 5000
+ROUGH, EXACT = {"cutoff": 2.0, "fmax": 0.1}, {"cutoff": math.inf, "fmax": 1e-3}
+SKIN = 0.5  # How far the neighbour list reaches past the cutoff.
+MAX_STEPS = 5000  # Of both stages together.
 DT, DT_MAX, MAX_MOVE, MIX = 0.02, 0.08, 0.2, 0.1
 ICOSAHEDRON_ENERGY = -44.326801  # Wales and Doye 1997.
 
@@ -42,17 +48,31 @@ def make_starts(count):
     return starts
 
 
-def first_state(positions):
+def first_state(positions, stage, steps=0):
     return {
         "positions": positions,
         "velocities": torch.zeros_like(positions),
         "pairs": torch.triu_indices(len(positions), len(positions), 1).T,
+        "listed_at": positions.clone(),  # Where the atoms were when the pairs were listed.
+        **{name: positions.new_full([1], value) for name, value in stage.items()},
         "energy": positions.new_zeros(1),
         "dt": positions.new_full([1], DT),
         "mix": positions.new_full([1], MIX),
         "downhill": torch.tensor([0]),  # Steps since the last one that went uphill.
         "steps": torch.tensor([0]),
+        "earlier_steps": torch.tensor([steps]),
     }
+
+
+def update_neighbours(batch):
+    """List the pairs anew, once two atoms could have crossed the skin."""
+    atoms = batch.episodes("positions")
+    moved = (batch["positions"] - batch["listed_at"]).norm(dim=1)
+    if ((moved > SKIN / 2) & batch["cutoff"].isfinite()[atoms.segment_ids]).any():
+        padded = atoms.pad(batch["positions"], value=math.nan)
+        near = (torch.cdist(padded, padded) < batch["cutoff"][:, None, None] + SKIN).triu(1)
+        batch.replace("pairs", near.nonzero()[:, 1:], lengths=near.sum((1, 2)))
+        batch["listed_at"] = batch["positions"].clone()
 
 
 def energies_and_forces(batch):
@@ -62,7 +82,7 @@ def energies_and_forces(batch):
     coordinates = positions.T.contiguous()
     apart = torch.stack([axis.index_select(0, first) - axis.index_select(0, second) for axis in coordinates])
     inverse_square = 1 / apart.square().sum(0)
-    attraction = inverse_square**3
+    attraction = inverse_square**3 * (inverse_square > (batch["cutoff"] ** -2).index_select(0, owner))
     energies = torch.zeros_like(batch["energy"]).index_add_(0, owner, 4 * attraction * (attraction - 1))
     push = apart * (24 * attraction * (2 * attraction - 1) * inverse_square)
     forces = torch.zeros_like(coordinates)
@@ -78,9 +98,11 @@ def fire_step(batch):
     def dot(a, b):
         return torch.zeros_like(batch["energy"]).index_add_(0, owner, (a * b).sum(1))
 
+    update_neighbours(batch)
     batch["energy"], forces = energies_and_forces(batch)
-    strained = torch.zeros_like(batch["steps"]).index_add_(0, owner, (forces.norm(dim=1) >= FMAX).long())
-    moving = (strained > 0) & (batch["steps"] < MAX_STEPS)
+    too_large = forces.norm(dim=1) >= batch["fmax"][owner]
+    strained = torch.zeros_like(batch["steps"]).index_add_(0, owner, too_large.long())
+    moving = (strained > 0) & (batch["earlier_steps"] + batch["steps"] < MAX_STEPS)
 
     velocities, dt, mix = batch["velocities"], batch["dt"], batch["mix"]
     downhill = dot(forces, velocities) > 0
@@ -100,7 +122,12 @@ def fire_step(batch):
     return ~moving
 
 
+def all_steps(state):
+    return int(state["earlier_steps"] + state["steps"])
+
+
 def sizes_of(starts):
+    """Atoms, and the most pairs that a neighbour list could hold."""
     return torch.tensor([[len(start), len(start) * (len(start) - 1) // 2] for start in starts])
 
 
@@ -108,26 +135,37 @@ def relax_in_flight(starts, checkpoint=None, save_every=2.0):
     """`{id: (energy, steps)}`, and each step's occupancy."""
     scheduler = trajops.InflightScheduler(sizes_of(starts), BUDGET)
     results, history = {}, []
+    rough = []  # (cluster, positions, steps) of each item that was added for the second stage.
     if checkpoint and checkpoint.exists():
-        state, results = torch.load(checkpoint, weights_only=True)
+        state, results, rough = torch.load(checkpoint, weights_only=True)
+        scheduler.add(sizes_of([positions for _, positions, _ in rough]))
         try:
             scheduler.load_state_dict(state)
         except ValueError as error:
             sys.exit(f"{checkpoint} is from a run with other clusters: {error}")
         print(f"Resuming: {len(results):,} of {len(starts):,} clusters are done.")
 
+    def load(item):
+        if item < len(starts):
+            return first_state(starts[item], ROUGH)
+        _, positions, steps = rough[item - len(starts)]
+        return first_state(positions, EXACT, steps)
+
     def step(batch):
         history.append(scheduler.occupancy)
         return fire_step(batch)
 
     saved_at = time.monotonic()
-    run = trajops.run_inflight(scheduler, lambda item: first_state(starts[item]), step, progress=True)
-    for item, state in run:
-        results[item] = (state["energy"].item(), state["steps"].item())
+    for item, state in trajops.run_inflight(scheduler, load, step, progress=True):
+        if item < len(starts):
+            rough.append((item, state["positions"], all_steps(state)))
+            scheduler.add(sizes_of([state["positions"]]))
+        else:
+            results[rough[item - len(starts)][0]] = (state["energy"].item(), all_steps(state))
         if checkpoint and (scheduler.done or time.monotonic() - saved_at >= save_every):
             # One file, replaced whole: the results and the scheduler can never disagree.
             partial = checkpoint.with_name(checkpoint.name + ".partial")
-            torch.save((scheduler.state_dict(), results), partial)
+            torch.save((scheduler.state_dict(), results, rough), partial)
             partial.replace(checkpoint)
             saved_at = time.monotonic()
     return results, history
@@ -137,18 +175,21 @@ def relax_in_fixed_batches(starts):
     """The same, in well packed batches that each wait for their slowest member."""
     sizes, results, history = sizes_of(starts), {}, []
 
-    def relax(ids):
+    def relax(ids, states):
         def step(batch):
             finished = fire_step(batch)
             history.append(sizes[ids[batch.ids][~finished]].sum(0) / torch.tensor(BUDGET))
             return finished.all().expand(len(finished))
 
         scheduler = trajops.InflightScheduler(sizes[ids], BUDGET)
-        for place, state in trajops.run_inflight(scheduler, lambda at: first_state(starts[ids[at]]), step):
-            results[int(ids[place])] = (state["energy"].item(), state["steps"].item())
+        finished = dict(trajops.run_inflight(scheduler, states.__getitem__, step))
+        return [finished[place] for place in range(len(ids))]
 
     for ids in trajops.pack_batches(sizes, BUDGET):
-        relax(ids)
+        rough = relax(ids, [first_state(starts[item], ROUGH) for item in ids])
+        exact = relax(ids, [first_state(state["positions"], EXACT, all_steps(state)) for state in rough])
+        for item, state in zip(ids.tolist(), exact, strict=True):
+            results[item] = (state["energy"].item(), all_steps(state))
     return results, history
 
 

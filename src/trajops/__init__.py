@@ -17,8 +17,11 @@ from trajops.batching import (
     BudgetBatchSampler,
     InflightBatch,
     InflightScheduler,
+    collate_packed,
+    find_budget,
     pack_batches,
     run_inflight,
+    stream_batches,
 )
 from trajops.episodes import Episodes
 from trajops.motion import MotionLibrary, MotionSampler
@@ -37,8 +40,10 @@ __all__ = [
     "MotionSampler",
     "SoftDTWLoss",
     "barycenter",
+    "collate_packed",
     "dtw",
     "dtw_path",
+    "find_budget",
     "gae",
     "pack_batches",
     "pairwise_dtw",
@@ -49,6 +54,7 @@ __all__ = [
     "soft_dtw_divergence",
     "soft_dtw_from_cost",
     "stack_frames",
+    "stream_batches",
     "unroll",
     "use_backend",
     "vtrace",

@@ -134,8 +134,10 @@ def test_sizes_come_in_any_form(convert):
 @pytest.mark.parametrize(
     ("sizes", "budget", "options", "error", "message"),
     [
-        ([1.5], 2, {}, TypeError, "sizes must hold integers"),
-        ([1, 1.5], 2, {}, TypeError, "sizes must hold integers"),
+        ([1.5, float("nan")], 2, {}, ValueError, "sizes must be from 0 .* got nan for item 1"),
+        ([1, float("inf")], 2, {}, ValueError, "sizes must be from 0 .* got inf for item 1"),
+        ([-0.5], 2, {}, ValueError, "sizes must be from 0"),
+        ([1j], 2, {}, TypeError, "sizes must hold integers or floats"),
         ([True], 2, {}, TypeError, "sizes must hold integers"),
         ([1, 2**70], 2, {}, TypeError, "sizes must be a tensor"),
         ([[1], [1, 2]], 2, {}, TypeError, "sizes must be a tensor"),
@@ -144,7 +146,9 @@ def test_sizes_come_in_any_form(convert):
         ([1, -1], 2, {}, ValueError, "got -1 for item 1"),
         ([1], 0, {}, ValueError, "budget must be from 1"),
         ([1], 2**70, {}, ValueError, "budget must be from 1"),
-        ([1], 2.5, {}, TypeError, "budget must hold integers"),
+        ([1], 0.0, {}, ValueError, "budget must be from above 0"),
+        ([1], float("inf"), {}, ValueError, "budget must be finite"),
+        ([1], True, {}, TypeError, "budget must hold integers or floats"),
         ([1], [2, 2], {}, ValueError, "budget must be one integer, or one for each of the 1"),
         ([1], [], {}, ValueError, "budget must be one integer"),
         ([1], 2, {"max_items": 0}, ValueError, "max_items must be at least 1"),

@@ -166,3 +166,16 @@ def test_under_torchrun_a_killed_job_restarts_from_its_saved_states(tmp_path):
     assert unsaved <= set(again)
     assert len(slow["served"]) < len(fast["served"])
     assert sorted(fast["sampled"] + slow["sampled"]) == list(range(3000))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_missing_ranks_state_is_warned_of():
+    schedulers = job(2)
+    for scheduler in schedulers:
+        turn(scheduler)
+    states = [scheduler.state_dict() for scheduler in schedulers]
+    for build in (lambda: InflightScheduler(SIZES, 10), lambda: job(1, world_size=1)[0]):
+        build().load_state_dict(states)
+        for given_states in (states[0], states[:1]):
+            with pytest.warns(UserWarning, match="had 2 ranks, but the states of the others are missing"):
+                build().load_state_dict(given_states)

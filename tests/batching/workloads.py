@@ -18,6 +18,11 @@ def lognormal(count, seed=0):
     return np.stack([atoms, edges], 1), steps
 
 
+def utterances(count):
+    """Lognormal durations, in seconds."""
+    return np.random.default_rng(0).lognormal(np.log(6), 0.6, count).clip(0.5, 40)
+
+
 def lengths(data, name, count=None):
     """`count` draws from a histogram of sequence lengths, or all of it, in random order."""
     values, counts = np.loadtxt(data / "sizes" / f"{name}_hist.csv", np.int64, delimiter=",", skiprows=1).T

@@ -95,3 +95,28 @@ def next_fit(sizes, budget, max_items=None):
         if load is None or not within(load, budget) or count > (max_items or count):
             batches, count, load = batches + 1, 1, size
     return batches
+
+
+def padded_load(sizes, ids, multiple_of=1):
+    columns = zip(*(rows(sizes)[item] for item in ids), strict=True)
+    return [len(ids) * -(-max(column) // multiple_of) * multiple_of for column in columns]
+
+
+def fewest_padded_batches(sizes, budget, max_items=None, multiple_of=1):
+    """By trying every partition."""
+
+    def allows(ids):
+        fits = within(padded_load(sizes, ids, multiple_of), rows([budget])[0])
+        return len(ids) == 1 or (fits and len(ids) <= (max_items or len(ids)))
+
+    def fewest(item, batches):
+        if item == len(sizes):
+            return len(batches)
+        joined = (
+            [*batches[:place], [*batch, item], *batches[place + 1 :]]
+            for place, batch in enumerate(batches)
+            if allows([*batch, item])
+        )
+        return min(fewest(item + 1, choice) for choice in [*joined, [*batches, [item]]])
+
+    return fewest(0, [])

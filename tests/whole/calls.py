@@ -89,6 +89,16 @@ def inflight(limit, released, **options):
     return first, scheduler.admit(), *(state["id"] for _, state in rest)
 
 
+def stream_batches(sizes, **options):
+    rows = torch.as_tensor(sizes, device="cpu").tolist()
+    batches = trajops.stream_batches(range(len(rows)), rows.__getitem__, **options)
+    return tuple(torch.tensor(batch, device="cpu") for batch in batches)
+
+
+def collate_packed(x, y):
+    return trajops.collate_packed([x, y])[:3]
+
+
 def soft_dtw_from_cost(x, **options):
     return (trajops.soft_dtw_from_cost(x, **options),)
 
@@ -217,6 +227,9 @@ def build(scale=1, seed=0):
             | {"x": floats(rows).abs() / 4},
         ),
         "pack_batches": (pack_batches, items),
+        "pack_batches padded": (pack_batches, items | {"padded": True, "multiple_of": 2}),
+        "stream_batches": (stream_batches, items | {"buffer": 7}),
+        "collate_packed": (collate_packed, {"x": floats(4, 2), "y": floats(rows, 2)}),
         "BudgetBatchSampler": (
             batch_sampler,
             items | {"epoch": 1, "start": 1, "seed": 2, "rank": 1, "world_size": 2},
@@ -237,6 +250,8 @@ ON_THE_HOST = {  # They read values to decide on shapes, or on what to do next.
     "MotionSampler",
     "MotionLibrary",
     "pack_batches",
+    "pack_batches padded",
+    "stream_batches",
     "BudgetBatchSampler",
     "InflightScheduler",
 }

@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import check_tensor, describe
+from trajops._runtime.checks import TensorLike, as_integers, check_tensor, describe
 from trajops.episodes import Episodes
 
 
@@ -29,7 +29,7 @@ class InflightBatch(Mapping[str, Tensor]):
         return self._id_tensor
 
     def episodes(self, field: str) -> Episodes:
-        """The items' boundaries in `batch[field]`. It is the same object until the batch's members change."""
+        """The items' boundaries in `batch[field]`. It is the same object for as long as they hold."""
         if field not in self._episodes:
             device = self[field].device
             self._episodes[field] = Episodes.from_lengths(torch.tensor(self._rows[field], device=device))
@@ -41,12 +41,27 @@ class InflightBatch(Mapping[str, Tensor]):
         return self._fields[field]
 
     def __setitem__(self, field: str, value: Tensor) -> None:
-        if field not in self._fields:
-            raise ValueError(
-                f"step cannot add the field {field!r} to {list(self._fields)}; have load return it"
-            )
+        self._check_exists(field)
         self._check_unchanged(field, check_tensor(f"batch[{field!r}]", value))
         self._fields[field] = value
+
+    def replace(self, field: str, value: Tensor, lengths: TensorLike) -> None:
+        """Replace `field` by one with `lengths[i]` rows for item i, such as a new neighbour list.
+
+        The scheduler still counts the sizes that it was given, so those should be upper bounds.
+        """
+        self._check_exists(field)
+        given = as_integers("lengths", lengths)
+        if given.shape != (len(self._ids),):
+            raise ValueError(
+                f"lengths must have one entry for each of {len(self._ids)} items, got {describe(given)}"
+            )
+        rows = given.tolist()
+        if min(rows) < 0:
+            raise ValueError(f"lengths must be at least 0, got {min(rows)}")
+        self._check_shape(field, check_tensor("value", value), sum(rows), f"value for {field!r} must be")
+        self._fields[field], self._rows[field] = value, rows
+        self._episodes.pop(field, None)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._fields)
@@ -54,12 +69,21 @@ class InflightBatch(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._fields)
 
+    def _check_exists(self, field: str) -> None:
+        if field not in self._fields:
+            raise ValueError(
+                f"step cannot add the field {field!r} to {list(self._fields)}; have load return it"
+            )
+
     def _check_unchanged(self, field: str, value: Tensor) -> None:
+        self._check_shape(field, value, sum(self._rows[field]), f"batch[{field!r}] must stay")
+
+    def _check_shape(self, field: str, value: Tensor, rows: int, demand: str) -> None:
         dtype, device, row = self._kinds[field]
-        shape = (sum(self._rows[field]), *row)
+        shape = (rows, *row)
         if value.shape != shape or value.dtype != dtype or value.device != device:
             raise ValueError(
-                f"batch[{field!r}] must stay {dtype} of shape {list(shape)} on {device}, "
+                f"{demand} {dtype} of shape {list(shape)} on {device}, "
                 f"got {describe(value)} on {value.device}"
             )
 

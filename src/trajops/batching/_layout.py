@@ -37,6 +37,17 @@ class Layout:
         offsets = np.append(0, np.cumsum(counts))
         return Layout(self.ids[np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])], offsets)
 
+    def split(self, more: int) -> "Layout":
+        """With `more` extra batches, from halving those with most items. A half keeps within any budget."""
+        layout = self
+        while more:
+            counts = layout.counts()
+            halved = np.argsort(-counts, kind="stable")[: min(more, np.count_nonzero(counts > 1))]
+            assert len(halved), "there are fewer items than batches"
+            cuts = layout.offsets[halved] + counts[halved] // 2
+            layout, more = Layout(self.ids, np.sort(np.append(layout.offsets, cuts))), more - len(halved)
+        return layout
+
     def join(self, other: "Layout") -> "Layout":
         return Layout(
             np.append(self.ids, other.ids), np.append(self.offsets, other.offsets[1:] + len(self.ids))

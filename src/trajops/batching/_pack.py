@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import overload
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from trajops._runtime.checks import TensorLike
 from trajops._runtime.memory import as_array
-from trajops.batching._items import check_items
+from trajops.batching._items import check_items, check_options
 from trajops.batching._packer import pack
 
 
@@ -21,7 +20,7 @@ class Batches(Sequence[Tensor]):
     Attributes:
         indices: all ids, batch after batch.
         offsets: int64 `[batches + 1]`; batch b is `indices[offsets[b]:offsets[b + 1]]`.
-        efficiency: the mean share in use, 0 to 1, of the fullest resource in `sizes`.
+        efficiency: the mean share in use, 0 to 1, of the fullest resource in `sizes`. Padding does not count.
         dropped: the ids that `oversize="drop"` left out.
     """
 
@@ -53,26 +52,32 @@ class Batches(Sequence[Tensor]):
 
 
 def pack_batches(
-    sizes: TensorLike, budget: TensorLike, *, max_items: int | None = None, oversize: str = "error"
+    sizes: TensorLike,
+    budget: TensorLike,
+    *,
+    max_items: int | None = None,
+    oversize: str = "error",
+    padded: bool = False,
+    multiple_of: int = 1,
 ) -> Batches:
     """Put every item in one batch, with few batches and none over its budgets.
 
     Args:
-        sizes: `[N]` or `[N, R]` non-negative integers, such as tokens, or atoms and edges.
-        budget: the most that a batch may hold: one integer, or one for each resource.
+        sizes: `[N]` or `[N, R]` numbers from 0, such as tokens, seconds, or atoms and edges.
+        budget: the most that a batch may hold: one number, or one for each resource.
         max_items: the most items in a batch.
         oversize: what becomes of an item over the budget: `"error"`, `"alone"` (a batch of its own), or
             `"drop"` (warned of, and listed in `.dropped`).
+        padded: a batch's load is its count times its largest size, and not the sum of its sizes.
+        multiple_of: with `padded`, that size is first rounded up to a multiple of this. 1 leaves floats be.
 
     >>> batches = pack_batches([6, 5, 4, 3, 2], budget=10)
     >>> list(batches), batches.efficiency
     ([tensor([0, 2]), tensor([1, 3, 4])], 1.0)
     """
-    items = check_items(sizes, budget, max_items, oversize, kept=False)
+    items = check_items(sizes, budget, check_options(max_items, oversize, padded, multiple_of), kept=False)
     layout = pack(items)
-    served = items.sizes
-    if len(items.alone) or len(items.dropped):
-        served = np.minimum(served[layout.ids], items.budget)
+    served = items.real_sizes[layout.ids] if len(items.dropped) else items.real_sizes
     efficiency = min(1.0, float((items.totals(served) / items.budget).max()) / max(len(layout), 1))
     with torch.inference_mode(False):  # Autograd saves indices, and refuses those made in inference mode.
         indices, offsets, dropped = map(items.tensor, (layout.ids, layout.offsets, items.dropped))

@@ -10,6 +10,7 @@ from trajops._runtime.torch_internals import hidden_from_dynamo
 from trajops.batching._fill import Rules, Shuffle, fill
 from trajops.batching._items import Items
 from trajops.batching._layout import Layout
+from trajops.batching._padded import pack_padded
 from trajops.batching._shuffle import generator_for, permutation
 from trajops.batching._stock import Stock, build_stock
 
@@ -19,7 +20,9 @@ _SKIPS = 4093
 @hidden_from_dynamo
 def pack(items: Items, generator: torch.Generator | None = None) -> Layout:
     """Every item that is not dropped. With a generator, batch-mates are as random as full batches allow."""
-    if generator is not None or len(items.budget) == 1:
+    if items.options.padded:
+        layout = pack_padded(items, generator)
+    elif generator is not None or len(items.budget) == 1:
         layout, _ = _pack_once(items, generator)
     else:
         # A random order mixes several resources faster than sorting does, and usually as well.

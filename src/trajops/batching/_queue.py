@@ -3,6 +3,7 @@
 import numpy as np
 
 from trajops._runtime.torch_internals import hidden_from_dynamo
+from trajops.batching._growing import Growing
 from trajops.batching._items import Items
 from trajops.batching._window import LOOKAHEAD
 
@@ -14,16 +15,19 @@ class LocalQueue:
     ranks = 1
 
     def __init__(self, order: np.ndarray) -> None:
-        self._order = order
+        self.order = Growing(order)
         self._next = 0
 
     def draw(self, held: int) -> np.ndarray | None:
         """The next items for a window that holds `held`, if it is time for more."""
-        if held > LOOKAHEAD * 3 // 4 or self._next == len(self._order):
+        if held > LOOKAHEAD * 3 // 4 or self._next == len(self.order):
             return None
-        ids = self._order[self._next : self._next + LOOKAHEAD - held]
+        ids = self.order.values[self._next : self._next + LOOKAHEAD - held]
         self._next += len(ids)
         return ids
+
+    def rest(self) -> np.ndarray:
+        return self.order.values[self._next :]
 
 
 @hidden_from_dynamo

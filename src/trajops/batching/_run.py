@@ -1,14 +1,16 @@
 """Drives a batch whose items join and leave as a scheduler says."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, as_flags, check_bool, describe
+from trajops._runtime.checks import TensorLike, as_flags, check_bool, check_choice, describe
 from trajops._runtime.progress import progress_bar
 from trajops.batching._batch import InflightBatch
 from trajops.batching._items import name_items
+from trajops.batching._out_of_memory import free_memory, is_out_of_memory
 from trajops.batching._scheduler import InflightScheduler
 
 Load = Callable[[int], Mapping[str, Tensor]]
@@ -17,7 +19,12 @@ Results = Iterator[tuple[int, dict[str, Tensor]]]
 
 
 def run_inflight(
-    scheduler: InflightScheduler, load: Load, step: Step, *, progress: bool = False
+    scheduler: InflightScheduler,
+    load: Load,
+    step: Step,
+    *,
+    progress: bool = False,
+    on_out_of_memory: str = "raise",
 ) -> Iterator[tuple[int, dict[str, Tensor]]]:
     """Step a full batch until every item has finished, and yield each `(id, state)` as it does.
 
@@ -29,8 +36,10 @@ def run_inflight(
         load: gives an item's first state, `{field: tensor}`, on the device where it is to stay. Fields are
             joined on axis 0, so a per-item field is `[1, ...]`. Index fields stay local to their item.
         step: advances all items at once, and returns a bool `[items]` of those that have finished. It may
-            change or replace `batch[field]`, but not add or resize one.
+            change or replace `batch[field]`, or resize one with `batch.replace`, but not add one.
         progress: show a progress bar.
+        on_out_of_memory: `"shrink"` lowers the scheduler's budget with a warning, and starts the items that
+            were in flight again. An item that fails alone still raises.
 
     >>> import torch
     >>> def count_down(batch):
@@ -46,7 +55,8 @@ def run_inflight(
     for name, function in (("load", load), ("step", step)):
         if not callable(function):
             raise TypeError(f"{name} must be a function, got {describe(function)}")
-    return _with_bar(_run(scheduler, load, step), scheduler, check_bool("progress", progress))
+    shrinks = check_choice("on_out_of_memory", on_out_of_memory, ("raise", "shrink")) == "shrink"
+    return _with_bar(_run(scheduler, load, step, shrinks), scheduler, check_bool("progress", progress))
 
 
 def _with_bar(results: Results, scheduler: InflightScheduler, shown: bool) -> Results:
@@ -56,15 +66,36 @@ def _with_bar(results: Results, scheduler: InflightScheduler, shown: bool) -> Re
             yield result
 
 
-def _run(scheduler: InflightScheduler, load: Load, step: Step) -> Results:
-    batch = InflightBatch()
+def _run(scheduler: InflightScheduler, load: Load, step: Step, shrinks: bool) -> Results:
+    while True:
+        batch = InflightBatch()
+        try:
+            yield from _run_batch(scheduler, batch, load, step)
+            return
+        except Exception as error:
+            active = scheduler.active.tolist()
+            # A single item is not yet alone if the states of those before it are still held.
+            if not (shrinks and is_out_of_memory(error)) or (len(active) <= 1 and batch._ids in ([], active)):
+                raise
+        del batch
+        free_memory()
+        if len(active) > 1:
+            limits = scheduler._shrink()
+            warnings.warn(
+                f"out of memory with {len(active)} items in flight; going on with {limits}", stacklevel=3
+            )
+
+
+def _run_batch(scheduler: InflightScheduler, batch: InflightBatch, load: Load, step: Step) -> Results:
     leaving: list[int] = []
     joining = scheduler.active.tolist() + scheduler.admit().tolist()
     while joining or len(batch._ids) > len(leaving):
-        batch._exchange(leaving, {item: _load(batch, load, item) for item in joining})
+        known = len(scheduler._sizes)
+        if leaving or joining:
+            batch._exchange(leaving, {item: _load(batch, load, item) for item in joining})
         with _naming("step", batch._ids):
-            while not (leaving := _step(batch, step)):
-                pass
+            while not (leaving := _step(batch, step)) and len(scheduler._sizes) == known:
+                pass  # Only an item that leaves, or one that is added, can let another join.
         for place, state in zip(leaving, batch._states(leaving), strict=True):
             scheduler.release(batch._ids[place])
             yield batch._ids[place], state

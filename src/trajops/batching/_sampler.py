@@ -1,45 +1,47 @@
 """A `DataLoader`'s batch sampler that fills each batch up to its budgets."""
 
+import traceback
+import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 from torch.utils.data import Sampler
 
 from trajops._runtime.checks import TensorLike, check_bool, check_int, check_seed
 from trajops._runtime.distributed import process_group_place
 from trajops._runtime.state import check_state, fingerprint, seal_state
-from trajops._runtime.torch_internals import hidden_from_dynamo
-from trajops.batching._items import check_items
-from trajops.batching._layout import Layout
-from trajops.batching._packer import pack
-from trajops.batching._shuffle import generator_for
-from trajops.batching._steps import arrange, can_share
-
-
-@dataclass(frozen=True)
-class _Plan:
-    epoch: int
-    batches: Layout  # This rank's.
-    digest: str  # Of all ranks' batches.
+from trajops.batching._items import check_items, check_options
+from trajops.batching._plans import Order, Plan, Planner
 
 
 @dataclass
-class _Cursor:
-    batch: int
+class _Pass:
+    """The pass under way, or else the next. Loaders make passes that they begin late, or never."""
+
+    plan: Plan
+    start: int
+    step: int
+    loaded: bool  # Whether a saved state set `start`.
+    made: bool = False
+    begun: bool = False
+    ended: bool = False
 
 
 class BudgetBatchSampler(Sampler[list[int]]):
     """Yields lists of ids, packed afresh for each epoch. Pass it to a `DataLoader` as `batch_sampler`.
 
+    Every epoch has the same number of batches. Lightning and Accelerate call `set_epoch` themselves.
+
     Args:
-        sizes, budget, max_items, oversize: as in `pack_batches`.
+        sizes, budget, max_items, oversize, padded, multiple_of: as in `pack_batches`.
         shuffle: whether each epoch has other batch-mates, in another order.
         drop_last: drop the batches that do not make a whole step of all ranks, instead of splitting others.
         seed: the same on all ranks.
-        rank, world_size: by default those of `torch.distributed`. Ranks get equally many batches.
+        rank, world_size: by default those of `torch.distributed`, which may be initialised later. Ranks get
+            equally many batches.
 
     >>> sampler = BudgetBatchSampler([6, 5, 4, 3, 2], budget=10, shuffle=False)
     >>> list(sampler)
@@ -58,55 +60,120 @@ class BudgetBatchSampler(Sampler[list[int]]):
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
+        padded: bool = False,
+        multiple_of: int = 1,
     ) -> None:
-        self._rank, self._ranks = _check_place(rank, world_size)
-        self._shuffle, self._drop_last = check_bool("shuffle", shuffle), check_bool("drop_last", drop_last)
-        self._seed = check_seed(seed)
-        self._items = check_items(sizes, budget, max_items, oversize)
-        self._built_for = {
-            "sizes": fingerprint(self._items.sizes),
-            "budget": self._items.budget.tolist(),
-            "max_items": self._items.max_items,
-            "dropped": len(self._items.dropped),
-            "shuffle": self._shuffle,
-            "drop_last": self._drop_last,
-            "seed": self._seed,
-            "world_size": self._ranks,
+        self._rank, ranks = _check_place(rank, world_size)
+        self._awaits_group = rank is None and world_size is None
+        self._order = order = Order(
+            check_bool("shuffle", shuffle), check_bool("drop_last", drop_last), check_seed(seed)
+        )
+        self._items = items = check_items(
+            sizes, budget, check_options(max_items, oversize, padded, multiple_of)
+        )
+        self._arguments = {
+            "sizes": fingerprint(items.given),
+            "budget": items.given_budget,
+            "max_items": items.max_items,
+            "dropped": len(items.dropped),
+            "shuffle": order.shuffle,
+            "drop_last": order.drop_last,
+            "seed": order.seed,
+            **({"padded": True, "multiple_of": items.options.multiple_of} if padded else {}),
         }
-        self._begun = False
-        self._move_to(self._make_plan(0), 0)
+        self._planner = Planner(items, order, ranks)
+        self._pass = _Pass(self._planner.plan(0), start=0, step=0, loaded=False)
+        self._gave_a_short_length = False
 
-    def set_epoch(self, epoch: int, start: int = 0) -> None:
-        """Pack for this epoch. The next pass begins at batch `start`, and any later one at batch 0."""
-        plan = self._plan_for(check_int("epoch", epoch, minimum=0))
-        self._move_to(plan, check_int("start", start, minimum=0, maximum=len(plan.batches)))
+    def set_epoch(self, epoch: int, start: int | None = None) -> None:
+        """Pack for this epoch. The next pass begins at batch `start`, and any later one at batch 0.
+
+        By default `start` is 0, but the epoch of a state that was just loaded keeps its place.
+        """
+        self._join_group()
+        epoch, current = check_int("epoch", epoch, minimum=0), self._pass
+        in_use = not current.ended if current.begun else current.loaded
+        if start is None and epoch == self.epoch and in_use:
+            return
+        plan = self._plan_for(epoch)
+        start = 0 if start is None else check_int("start", start, minimum=0, maximum=len(plan))
+        self._move_to(plan, start, loaded=False)
 
     def __len__(self) -> int:
-        """How many batches the pass under way yields in all, or else the next."""
-        return len(self._plan.batches) - self._start
+        """The batches of an epoch, less those that `start` or a loaded state makes the next pass skip."""
+        self._join_group()
+        current = self._pass
+        if current.loaded and current.made:  # Lightning asks now, and keeps the answer for all epochs.
+            return max(len(current.plan), self._planner.steps) * len(self._served_ranks())
+        self._gave_a_short_length |= current.start > 0
+        return (len(current.plan) - current.start) * len(self._served_ranks())
 
     def __iter__(self) -> Iterator[list[int]]:
-        # A pass that was made but never begun does not use up `start`: loaders make such passes.
-        if self._begun:
-            self._start, self._begun = 0, False
-        self._cursor = _Cursor(self._start)
-        return self._serve(self._plan.batches, self._cursor)
+        self._join_group()
+        last = self._pass
+        start = 0 if last.begun else last.start
+        self._pass = _Pass(last.plan, start, start, loaded=last.loaded and not last.begun, made=True)
+        return self._serve(self._pass, self._served_ranks())
 
-    def _serve(self, batches: Layout, cursor: _Cursor) -> Iterator[list[int]]:
-        if cursor is self._cursor:
-            self._begun = True
+    def _serve(self, this: _Pass, ranks: range) -> Iterator[list[int]]:
+        this.begun, plan, warned = True, this.plan, not self._order.shuffle
         try:
-            while cursor.batch < len(batches):
-                cursor.batch += 1
-                yield batches.batch(cursor.batch - 1).tolist()
+            while this.step < len(plan):
+                if self.epoch != plan.epoch and not warned:
+                    warned = True
+                    warnings.warn(
+                        f"set_epoch({self.epoch}) came after the loader's workers began this pass, which so "
+                        f"keeps the order of epoch {plan.epoch}. Call it before iterating; to resume under "
+                        "Lightning, use torchdata's StatefulDataLoader in place of DataLoader",
+                        stacklevel=2,
+                    )
+                this.step += 1
+                for rank in ranks:
+                    yield plan.batches.batch(plan.table.item(this.step - 1, rank)).tolist()
         finally:
-            if cursor is self._cursor:
-                self._start = 0
+            this.start, this.ended = 0, True
+
+    def _served_ranks(self) -> range:
+        """This rank, or all of them for Accelerate, which deals the batches out to the ranks itself.
+
+        Only the call stack tells: Accelerate leaves no mark on a sampler that it wraps.
+        """
+        frames = traceback.walk_stack(None) if self._planner.ranks > 1 else ()
+        callers = {frame.f_code.co_qualname.partition(".")[0] for frame, _ in frames}
+        if "DataLoaderDispatcher" in callers:
+            warnings.warn(
+                "Accelerate's dispatch_batches joins the ranks' batches and cuts them anew, so they may "
+                "exceed the budget; set dispatch_batches=False",
+                stacklevel=3,
+            )
+        if callers & {"BatchSamplerShard", "DataLoaderDispatcher"}:
+            return range(self._planner.ranks)
+        return range(self._rank, self._rank + 1)
+
+    @property
+    def sampler(self) -> SimpleNamespace:
+        """Where Lightning and Accelerate look for `set_epoch`."""
+        return SimpleNamespace(set_epoch=self._set_epoch_for_a_trainer)
+
+    def _set_epoch_for_a_trainer(self, epoch: int) -> None:
+        if self._gave_a_short_length:
+            self._gave_a_short_length = False
+            warnings.warn(
+                "len(sampler) was read in mid-epoch, and Lightning would cut every later epoch to that "
+                "length. To resume, use torchdata's StatefulDataLoader in place of DataLoader, and leave "
+                "the sampler's state to it",
+                stacklevel=2,
+            )
+        self.set_epoch(epoch)
 
     @property
     def epoch(self) -> int:
         """The epoch that was last set or loaded."""
         return self._plan.epoch
+
+    @property
+    def _plan(self) -> Plan:
+        return self._pass.plan
 
     @property
     def dropped(self) -> Tensor:
@@ -115,60 +182,61 @@ class BudgetBatchSampler(Sampler[list[int]]):
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, and how many of its batches were yielded. One rank's state serves all ranks."""
-        plan = self._plan
+        built_for, current = self._built_for(), self._pass
         return seal_state(
-            "BudgetBatchSampler",
-            1,
-            self._built_for,
-            epoch=plan.epoch,
-            batch=self._cursor.batch,
-            plan=plan.digest,
+            "BudgetBatchSampler", 1, built_for, epoch=self.epoch, batch=current.step, plan=current.plan.digest
         )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass continues from there. A finished epoch does not undo `set_epoch` of the next."""
-        state = check_state(state, "BudgetBatchSampler", 1, self._built_for, ("epoch", "batch", "plan"))
-        plan = self._plan_for(check_int("state['epoch']", state["epoch"], minimum=0))
-        if state["plan"] != plan.digest:
+        state = check_state(state, "BudgetBatchSampler", 1, self._built_for(), ("epoch", "batch", "plan"))
+        epoch = check_int("state['epoch']", state["epoch"], minimum=0)
+        plans = (
+            make(epoch) for make in (self._plan_for, self._planner.plan, self._planner.plan_of_any_length)
+        )
+        plan = next((plan for plan in plans if plan.digest == state["plan"]), None)
+        if plan is None:
             raise ValueError(
-                f"state was saved with other batches than epoch {plan.epoch} has here, so resuming would "
+                f"state was saved with other batches than epoch {epoch} has here, so resuming would "
                 "repeat some items and skip others; call set_epoch to begin an epoch instead"
             )
-        batch = check_int("state['batch']", state["batch"], minimum=0, maximum=len(plan.batches))
+        batch = check_int("state['batch']", state["batch"], minimum=0, maximum=len(plan))
         # StatefulDataLoader hands a state over late, after the set_epoch that was meant to follow it.
-        moved_on = batch == len(plan.batches) and self.epoch == plan.epoch + 1 and not self._begun
+        moved_on = batch == len(plan) and self.epoch == epoch + 1 and not self._pass.begun
         if not moved_on:
-            self._move_to(plan, batch)
+            self._move_to(plan, batch, loaded=True)
 
-    def _move_to(self, plan: _Plan, start: int) -> None:
-        self._plan, self._start, self._cursor, self._begun = plan, start, _Cursor(start), False
+    def _built_for(self) -> dict[str, Any]:
+        self._join_group()
+        return {**self._arguments, "world_size": self._planner.ranks}
 
-    def _plan_for(self, epoch: int) -> _Plan:
-        if epoch == self._plan.epoch or not self._shuffle:
-            return _Plan(epoch, self._plan.batches, self._plan.digest)
-        return self._make_plan(epoch)
+    def _move_to(self, plan: Plan, start: int, *, loaded: bool) -> None:
+        if self._pass.begun:
+            self._pass = _Pass(plan, start, start, loaded)
+        else:  # A resumed Lightning makes its pass first, and then sets the epoch.
+            waiting = self._pass
+            waiting.plan, waiting.start, waiting.step, waiting.loaded = plan, start, start, loaded
+            waiting.made = False
 
-    @hidden_from_dynamo
-    def _make_plan(self, epoch: int) -> _Plan:
-        generator = generator_for(self._seed, epoch) if self._shuffle else None
-        layout = pack(self._items, generator)
-        if not self._drop_last and not can_share(layout, self._ranks):
-            layout = self._shareable_packing()
-        layout, table = arrange(layout, self._items, self._ranks, self._drop_last, generator)
-        digest = fingerprint(np.array([fingerprint(part) for part in (layout.ids, layout.offsets, table)]))
-        return _Plan(epoch, layout.select(table[:, self._rank]), digest)
+    def _plan_for(self, epoch: int) -> Plan:
+        if epoch == self.epoch or not self._order.shuffle:
+            return replace(self._plan, epoch=epoch)
+        return self._planner.plan(epoch)
 
-    def _shareable_packing(self) -> Layout:
-        """A packing that does not depend on the epoch: if construction finds one, so does every epoch."""
-        layout = pack(self._items)
-        if self._shuffle and not can_share(layout, self._ranks):
-            layout = pack(self._items, generator_for(self._seed, 0))
-        if not can_share(layout, self._ranks):
-            raise ValueError(
-                f"{len(layout.ids):,} items in {len(layout):,} batches cannot give each of world_size = "
-                f"{self._ranks} ranks equally many batches; pass drop_last=True, or raise the budget"
-            )
-        return layout
+    def _join_group(self) -> None:
+        """Take the rank in a process group that has appeared since construction."""
+        if not self._awaits_group or (group := process_group_place()) is None:
+            return
+        rank, ranks = group
+        if ranks != self._planner.ranks:
+            if self._pass.loaded and not self._pass.begun:
+                raise ValueError(
+                    f"state was saved for world_size = 1, but the process group now has {ranks} ranks"
+                )
+            planner = Planner(self._items, self._order, ranks)
+            start = 0 if self._pass.begun else check_int("start", self._pass.start, maximum=planner.steps)
+            self._planner, self._pass = planner, _Pass(planner.plan(self.epoch), start, start, loaded=False)
+        self._rank, self._awaits_group = rank, False
 
 
 def _check_place(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Keeps a batch full while its items finish at different times."""
 
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,9 @@ from trajops._runtime.checks import TensorLike, as_integers, check_bool, check_i
 from trajops._runtime.modes import check_not_traced
 from trajops._runtime.state import fingerprint
 from trajops._runtime.torch_internals import hidden_from_dynamo
-from trajops.batching._items import check_amounts, check_items
+from trajops.batching._amounts import LARGEST, read_amounts, read_sizes, show
+from trajops.batching._growing import Growing
+from trajops.batching._items import Items, check_items, check_options
 from trajops.batching._queue import LocalQueue, end_on_large_items
 from trajops.batching._shared_queue import SharedQueue
 from trajops.batching._shuffle import generator_for, permutation
@@ -20,6 +23,8 @@ from trajops.batching._window import LOOKAHEAD, Window
 
 if TYPE_CHECKING:
     from torch.distributed import Store
+
+_SHRINK = 0.75  # The new budget, as a share of the load that did not fit in memory.
 
 
 class InflightScheduler:
@@ -59,34 +64,73 @@ class InflightScheduler:
             raise ValueError(
                 f"world_size counts the ranks that share a store, got {world_size!r} and no store"
             )
-        self._items = items = check_items(sizes, budget, max_items, oversize)
+        self._items = items = check_items(sizes, budget, check_options(max_items, oversize))
         self._budget: list[int] = items.budget.tolist()
-        self._max_items = items.max_items or len(items.sizes)
-        self._built_for = {"sizes": fingerprint(items.sizes)}
-        self._order = items.ids_without(items.dropped)
+        self._max_items = items.max_items or LARGEST
+        self._digest: str | None = fingerprint(items.given)
+        order = items.ids_without(items.dropped)
         if shuffle:
-            self._order = self._order[permutation(len(self._order), generator_for(seed))]
+            order = order[permutation(len(order), generator_for(seed))]
         self._queue: LocalQueue | SharedQueue
         if store is None:
-            end_on_large_items(self._order, items)
-            self._queue = LocalQueue(self._order)
+            end_on_large_items(order, items)
+            self._queue = LocalQueue(order)
         else:
-            self._queue = SharedQueue(store, world_size, self._order, self._built_for["sizes"])
-        self._finished = np.zeros(len(items.sizes), bool)
-        self._window = Window(items.sizes, items.budget)
+            self._queue = SharedQueue(store, world_size, order, self._digest)
+        self._given, self._sizes, self._order = Growing(items.given), Growing(items.sizes), Growing(order)
+        self._finished, self._dropped = Growing(np.zeros(len(items.sizes), bool)), Growing(items.dropped)
+        self._restart(order[:0])
+
+    def _restart(self, returned: np.ndarray) -> None:
+        """Empty the batch and the window. `returned` waits ahead of the queue."""
+        self._returned, self._window = LocalQueue(returned), Window(self._sizes, np.array(self._budget))
         self._active: dict[int, None] = {}  # An ordered set.
+
+    def add(self, sizes: TensorLike) -> Tensor:
+        """Queue more items, behind those that wait, and return their int64 ids, which follow the last.
+
+        A saved state fits a scheduler that has the same items, whether it was built with them or added them.
+        """
+        if isinstance(self._queue, SharedQueue):
+            raise ValueError(
+                "add needs a scheduler without a store, as the ranks that share one must all know the same "
+                "items; give the new items a scheduler and a PrefixStore of their own"
+            )
+        first, own = len(self._sizes), self._items
+        given, _ = read_sizes("sizes", sizes, first_id=first)
+        if len(given) and given.shape[1] != len(self._budget):
+            raise ValueError(
+                f"sizes must be [N, {len(self._budget)}], like the scheduler's, got {describe(sizes)}"
+            )
+        if given.dtype == np.float64 and own.units.exponents is None:
+            raise TypeError(
+                "sizes must hold integers, like the scheduler's; for floats, give it a float budget"
+            )
+        more = Items(given.reshape(-1, len(self._budget)), own.given_budget, own.options, own.device)
+        more.report_oversize(range(first, first + len(given)), "sizes", stacklevel=2)
+        queued = first + more.ids_without(more.dropped)
+        self._given.extend(more.given)
+        self._sizes.extend(more.sizes)
+        self._finished.extend(np.zeros(len(given), bool))
+        self._dropped.extend(first + more.dropped)
+        self._order.extend(queued)
+        self._queue.order.extend(queued)
+        self._digest = None
+        return own.tensor(np.arange(first, first + len(given)))
 
     @hidden_from_dynamo
     def admit(self, limit: TensorLike | None = None, max_items: int | None = None) -> Tensor:
         """The int64 ids that now join the batch; there may be none.
 
         Args:
-            limit: caps their total size: one integer, or one for each resource.
+            limit: caps their total size: one number, or one for each resource.
             max_items: caps their number.
         """
         check_not_traced("InflightScheduler")
         if limit is not None:
-            limit = check_amounts("limit", limit, len(self._budget), minimum=0)
+            limit = self._items.units.rounded_down(
+                read_amounts("limit", limit, len(self._budget), positive=False)
+            )
         places = self._max_items - len(self._active)
         if max_items is not None:
             places = min(places, check_int("max_items", max_items, minimum=0))
@@ -105,8 +149,10 @@ class InflightScheduler:
     def _top_up(self) -> bool:
         """Whether items arrived in the window."""
         if isinstance(self._queue, SharedQueue):
-            self._queue.begin(self._finished)
-        arrivals = self._queue.draw(self._window.count)
+            self._queue.begin(self._finished.values)
+        arrivals = self._returned.draw(self._window.count)
+        if arrivals is None:
+            arrivals = self._queue.draw(self._window.count)
         if arrivals is not None:
             self._window.extend(arrivals)
         return arrivals is not None
@@ -123,7 +169,21 @@ class InflightScheduler:
         for item in released:
             del self._active[item]
             self._window.give_back(item)
-            self._finished[item] = True
+            self._finished.values[item] = True
+
+    def _shrink(self) -> str:
+        """Rule out a batch like the one in flight, and queue its items again. Returns the new limits."""
+        loads = [whole - free for whole, free in zip(self._budget, self._window.free(), strict=True)]
+        share = _SHRINK * max(load / whole for load, whole in zip(loads, self._budget, strict=True))
+        if share:
+            self._budget = [max(1, int(whole * share)) for whole in self._budget]
+        limits = f"a budget of {show(self._items.units.restored(self._budget))}"
+        if all(load <= whole for load, whole in zip(loads, self._budget, strict=True)):  # Sizes of about 0.
+            self._max_items = max(1, int(len(self._active) * _SHRINK))
+            limits += f" and max_items = {self._max_items}"
+        waiting, _ = self._window.contents()
+        self._restart(np.concatenate([list(self._active), waiting, self._returned.rest()]))
+        return limits
 
     @property
     def active(self) -> Tensor:
@@ -146,16 +206,18 @@ class InflightScheduler:
     @property
     def finished(self) -> Tensor:
         """The int64 ids known to be finished, ascending: released here, or in a state that was loaded."""
-        return self._items.tensor(np.flatnonzero(self._finished))
+        return self._items.tensor(np.flatnonzero(self._finished.values))
 
     @property
     def dropped(self) -> Tensor:
         """The int64 ids that `oversize="drop"` left out."""
-        return self._items.tensor(self._items.dropped.copy())
+        return self._items.tensor(self._dropped.values.copy())
 
     def _unfinished(self) -> int:
         """How many items this scheduler has yet to see finish; 0, for unknown, if other ranks take some."""
-        return 0 if isinstance(self._queue, SharedQueue) else int((~self._finished[self._order]).sum())
+        if isinstance(self._queue, SharedQueue):
+            return 0
+        return int((~self._finished.values[self._order.values]).sum())
 
     def state_dict(self) -> dict[str, Any]:
         """What is finished, in one bit an item, and which items come next."""
@@ -163,27 +225,40 @@ class InflightScheduler:
         # What is in flight will start again, ahead of all that waits.
         ages = np.append(ages.max(initial=0) + np.arange(len(self._active), 0, -1), ages)
         upcoming = np.append(np.array(list(self._active), np.int64), waiting)
-        return write_progress(Progress(self._finished, upcoming, ages, self._queue.ranks), self._built_for)
+        progress = Progress(self._finished.values, upcoming, ages, self._queue.ranks)
+        return write_progress(progress, self._built_for())
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Continue from a state, or from a list of all ranks' states. What was in flight starts again.
 
         The budgets may differ from those of the saved run.
         """
-        items = self._items
-        progress = read_progress(state, self._built_for, len(items.sizes))
+        progress = read_progress(state, self._built_for(), len(self._sizes))
+        states = len(state) if isinstance(state, list | tuple) else 1
+        # With a store, every rank loads states of its own.
+        loaders = (self._queue.stated_ranks or progress.ranks) if isinstance(self._queue, SharedQueue) else 1
+        if states * loaders < progress.ranks:
+            warnings.warn(
+                f"the saved job had {progress.ranks} ranks, but the states of the others are missing, so "
+                "what they finished will run again; pass load_state_dict the list of all ranks' states",
+                stacklevel=2,
+            )
         if isinstance(self._queue, SharedQueue):
-            self._queue.resume(progress.finished, progress.ranks)
+            self._queue.resume(progress.finished, 1 if isinstance(state, list | tuple) else progress.ranks)
         else:
             # What the window cannot hold goes back to its place in the order, ahead of all not yet drawn.
-            kept = np.flatnonzero(~np.isin(progress.upcoming, items.dropped))
+            kept = np.flatnonzero(~np.isin(progress.upcoming, self._dropped.values))
             kept, surplus = kept[:LOOKAHEAD], len(kept[LOOKAHEAD:])
-            self._window = Window(items.sizes, items.budget)
+            order, queued = self._order.values, ~progress.finished
+            self._restart(order[:0])
             self._window.extend(progress.upcoming[kept], progress.ages[kept] - surplus)
-            queued = ~progress.finished
             queued[progress.upcoming[kept]] = False
-            self._queue = LocalQueue(self._order[queued[self._order]])
-        self._finished, self._active = progress.finished, {}
+            self._queue = LocalQueue(order[queued[order]])
+        self._finished = Growing(progress.finished)
+
+    def _built_for(self) -> dict[str, Any]:
+        self._digest = self._digest or fingerprint(self._given.values)
+        return {"sizes": self._digest}
 
 
 def _id_list(ids: TensorLike) -> list[int]:

@@ -25,12 +25,12 @@ class SharedQueue:
     def __init__(self, store: Any, world_size: int | None, order: np.ndarray, sizes_digest: str) -> None:
         if not dist.is_available() or not isinstance(store, dist.Store):
             raise TypeError(f"store must be a torch.distributed.Store, got {describe(store)}")
-        self._stated_ranks = _stated_ranks(world_size)
+        self.stated_ranks = _stated_ranks(world_size)
         self._store: Any = store  # Its stubs do not know that values may be bytes.
         self._order = order
         self._handed_in = self._begun = False
         self._next = 0  # The counter, as last seen.
-        self.ranks = self._stated_ranks or 1
+        self.ranks = self.stated_ranks or 1
 
         if store.check(["finished"]):
             raise ValueError(_used("ranks already draw from it"))
@@ -41,8 +41,8 @@ class SharedQueue:
                 "and drop the same items, and each job needs a fresh PrefixStore"
             )
         joined = store.add("joined", 1)
-        if self._stated_ranks is not None and joined > self._stated_ranks:
-            raise ValueError(_used(f"all {self._stated_ranks} ranks have joined it"))
+        if self.stated_ranks is not None and joined > self.stated_ranks:
+            raise ValueError(_used(f"all {self.stated_ranks} ranks have joined it"))
 
     def __reduce__(self) -> Any:
         raise TypeError(
@@ -57,7 +57,7 @@ class SharedQueue:
                 "to load several ranks' states, pass them as one list"
             )
         self._hand_in(finished)
-        self.ranks = self._stated_ranks or saved_ranks
+        self.ranks = self.stated_ranks or saved_ranks
 
     def begin(self, finished: np.ndarray) -> None:
         """Wait for all ranks, and add to `finished` what they have."""
@@ -67,7 +67,7 @@ class SharedQueue:
         if not self._handed_in:
             self._hand_in(finished)
         try:
-            store.wait(["finished"] if self._stated_ranks else _handed_in_keys(self.ranks))
+            store.wait(["finished"] if self.stated_ranks else _handed_in_keys(self.ranks))
         except RuntimeError as error:
             error.add_note(
                 f"InflightScheduler waited for {self.ranks} ranks to load a state or call admit; "
@@ -99,7 +99,7 @@ class SharedQueue:
         ticket = self._store.add("handed in", 1)
         self._store.set(_handed_in_keys(ticket)[-1], value)
         self._handed_in = True
-        if ticket == self._stated_ranks:  # The last to arrive reads for all.
+        if ticket == self.stated_ranks:  # The last to arrive reads for all.
             self._unite(ticket)
 
     def _unite(self, ranks: int) -> None:

@@ -38,9 +38,12 @@ def read_progress(state: object, built_for: Mapping[str, Any], count: int) -> Pr
     if not isinstance(state, list | tuple):
         return _read_one(state, built_for, count)
     finished, none = np.zeros(count, bool), np.empty(0, np.int64)
+    ranks = 1
     for part in state:
-        finished |= _read_one(part, built_for, count).finished
-    return Progress(finished, none, none, ranks=1)
+        progress = _read_one(part, built_for, count)
+        finished |= progress.finished
+        ranks = max(ranks, progress.ranks)
+    return Progress(finished, none, none, ranks)
 
 
 def _read_one(state: object, built_for: Mapping[str, Any], count: int) -> Progress:

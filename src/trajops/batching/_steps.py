@@ -27,8 +27,13 @@ def arrange(
         return layout, order.reshape(0, ranks)
     fullest = (items.totals(items.sizes[layout.ids]) / items.budget).argmax()
     weights = items.sizes[:, fullest]
-    layout = _level_lightest_step(layout.select(order), items, weights, ranks)
-    table = np.argsort(-layout.loads(weights), kind="stable").reshape(-1, ranks)
+    layout = layout.select(order)
+    if items.options.padded:  # Its batches already make whole steps.
+        loads = np.maximum.reduceat(weights[layout.ids], layout.offsets[:-1]) * layout.counts()
+    else:
+        layout = _level_lightest_step(layout, items, weights, ranks)
+        loads = layout.loads(weights)
+    table = np.argsort(-loads, kind="stable").reshape(-1, ranks)
     # Rotate each step's batches, so that no rank always gets the heaviest.
     table = np.take_along_axis(table, (np.arange(len(table))[:, None] + np.arange(ranks)) % ranks, 1)
     return layout, table if generator is None else table[permutation(len(table), generator)]

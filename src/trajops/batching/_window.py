@@ -3,6 +3,7 @@
 import numpy as np
 
 from trajops._runtime.ops import host_loop
+from trajops.batching._growing import Growing
 
 LOOKAHEAD = 256
 # How many later items may pass one before the batch is drained to make room for it.
@@ -18,7 +19,7 @@ _NO_LIMIT = np.iinfo(np.int64).max
 class Window:
     """The oldest waiting items, and the budget that is free for them."""
 
-    def __init__(self, sizes: np.ndarray, budget: np.ndarray) -> None:
+    def __init__(self, sizes: Growing, budget: np.ndarray) -> None:
         self._sizes = sizes
         self._table = np.empty((_SIZES + len(budget), LOOKAHEAD), np.int64)  # A column an item, in no order.
         self._amounts = np.tile(budget, (4, 1))
@@ -31,7 +32,11 @@ class Window:
             ages = np.arange(len(ids), 0, -1)
         self._arrivals += int(ages.max(initial=0))
         columns = self._table[:, self.count : self.count + len(ids)]
-        columns[_ID], columns[_ARRIVAL], columns[_SIZES:] = ids, self._arrivals - ages, self._sizes[ids].T
+        columns[_ID], columns[_ARRIVAL], columns[_SIZES:] = (
+            ids,
+            self._arrivals - ages,
+            self._sizes.values[ids].T,
+        )
         self.count += len(ids)
 
     def contents(self) -> tuple[np.ndarray, np.ndarray]:
@@ -44,7 +49,7 @@ class Window:
 
     def give_back(self, item: int) -> None:
         free = self._amounts[_FREE]
-        free += self._sizes[item]
+        free += self._sizes.values[item]
 
     def set_limit(self, limit: list[int] | None) -> None:
         """Cap the total size of what is taken from now on."""

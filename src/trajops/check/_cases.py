@@ -138,7 +138,8 @@ def _sizes(given: Inputs) -> Tensor:
 
 
 def _pack_batches(given: Inputs) -> list[Tensor]:
-    return list(trajops.pack_batches(_sizes(given), [200, 250]))
+    sizes = _sizes(given)
+    return [*trajops.pack_batches(sizes, [200, 250]), *trajops.pack_batches(sizes, [200, 250], padded=True)]
 
 
 def _batch_sampler(given: Inputs) -> list[Tensor]:

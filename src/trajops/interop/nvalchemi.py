@@ -1,7 +1,7 @@
 """A drop-in for nvalchemi-toolkit's `SizeAwareSampler`, whose refills do not scan the dataset."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,15 @@ import torch
 from torch.utils.data import Sampler
 
 from trajops import InflightScheduler
-from trajops._runtime.checks import TensorLike, as_integers, check_float, check_int, describe
+from trajops._runtime.checks import (
+    TensorLike,
+    as_integers,
+    check_bool,
+    check_choice,
+    check_float,
+    check_int,
+    describe,
+)
 from trajops._runtime.memory import as_array
 from trajops._runtime.optional import require
 
@@ -18,6 +26,14 @@ __all__ = ["SizeAwareSampler"]
 # The toolkit's estimate of what a GPU holds.
 _BYTES_PER_ATOM = 300
 _SHARE_FOR_MODEL = 0.2
+_LEVELS = {
+    "node": "node",
+    "atom": "node",
+    "atoms": "node",
+    "edge": "edge",
+    "edges": "edge",
+    "system": "system",
+}
 
 
 class SizeAwareSampler(Sampler[int]):
@@ -29,6 +45,10 @@ class SizeAwareSampler(Sampler[int]):
         bin_width: iteration goes by bins of this many atoms, smallest first.
         shuffle: serve the systems in a random order, seeded from Python's `random`.
         max_gpu_memory_fraction: on a GPU, lowers `max_atoms` to what this share of its memory holds.
+        by_group: each item is a `Batch` of one group, such as the images of a path. Its metadata counts them
+            all, and `max_batch_size` counts groups.
+        field_defaults: `{field: (level, value)}` for items that lack the field. The level is `"node"`,
+            `"edge"` or `"system"`, and the value a number or a function `(rows, device) -> tensor`.
     """
 
     def __init__(
@@ -40,6 +60,9 @@ class SizeAwareSampler(Sampler[int]):
         bin_width: int = 1,
         shuffle: bool = False,
         max_gpu_memory_fraction: float = 0.8,
+        *,
+        by_group: bool = False,
+        field_defaults: Mapping[str, tuple[str, Any]] | None = None,
     ) -> None:
         if max_atoms is None and max_batch_size is None:
             raise ValueError("max_atoms or max_batch_size must be given, got None for both")
@@ -52,6 +75,8 @@ class SizeAwareSampler(Sampler[int]):
         self.max_edges = _optional("max_edges", max_edges, 0)
         self.max_batch_size = _optional("max_batch_size", max_batch_size, 1)
         self._bin_width = check_int("bin_width", bin_width, minimum=1)
+        self.by_group = check_bool("by_group", by_group)
+        self.field_defaults = dict(field_defaults or {})  # The toolkit's NEB adds to it.
 
         self._dataset, self._sizes = dataset, _read_sizes(dataset)
         self._totals = self._sizes.sum(0).tolist()
@@ -66,18 +91,23 @@ class SizeAwareSampler(Sampler[int]):
             self._sizes, np.maximum(budget, 1), shuffle=bool(shuffle), seed=self._seed or 0
         )
         self._waiting = np.ones(len(self._sizes), bool)
-        self._served = 0
+        self._served = self._systems_served = 0
 
     def build_initial_batch(self) -> Any:
         """A full `Batch`, with `status` 0 and `fmax` infinite."""
-        batch_type = require("nvalchemi.data", "nvalchemi-toolkit", "trajops.interop.nvalchemi").Batch
+        _batch_type()  # Without the toolkit, fail before any system is used up.
         systems = self.request_replacements_budget(self.max_atoms, self.max_edges, self.max_batch_size)
         if not systems:
             raise RuntimeError("Cannot build initial batch: no samples are left")
-        batch = batch_type.from_data_list(systems, device=systems[0].device)
-        batch["status"] = torch.zeros(len(systems), 1, dtype=torch.int64, device=batch.device)
-        batch["fmax"] = batch.positions.new_full((len(systems), 1), torch.inf)
+        batch = self.assemble_samples(systems, systems[0].device)
+        batch["status"] = torch.zeros(batch.num_graphs, 1, dtype=torch.int64, device=batch.device)
+        batch["fmax"] = batch.positions.new_full((batch.num_graphs, 1), torch.inf)
         return batch
+
+    def assemble_samples(self, samples: list[Any], device: torch.device | str) -> Any:
+        """One `Batch` of the systems, or the groups, that this sampler served."""
+        join = _batch_type().concatenate if self.by_group else _batch_type().from_data_list
+        return join(samples, device=device)
 
     def request_replacement(self, num_atoms: int, num_edges: int) -> Any:
         """A system with at most these atoms and edges, or `None` if none is left."""
@@ -147,14 +177,60 @@ class SizeAwareSampler(Sampler[int]):
 
     def _serve(self, ids: list[int]) -> list[Any]:
         try:
-            systems = [self._dataset[item][0] for item in ids]
-            for number, system in enumerate(systems, self._served):
-                system.add_system_property("system_id", torch.tensor([[number]], device=system.device))
+            systems, number = [self._dataset[item][0] for item in ids], self._systems_served
+            for item, system in zip(ids, systems, strict=True):
+                number += self._label(system, item, number)
         except BaseException:
             self._waiting[ids] = True  # They are found again once the queue has run out.
             raise
-        self._served += len(ids)
+        self._served, self._systems_served = self._served + len(ids), number
         return systems
+
+    def _label(self, data: Any, item: int, first_system: int) -> int:
+        """Add the defaults and the ids to a loaded item, and return how many systems it holds."""
+        if self.by_group:
+            _check_one_group(data, item)
+        for field, (level, default) in self.field_defaults.items():
+            if getattr(data, field, None) is None:
+                level = _LEVELS[check_choice(f"the level of field_defaults[{field!r}]", level, _LEVELS)]
+                _add_default(data, field, level, default, self.by_group)
+        if not self.by_group:
+            data.add_system_property("system_id", torch.tensor([[first_system]], device=data.device))
+            return 1
+        numbers = torch.arange(first_system, first_system + data.num_graphs, device=data.device)[:, None]
+        for field, values in (("system_id", numbers), ("group_id", torch.full_like(numbers, item))):
+            data.add_key(field, list(values.split(1)), level="system", overwrite=True)
+        return data.num_graphs
+
+
+def _batch_type() -> Any:
+    return require("nvalchemi.data", "nvalchemi-toolkit", "trajops.interop.nvalchemi").Batch
+
+
+def _check_one_group(data: Any, item: int) -> None:
+    if not isinstance(data, _batch_type()):
+        raise TypeError(f"with by_group, sample {item} must be a Batch, got a {type(data).__name__}")
+    if "group_idx" not in data or data.group_layout.num_groups != 1:
+        raise ValueError(f"with by_group, sample {item} must hold exactly one group")
+
+
+def _add_default(data: Any, field: str, level: str, default: Any, is_group: bool) -> None:
+    """`data` is one system, or a `Batch` of a group's."""
+    if level == "system":
+        rows = [1] * (data.num_graphs if is_group else 1)
+    else:
+        rows = getattr(data, f"num_{level}s_list") if is_group else [getattr(data, f"num_{level}s")]
+    if callable(default):
+        values = default(sum(rows), data.device)
+    else:
+        # A group's schema may declare the field's dtype, by its name in torch.
+        declared = data.get_level_schema().dtypes.get(field) if is_group else None
+        shape = (sum(rows), 1) if level == "system" else (sum(rows),)
+        values = torch.full(shape, default, dtype=getattr(torch, declared or "", None), device=data.device)
+    if is_group:
+        data.add_key(field, list(values.split(rows)), level=level)
+    else:
+        getattr(data, f"add_{level}_property")(field, values)
 
 
 def _optional(name: str, value: int | None, minimum: int | None = None) -> int | None:

@@ -1,0 +1,77 @@
+"""Tells a failed allocation from other errors, and finds the budget that memory allows."""
+
+import errno
+import gc
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from trajops._runtime.checks import check_float, check_int, describe
+
+# Only a GPU's caching allocator raises torch.OutOfMemoryError. Others put these words in a RuntimeError.
+_SYMPTOMS = "DefaultCPUAllocator", "std::bad_alloc", "out of memory", "_ALLOC_FAILED"
+_PRECISION = 1.05
+_SMALLEST_SHARE = 2**-20  # Of `start`, for budgets that are floats.
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(symptom in str(error) for symptom in _SYMPTOMS)
+    )
+
+
+def free_memory() -> None:
+    """Call it after the `except` block: until then the traceback holds the failed call's tensors."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def find_budget(run: Callable[[Any], object], *, start: float, maximum: float, margin: float = 0.9) -> Any:
+    """The largest budget at which `run(budget)` has memory enough, to within 5%, times `margin`.
+
+    Args:
+        run: does the job's heaviest work at that budget, such as a forward and a backward pass.
+        start: the first budget to try. It doubles or halves from there.
+        maximum: the largest to try. If it and `start` are integers, so are all budgets.
+        margin: leaves room for fragmentation, and for batches of other shapes.
+
+    >>> def run(budget):
+    ...     if budget > 1000:
+    ...         raise torch.OutOfMemoryError
+    >>> find_budget(run, start=100, maximum=10_000)
+    886
+    """
+    if not callable(run):
+        raise TypeError(f"run must be a function of the budget, got {describe(run)}")
+    whole = isinstance(start, numbers.Integral) and isinstance(maximum, numbers.Integral)
+    start = check_int("start", start, minimum=1) if whole else check_float("start", start, positive=True)
+    maximum = check_int("maximum", maximum) if whole else check_float("maximum", maximum)
+    if maximum < start:
+        raise ValueError(f"maximum must be at least start = {start}, got {maximum}")
+    margin = check_float("margin", margin, positive=True, maximum=1)
+    rounded: Callable[[float], float] = int if whole else float
+
+    fits, fails, budget = 0.0, math.inf, start
+    while True:
+        try:
+            run(budget)
+            fits = budget
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if not fits and budget <= (1 if whole else start * _SMALLEST_SHARE):
+                error.add_note(f"find_budget: run is out of memory even at a budget of {budget}")
+                raise
+            fails = budget
+        free_memory()
+        if fits == maximum or (fits and fails <= max(fits * _PRECISION, fits + whole)):
+            return max(rounded(fits * margin), rounded(whole))
+        if fails == math.inf:
+            budget = min(2 * budget, maximum)
+        else:
+            budget = max(rounded(math.sqrt(fits * fails) if fits else fails / 2), rounded(fits + whole))

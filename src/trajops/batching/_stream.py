@@ -1,0 +1,115 @@
+"""Packs items as they come, from a buffer of bounded size."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from trajops._runtime.checks import TensorLike, check_int, describe
+from trajops.batching._amounts import read_sizes
+from trajops.batching._items import Items, Options, check_options
+from trajops.batching._layout import Layout
+from trajops.batching._packer import pack
+
+Item = TypeVar("Item")
+
+_PATIENCE = 4  # The most later items that are read while one waits, in buffers.
+_FULL = 0.999
+_CPU = torch.device("cpu")
+
+
+def stream_batches(
+    items: Iterable[Item],
+    size: Callable[[Item], TensorLike],
+    budget: TensorLike,
+    *,
+    buffer: int = 10_000,
+    max_items: int | None = None,
+    padded: bool = False,
+    multiple_of: int = 1,
+    oversize: str = "error",
+) -> Iterator[list[Item]]:
+    """Read `items` once, and yield them in lists that are as full as the budgets allow.
+
+    Args:
+        size: an item's size: one number, or one for each resource.
+        buffer: the most items that are held at once. None waits for more than 4 times as many later ones.
+        budget, max_items, padded, multiple_of, oversize: as in `pack_batches`.
+
+    >>> list(stream_batches(["abc", "de", "f", "gh"], len, budget=4))
+    [['abc', 'f'], ['de', 'gh']]
+    """
+    if not callable(size):
+        raise TypeError(f"size must be a function of an item, got {describe(size)}")
+    buffer, options = (
+        check_int("buffer", buffer, minimum=1),
+        check_options(max_items, oversize, padded, multiple_of),
+    )
+    Items(
+        np.empty((0, 1), np.int64), budget, options, _CPU
+    )  # A bad budget raises now, and not at the first batch.
+    return _stream(iter(items), size, budget, buffer, options)
+
+
+def _stream(
+    source: Iterator[Item],
+    size: Callable[[Item], TensorLike],
+    budget: TensorLike,
+    buffer: int,
+    options: Options,
+) -> Iterator[list[Item]]:
+    held: list[Item] = []
+    sizes, positions = np.empty((0, 0), np.int64), np.empty(0, np.int64)  # Of the held items, oldest first.
+    read, reported = 0, False
+    while True:
+        arrivals = list(islice(source, buffer - len(held)))
+        last_round = len(held) + len(arrivals) < buffer
+        if arrivals:
+            sizes = _with_arrivals(sizes, [size(item) for item in arrivals], read)
+            positions = np.append(positions, np.arange(read, read + len(arrivals)))
+            held += arrivals
+            read += len(arrivals)
+        del arrivals  # It would keep items alive after their batches.
+        if not held:
+            return
+        items = Items(sizes, budget, options, _CPU)
+        if not reported:
+            items.report_oversize(positions, "the stream", stacklevel=2)
+            reported = len(items.dropped) > 0
+        layout = pack(items)
+        # Items up to this position could not wait for another round.
+        layout = _ready(layout, items, positions, read if last_round else read - (_PATIENCE - 1) * buffer - 2)
+        for batch in range(len(layout)):
+            yield [held[place] for place in sorted(layout.batch(batch).tolist())]
+        if last_round:
+            return
+        staying = items.ids_without(layout.ids, items.dropped)
+        held, sizes, positions = (
+            [held[place] for place in staying.tolist()],
+            sizes[staying],
+            positions[staying],
+        )
+
+
+def _with_arrivals(sizes: np.ndarray, arriving: list[TensorLike], read: int) -> np.ndarray:
+    more, _ = read_sizes("size(item)", arriving, first_id=read)
+    if read and more.shape[1] != sizes.shape[1]:
+        raise ValueError(
+            f"size(item) must always give {sizes.shape[1]} numbers, got {more.shape[1]} for item {read}"
+        )
+    return np.concatenate([sizes, more]) if read else more
+
+
+def _ready(layout: Layout, items: Items, positions: np.ndarray, overdue: int) -> Layout:
+    """The batches that go now, oldest first: the full, the overdue, and the fullest half of the items."""
+    counts, oldest = layout.counts(), np.minimum.reduceat(positions[layout.ids], layout.offsets[:-1])
+    fullness = (layout.loads(items.real_sizes) / items.budget).max(1)
+    if items.max_items:
+        fullness = np.maximum(fullness, counts / items.max_items)
+    going = (fullness >= _FULL) | (oldest <= overdue)
+    fullest = np.argsort(-fullness, kind="stable")
+    going[fullest[: np.searchsorted(counts[fullest].cumsum(), len(layout.ids) / 2) + 1]] = True
+    chosen = np.flatnonzero(going)
+    return layout.select(chosen[np.argsort(oldest[chosen])])
