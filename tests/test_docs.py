@@ -12,7 +12,8 @@ import trajops
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-INTEROP = ROOT / "docs" / "interop.md"  # tests_interop runs this one, where its packages are.
+# tests_interop runs these two, where their packages are.
+INTEROP, TRAINERS = ROOT / "docs" / "interop.md", ROOT / "docs" / "trainers.md"
 
 
 def run_page(page):
@@ -20,9 +21,12 @@ def run_page(page):
     text, namespace = page.read_text(), {"__name__": "manual"}
     for block in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], str(page), "exec"), namespace)
+    return namespace
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page != INTEROP], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page not in (INTEROP, TRAINERS)], ids=lambda page: page.name
+)
 def test_code_blocks_run(page, tmp_path, monkeypatch):
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)

@@ -1,8 +1,9 @@
 """Datasets and a relaxation for nvalchemi-toolkit, shared by its test and its benchmark."""
 
 import torch
-from nvalchemi.data import AtomicData
+from nvalchemi.data import AtomicData, Batch
 from nvalchemi.dynamics import ConvergenceHook, DynamicsStage, FusedStage, HostMemory
+from nvalchemi.dynamics.mep import NEB
 from nvalchemi.dynamics.optimizers import FIRE2
 from nvalchemi.hooks import NeighborListHook
 from nvalchemi.models.lj import LennardJonesModelWrapper
@@ -43,6 +44,31 @@ class Clusters(Sized):
 
     def __getitem__(self, item):
         return system(self.starts[item], item), {}
+
+
+class Paths(Sized):
+    """In each, an atom hops over the edge between two faces of a tetrahedron, in so many images."""
+
+    def __init__(self, images):
+        super().__init__([(5 * count, 0) for count in images])
+
+    def __getitem__(self, item):
+        corners = 0.3969 * torch.tensor([[1, 1, 1], [1, -1, -1], [-1, 1, -1], [-1, -1, 1]]).double()
+        images = []
+        for share in torch.linspace(0, 1, self.sizes[item][0] // 5).double():
+            hopper = -torch.lerp(corners[0], corners[1], share)
+            images.append(system(torch.cat([corners, 1.146 * hopper[None] / hopper.norm()]), item))
+        path = Batch.from_data_list(images)
+        path.set_group_layout(torch.zeros(len(images), dtype=torch.int64))
+        return path, {}
+
+
+def find_paths(sampler, images):
+    """The toolkit's nudged elastic band, in flight: all images of the converged paths."""
+    model = LennardJonesModelWrapper(epsilon=1.0, sigma=1.0, cutoff=8.0)
+    neb, sink = NEB(model=model, optimizer_kwargs={"dt": 0.01, "tmax": 0.03}), HostMemory(capacity=images)
+    neb.run(sampler=sampler, sinks=[sink], n_steps=3000)
+    return sink.read()
 
 
 def relax(sampler, steps=5000):

@@ -6,7 +6,7 @@ import torch
 from nvalchemi.dynamics import SizeAwareSampler as Original
 
 from examples.relax_clusters import make_starts
-from tests_interop.nvalchemi_jobs import Clusters, Sized, relax
+from tests_interop.nvalchemi_jobs import Clusters, Paths, Sized, find_paths, relax
 from trajops.interop.nvalchemi import SizeAwareSampler
 
 
@@ -28,6 +28,44 @@ def test_a_relaxation_gives_the_originals_energies():
         energies.append(relaxed.energy.view(-1)[relaxed.item.view(-1).argsort()].tolist())
     assert energies[1] == pytest.approx(energies[0], abs=1e-5)
     assert energies[1][0] == pytest.approx(-44.326801, abs=1e-5)
+
+
+def test_a_nudged_elastic_band_gives_the_originals_paths():
+    images, energies = [5, 7, 3, 5, 4], []
+    for build in (Original, SizeAwareSampler):
+        sampler = build(Paths(images), max_atoms=60, max_batch_size=2, by_group=True)
+        found = find_paths(sampler, sum(images))
+        assert sampler.exhausted
+        assert sorted(found.system_id.view(-1).tolist()) == list(range(sum(images)))
+        assert torch.equal(found.group_id, found.item)
+        assert found.group_id.view(-1).bincount().tolist() == images
+        energies.append(found.energy.view(-1)[found.group_id.view(-1).argsort(stable=True)].tolist())
+    assert energies[1] == pytest.approx(energies[0], abs=1e-3)
+    assert energies[1][2] - energies[1][0] > 0.5  # The barrier.
+
+
+@pytest.mark.parametrize(("dataset", "by_group"), [(Sized([(3, 0), (3, 0)]), False), (Paths([3, 3]), True)])
+def test_field_defaults_are_the_originals(dataset, by_group):
+    defaults = {
+        "frozen": ("node", False),
+        "weight": ("system", 2.5),
+        "push": ("atoms", lambda rows, device: torch.arange(3.0 * rows, device=device).view(rows, 3)),
+        "item": ("system", 9),
+    }
+    ours, theirs = (
+        build(dataset, max_atoms=99, by_group=by_group, field_defaults=defaults).build_initial_batch()
+        for build in (SizeAwareSampler, Original)
+    )
+    for field in (*defaults, "system_id", "status", *["group_id", "group_idx"] * by_group):
+        torch.testing.assert_close(ours[field], theirs[field])
+
+
+@pytest.mark.parametrize("build", [SizeAwareSampler, Original])
+def test_wrong_groups_and_levels_raise_what_the_original_does(build):
+    with pytest.raises(TypeError, match="Batch"):
+        build(Sized([(3, 0)]), max_atoms=9, by_group=True).build_initial_batch()
+    with pytest.raises(ValueError, match="level"):
+        build(Sized([(3, 0)]), max_atoms=9, field_defaults={"a": ("bond", 0)}).build_initial_batch()
 
 
 def test_the_initial_batch_is_stamped_and_within_the_budgets():

@@ -112,9 +112,9 @@ def test_a_pass_under_way_keeps_its_place_or_warns_of_another_epoch():
     sampler.set_epoch(0)
     seen.append(next(batches))
     assert sampler.state_dict()["batch"] == 2
-    sampler.set_epoch(1)
     with pytest.warns(UserWarning, match="keeps the order of epoch 0"):
-        assert seen + list(batches) == whole
+        sampler.sampler.set_epoch(1)
+    assert seen + list(batches) == whole
 
 
 def test_a_trainer_that_has_read_a_short_length_is_warned():

@@ -83,7 +83,7 @@ class BudgetBatchSampler(Sampler[list[int]]):
         }
         self._planner = Planner(items, order, ranks)
         self._pass = _Pass(self._planner.plan(0), start=0, step=0, loaded=False)
-        self._gave_a_short_length = False
+        self._gave_a_short_length = self._has_a_trainer = False
 
     def set_epoch(self, epoch: int, start: int | None = None) -> None:
         """Pack for this epoch. The next pass begins at batch `start`, and any later one at batch 0.
@@ -116,17 +116,9 @@ class BudgetBatchSampler(Sampler[list[int]]):
         return self._serve(self._pass, self._served_ranks())
 
     def _serve(self, this: _Pass, ranks: range) -> Iterator[list[int]]:
-        this.begun, plan, warned = True, this.plan, not self._order.shuffle
+        this.begun, plan = True, this.plan
         try:
             while this.step < len(plan):
-                if self.epoch != plan.epoch and not warned:
-                    warned = True
-                    warnings.warn(
-                        f"set_epoch({self.epoch}) came after the loader's workers began this pass, which so "
-                        f"keeps the order of epoch {plan.epoch}. Call it before iterating; to resume under "
-                        "Lightning, use torchdata's StatefulDataLoader in place of DataLoader",
-                        stacklevel=2,
-                    )
                 this.step += 1
                 for rank in ranks:
                     yield plan.batches.batch(plan.table.item(this.step - 1, rank)).tolist()
@@ -156,12 +148,20 @@ class BudgetBatchSampler(Sampler[list[int]]):
         return SimpleNamespace(set_epoch=self._set_epoch_for_a_trainer)
 
     def _set_epoch_for_a_trainer(self, epoch: int) -> None:
-        if self._gave_a_short_length:
-            self._gave_a_short_length = False
+        """Lightning's first call comes after it has read the length, and started the loader's workers."""
+        first, self._has_a_trainer, current = not self._has_a_trainer, True, self._pass
+        if first and self._gave_a_short_length:
             warnings.warn(
                 "len(sampler) was read in mid-epoch, and Lightning would cut every later epoch to that "
                 "length. To resume, use torchdata's StatefulDataLoader in place of DataLoader, and leave "
                 "the sampler's state to it",
+                stacklevel=2,
+            )
+        if first and current.begun and epoch != self.epoch and (self._order.shuffle or current.loaded):
+            outcome = "will be empty" if current.loaded else f"keeps the order of epoch {self.epoch}"
+            warnings.warn(
+                f"the loader's workers began before the resumed epoch {epoch} was set, so it {outcome}; "
+                "with num_workers=0 it has its own batches",
                 stacklevel=2,
             )
         self.set_epoch(epoch)

@@ -94,14 +94,15 @@ class SizeAwareSampler(Sampler[int]):
         self._served = self._systems_served = 0
 
     def build_initial_batch(self) -> Any:
-        """A full `Batch`, with `status` 0 and `fmax` infinite."""
+        """A full `Batch`, with `status` 0 and, unless `by_group`, `fmax` infinite."""
         _batch_type()  # Without the toolkit, fail before any system is used up.
         systems = self.request_replacements_budget(self.max_atoms, self.max_edges, self.max_batch_size)
         if not systems:
             raise RuntimeError("Cannot build initial batch: no samples are left")
         batch = self.assemble_samples(systems, systems[0].device)
         batch["status"] = torch.zeros(batch.num_graphs, 1, dtype=torch.int64, device=batch.device)
-        batch["fmax"] = batch.positions.new_full((batch.num_graphs, 1), torch.inf)
+        if not self.by_group:  # Later groups would lack it, and could not be joined to these.
+            batch["fmax"] = batch.positions.new_full((batch.num_graphs, 1), torch.inf)
         return batch
 
     def assemble_samples(self, samples: list[Any], device: torch.device | str) -> Any:

@@ -1,0 +1,48 @@
+"""Padded batches beside lhotse's `DynamicBucketingSampler`."""
+
+import numpy as np
+from lhotse import CutSet, MonoCut
+from lhotse.dataset import DynamicBucketingSampler
+
+from benchmarks.harness import duration, print_machine, print_table, race
+from tests.batching import workloads
+from trajops import BudgetBatchSampler
+
+BUDGET = 200.0
+
+
+def quality(batches, seconds):
+    assert sorted(item for batch in batches for item in batch) == list(range(len(seconds)))
+    loads = np.array([len(batch) * seconds[batch].max() for batch in batches])
+    return f"{len(batches):,}", f"{seconds.sum() / loads.sum():.1%}", f"{(loads > BUDGET).sum():,}"
+
+
+def rows():
+    seconds = workloads.utterances(100_000)
+    listed = seconds.tolist()
+    cuts = CutSet.from_cuts(MonoCut(str(item), 0, length, 0) for item, length in enumerate(listed))
+
+    def theirs(buckets):
+        return list(DynamicBucketingSampler(cuts, max_duration=BUDGET, num_buckets=buckets, shuffle=True))
+
+    contenders = {f"lhotse, {count} buckets": lambda count=count: theirs(count) for count in (10, 30)}
+    found = {
+        name: quality([[int(cut.id) for cut in batch] for batch in run()], seconds)
+        for name, run in contenders.items()
+    }
+    contenders["trajops"] = lambda: list(BudgetBatchSampler(listed, BUDGET, padded=True))
+    found["trajops"] = quality(contenders["trajops"](), seconds)
+    assert found["trajops"][-1] == "0"
+    times = race(contenders, rounds=2)
+    for name, taken in times.items():
+        yield name, *found[name], duration(taken), f"{taken / times['trajops']:.0f} x"
+
+
+def main():
+    print_machine("lhotse")
+    header = ["sampler", "batches", "real", "over the budget", "time", "times ours"]
+    print_table("Padded batches of 100,000 durations", header, rows())
+
+
+if __name__ == "__main__":
+    main()
