@@ -1,5 +1,7 @@
 """Padded batches beside lhotse's `DynamicBucketingSampler`."""
 
+import warnings
+
 import numpy as np
 from lhotse import CutSet, MonoCut
 from lhotse.dataset import DynamicBucketingSampler
@@ -9,6 +11,7 @@ from tests.batching import workloads
 from trajops import BudgetBatchSampler
 
 BUDGET = 200.0
+warnings.filterwarnings("ignore", ".*eagerly read CutSet")  # Reading lazily would only add to its time.
 
 
 def quality(batches, seconds):

@@ -59,10 +59,15 @@ def test_wikipedia_is_99_per_cent_full_with_a_buffer_of_1000(data):
     assert sum(sizes) / 512 / len(watched(sizes, buffer=1000, budget=512)) >= 0.99
 
 
+def test_batches_of_many_items_are_full_too():
+    sizes = workloads.lognormal(50_000)[0][:, 0].tolist()
+    assert sum(sizes) / 4096 / len(watched(sizes, buffer=1000, budget=4096)) >= 0.997
+
+
 def test_an_endless_stream_is_read_as_it_is_needed():
     source = count()
     batches = stream_batches(source, lambda _: 1, 4, buffer=8)
-    assert list(islice(batches, 3)) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
+    assert list(map(len, islice(batches, 3))) == [4, 4, 4]
     assert next(source) == 16
 
 

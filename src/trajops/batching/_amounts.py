@@ -17,6 +17,7 @@ from trajops._runtime.torch_internals import hidden_from_dynamo
 # A load within the budget plus any one size still fits in int64.
 LARGEST = 2**62 - 1
 _FAR_OVER_BUDGET = 2.0**60  # In the units of floats.
+_LIST_FORMATS = {int: ("Q", torch.int64), float: ("d", torch.float64)}  # Unsigned is 5 times as fast.
 
 
 class Units(NamedTuple):
@@ -49,10 +50,11 @@ class Units(NamedTuple):
 
 def as_numbers(name: str, value: TensorLike) -> Tensor:
     """An int64 tensor, or a float64 one for floats."""
-    # Two common forms, which torch reads more slowly than they are packed.
-    if isinstance(value, list) and value and type(value[0]) is int:
+    # Common forms, which torch reads more slowly than they are packed.
+    if isinstance(value, list) and value and type(value[0]) in _LIST_FORMATS:
+        code, dtype = _LIST_FORMATS[type(value[0])]
         with suppress(TypeError, OverflowError):
-            return torch.frombuffer(array("Q", value), dtype=torch.int64)  # Unsigned is 5 times as fast.
+            return torch.frombuffer(array(code, value), dtype=dtype)
     if type(value) is np.ndarray and value.dtype == np.int64 and value.flags.carray:
         return torch.from_numpy(value)
     tensor = as_tensor(name, value)

@@ -12,6 +12,7 @@ from trajops.batching._amounts import read_sizes
 from trajops.batching._items import Items, Options, check_options
 from trajops.batching._layout import Layout
 from trajops.batching._packer import pack
+from trajops.batching._shuffle import generator_for
 
 Item = TypeVar("Item")
 
@@ -63,6 +64,8 @@ def _stream(
     held: list[Item] = []
     sizes, positions = np.empty((0, 0), np.int64), np.empty(0, np.int64)  # Of the held items, oldest first.
     read, reported = 0, False
+    # In sorted order the same items would be left over in every round, and at last go in a poor batch.
+    generator = None if options.padded else generator_for(0)
     while True:
         arrivals = list(islice(source, buffer - len(held)))
         last_round = len(held) + len(arrivals) < buffer
@@ -78,7 +81,7 @@ def _stream(
         if not reported:
             items.report_oversize(positions, "the stream", stacklevel=2)
             reported = len(items.dropped) > 0
-        layout = pack(items)
+        layout = pack(items, generator)
         # Items up to this position could not wait for another round.
         layout = _ready(layout, items, positions, read if last_round else read - (_PATIENCE - 1) * buffer - 2)
         for batch in range(len(layout)):
