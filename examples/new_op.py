@@ -18,6 +18,7 @@ from trajops._runtime.cpu.span import Span
 from trajops._runtime.dtypes import compute_dtype
 from trajops._runtime.indices import checked_indices
 from trajops._runtime.memory import empty
+from trajops._runtime.modes import in_export
 from trajops._runtime.ops import define_op
 from trajops._runtime.threads import team_for
 from trajops._runtime.vmap import fold_into_batch
@@ -32,7 +33,8 @@ def reverse(x, lengths):
     if lengths.shape != x.shape[:1]:
         raise ValueError(f"lengths must have shape [{len(x)}], got {describe(lengths)}")
     lengths = checked_indices("lengths", lengths, 0, x.shape[1])
-    return Reverse.apply(x.to(compute_dtype(x.dtype)), lengths, chosen_backend()).to(x.dtype)
+    apply = Reverse.forward if in_export() else Reverse.apply
+    return apply(x.to(compute_dtype(x.dtype)), lengths, chosen_backend()).to(x.dtype)
 
 
 # _op.py

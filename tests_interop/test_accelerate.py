@@ -64,6 +64,17 @@ def test_one_process_reshuffles_and_resumes():
     assert epochs(prepare(accelerator, loader_of(stopped_after(10)[0])), 2) == [expected[2][10:], expected[3]]
 
 
+@pytest.mark.filterwarnings("error:len.sampler.")
+def test_a_start_holds_and_an_earlier_pass_does_not():
+    accelerator, started, used = Accelerator(cpu=True), sampler_of(), sampler_of()
+    whole = epoch_of([used], 3)[0]
+    started.set_epoch(3, start=5)
+    loader = prepare(accelerator, loader_of(started))
+    assert len(loader) == len(whole) - 5
+    assert epochs(loader, 2)[0] == whole[5:]
+    assert epochs(prepare(accelerator, loader_of(used)), 1) == [whole]
+
+
 def test_what_would_ignore_the_budgets_is_refused():
     with pytest.raises(TypeError, match="must be a BudgetBatchSampler"):
         prepare(Accelerator(cpu=True), DataLoader(range(5)))

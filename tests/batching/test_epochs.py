@@ -1,5 +1,6 @@
 """What trainers rely on: one length, a late rank, and a place that `set_epoch` keeps."""
 
+import pickle
 from itertools import islice
 
 import numpy as np
@@ -109,12 +110,31 @@ def test_a_pass_under_way_keeps_its_place_or_warns_of_another_epoch():
     sampler, whole = sampler_of(), list(sampler_of())
     batches = iter(sampler)
     seen = [next(batches)]
-    sampler.set_epoch(0)
+    sampler.sampler.set_epoch(0)
     seen.append(next(batches))
     assert sampler.state_dict()["batch"] == 2
+    sampler.set_epoch(0)
+    assert sampler.state_dict()["batch"] == 0
+    late = sampler_of()
+    next(iter(late))
     with pytest.warns(UserWarning, match="keeps the order of epoch 0"):
-        sampler.sampler.set_epoch(1)
+        late.sampler.set_epoch(1)
     assert seen + list(batches) == whole
+
+
+def test_going_back_from_a_loaded_state_is_warned_of():
+    with pytest.warns(UserWarning, match=r"set_epoch\(0\) discards the state of epoch 2"):
+        stopped_after(10)[0].set_epoch(0)
+
+
+def test_the_trainers_hook_can_be_pickled_and_replaced():
+    sampler = sampler_of()
+    sampler.sampler.set_epoch(1)
+    twin = pickle.loads(pickle.dumps(sampler))
+    twin.sampler.set_epoch(2)
+    assert (sampler.epoch, twin.epoch) == (1, 2)
+    sampler.sampler = sampler
+    assert sampler.sampler is sampler
 
 
 def test_a_trainer_that_has_read_a_short_length_is_warned():

@@ -156,3 +156,10 @@ def test_a_scheduler_of_floats_takes_limits_and_a_state_under_another_budget():
     other = InflightScheduler([1.5, 0.25, 2.0], 100.0)
     other.load_state_dict(scheduler.state_dict())
     assert other.admit().tolist() == [1, 2]
+
+
+def test_a_state_of_whole_sizes_fits_a_float_budget():
+    scheduler, other = InflightScheduler([3, 4, 5], 10), InflightScheduler([3, 4, 5], 7.5)
+    scheduler.release(scheduler.admit())
+    other.load_state_dict(scheduler.state_dict())
+    assert other.admit().tolist() == [2]

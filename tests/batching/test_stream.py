@@ -71,7 +71,9 @@ def test_an_endless_stream_is_read_as_it_is_needed():
     assert next(source) == 16
 
 
-@pytest.mark.parametrize("form", [torch.tensor, np.int32, float, lambda size: (size, 0), lambda size: [size]])
+@pytest.mark.parametrize(
+    "form", [torch.tensor, np.int32, float, lambda size: (size, 0), lambda size: torch.tensor([size, 0])]
+)
 def test_sizes_in_any_form(form):
     assert list(stream_batches([3, 2, 1, 2], form, 4)) == [[3, 1], [2, 2]]
 

@@ -67,3 +67,14 @@ def test_any_other_trace_of_a_step_is_refused(tracer, backend):
     for _ in range(5):
         assert torch.equal(sampler.step(failed), twin.step(failed))
     assert_same_state(sampler, twin)
+
+
+def test_flags_of_a_tensor_subclass_still_refresh_on_time():
+    class Flags(torch.Tensor):
+        pass
+
+    sampler, twin = (MotionSampler([30, 70], 8, bin_frames=10, refresh_every=2) for _ in range(2))
+    for _ in range(6):
+        sampler.step((torch.arange(8) < 3).as_subclass(Flags))
+        twin.step(torch.arange(8) < 3)
+    assert torch.equal(sampler.probabilities(), twin.probabilities())

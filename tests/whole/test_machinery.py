@@ -60,8 +60,14 @@ def assert_as_eager(found, name):
     assert_close(found, eager(name), rtol=1e-4, atol=1e-5)
 
 
+def strict_export(model, tensors):
+    with torch._dynamo.config.patch(allow_rnn=True):
+        return torch.export.export(model, tensors, strict=True)
+
+
 TRACERS = {
     "export": lambda model, tensors: torch.export.export(model, tensors).module(),
+    "strict export": lambda model, tensors: strict_export(model, tensors).module(),
     "make_fx": lambda model, tensors: make_fx(model)(*tensors),
     "jit.trace": lambda model, tensors: torch.jit.trace(model, tensors, check_trace=False),
 }
@@ -84,13 +90,13 @@ def test_a_trace_and_its_gradients_are_right_or_raise(name, tracer):
     try:
         traced = TRACERS[tracer](model, inputs(name, 0))
     except RuntimeError:
-        if name not in calls.ON_THE_HOST:
+        if name not in calls.ON_THE_HOST | (calls.IN_CHUNKS if tracer == "strict export" else set()):
             raise
         return
     outputs = traced(*inputs(name, 1))
     expected_outputs, expected_gradients = eager(name)
     assert_close(outputs, expected_outputs, rtol=1e-4, atol=1e-5)
-    parameters = list((traced if tracer == "export" else model).parameters())
+    parameters = list((traced if "export" in tracer else model).parameters())
     try:
         gradients = torch.autograd.grad(loss_of(outputs), parameters)
     except RuntimeError as error:
@@ -106,7 +112,7 @@ def test_a_trace_of_the_portable_path_trains(name, tracer):
     with trajops.use_backend("torch"):
         traced = TRACERS[tracer](model, inputs(name, 0))
     assert_as_eager(
-        train(traced, inputs(name, 1), (traced if tracer == "export" else model).parameters()), name
+        train(traced, inputs(name, 1), (traced if "export" in tracer else model).parameters()), name
     )
 
 

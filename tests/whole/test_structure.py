@@ -64,7 +64,7 @@ def surface(module):
         own = [base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("trajops")]
         for member in sorted({member for base in own for member in vars(base) if not member.startswith("_")}):
             attribute = getattr(value, member)
-            yield f"{path}.{member}" + (signature_of(attribute) if inspect.isroutine(attribute) else "")
+            yield f"{path}.{member}" + (signature_of(attribute) if callable(attribute) else "")
 
 
 def assert_released(modules, record):

@@ -1,6 +1,7 @@
 """Which of torch's machinery follows a call: autograd, a `torch.func` transform, a compiler or a tracer."""
 
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -69,6 +70,11 @@ def is_recorded() -> bool:
     return bool(proxies and proxies.get_proxy_mode())
 
 
+def in_export() -> bool:
+    """If so, call an op outside its `autograd.Function`, whose results a strict export would detach."""
+    return torch.compiler.is_compiling() and is_exporting()
+
+
 def in_onnx_export() -> bool:
     return is_recorded() and torch.onnx.is_in_onnx_export()
 
@@ -86,11 +92,21 @@ def check_not_replayed(what: str, *, traceable: bool = False) -> None:
     """Refuse a stateful step that a graph would freeze, or that checkpointing would run a second time."""
     if not traceable:
         check_not_traced(what)
-    if not torch.compiler.is_compiling() and backward_pass_id() >= 0:
+    if not torch.compiler.is_compiling() and backward_pass_id() >= 0 and _is_recomputing():
         raise RuntimeError(
             f"{what} keeps state, so a backward pass must not step it again: "
             "call it outside the checkpointed function"
         )
+
+
+def _is_recomputing() -> bool:
+    """Tells a checkpoint's second forward pass from a hook, which a backward pass runs once."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return torch.is_grad_enabled() or "torch.utils.checkpoint" in modules
+
+
+def in_fake_mode() -> bool:
+    return not torch.compiler.is_compiling() and has_dispatch_mode() and type(torch.empty(0)) is not Tensor
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:

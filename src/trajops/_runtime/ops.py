@@ -3,7 +3,7 @@
 A body takes one NamedTuple, its *job*, whose tensors are plain ones, so it may check their values. An op has
 no derivative of its own, and raises if autograd asks for one. Call it on detached inputs, or inside an
 `autograd.Function` that has `setup_context`, `generate_vmap_rule = True` and no `jvp`, which would break
-`fullgraph=True`.
+`fullgraph=True`. Skip the Function if `in_export()`.
 """
 
 from collections.abc import Callable, Collection, Mapping

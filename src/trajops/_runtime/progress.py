@@ -5,12 +5,17 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress_bar(shown: bool, total: int, unit: str) -> Iterator[Callable[[int], object]]:
-    """Gives the function that moves the bar on. A hidden bar imports nothing and starts no thread."""
+def progress_bar(shown: bool, total: int, unit: str) -> Iterator[Callable[..., None]]:
+    """Gives `advance(count, added=0)`, where `added` is new work. A hidden bar imports nothing."""
     if not shown:
-        yield lambda count: None
+        yield lambda count, added=0: None
         return
     from tqdm.auto import tqdm
 
     with tqdm(total=total, unit=unit) as bar:
-        yield bar.update
+
+        def advance(count: int, added: int = 0) -> None:
+            bar.total += added
+            bar.update(count)
+
+        yield advance

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trajops._runtime.modes import is_eager, is_transformed, needs_gradient, uncompiled
+from trajops._runtime.modes import in_export, is_eager, is_transformed, needs_gradient, uncompiled
 from trajops._runtime.torch_internals import retains_graph
 from trajops.align._op import Pairs, Results, Settings
 from trajops.align._second_order import Gradients
@@ -25,7 +25,7 @@ def values_of(pairs: Pairs, dtype: torch.dtype) -> Tensor:
         # Inside torch.func, torch.compile would trace the forward pass alone, and every derivative be 0.
         if torch.compiler.is_compiling():
             return uncompiled(values_of)(pairs, dtype)
-    elif not with_gradients:
+    elif not with_gradients or in_export():
         return pairs.run("value").values.to(dtype=dtype)
     return _Values.apply(*pairs, with_gradients, dtype)[0]
 

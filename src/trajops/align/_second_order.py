@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trajops._runtime.backend import resolve_backend
 from trajops._runtime.dtypes import wide_dtype
-from trajops._runtime.modes import is_transformed, uncompiled
+from trajops._runtime.modes import in_export, is_transformed, uncompiled
 from trajops.align._costs import cost_matrix, pull_back, widened
 from trajops.align._op import Pairs, Settings, Tangent, alignment_tangent, check_dense_fits, padded_sizes
 from trajops.align._series import Series, without_padding
@@ -22,6 +22,8 @@ _CELL_BYTES = 48
 
 def alignment_of(pairs: Pairs) -> Tensor:
     """`[B, N, M]`, differentiable."""
+    if in_export():
+        return pairs.run("alignment").x_result
     # Inside torch.func, torch.compile would trace the forward pass alone, and every derivative be 0.
     return (uncompiled(_Alignment.apply) if is_transformed() else _Alignment.apply)(*pairs)
 

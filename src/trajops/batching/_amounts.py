@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, as_tensor, describe
 from trajops._runtime.memory import as_array
+from trajops._runtime.state import fingerprint
 from trajops._runtime.torch_internals import hidden_from_dynamo
 
 # A load within the budget plus any one size still fits in int64.
@@ -101,6 +102,12 @@ def read_amounts(name: str, value: TensorLike, resources: int, *, positive: bool
         least = "above 0" if positive and isinstance(amounts[0], float) else int(positive)
         raise ValueError(f"{name} must be from {least} to 2**62 - 1, got {show(amounts)}")
     return amounts
+
+
+def digest_of(sizes: np.ndarray) -> str:
+    """For saved states. Whole sizes have the same one beside an integer budget and a float one."""
+    whole = sizes.astype(np.int64, copy=False)
+    return fingerprint(whole if whole is sizes or np.array_equal(whole, sizes) else sizes)
 
 
 def show(amounts: Sequence[float] | np.ndarray) -> str:

@@ -44,7 +44,7 @@ def find_budget(run: Callable[[Any], object], *, start: float, maximum: float, m
     ...     if budget > 1000:
     ...         raise torch.OutOfMemoryError
     >>> find_budget(run, start=100, maximum=10_000)
-    886
+    893
     """
     if not callable(run):
         raise TypeError(f"run must be a function of the budget, got {describe(run)}")

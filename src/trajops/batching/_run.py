@@ -61,8 +61,10 @@ def run_inflight(
 
 def _with_bar(results: Results, scheduler: InflightScheduler, shown: bool) -> Results:
     with progress_bar(shown, scheduler._unfinished() if shown else 0, "item") as advance:
+        known = len(scheduler._sizes)
         for result in results:
-            advance(1)
+            advance(1, added=len(scheduler._sizes) - known)
+            known = len(scheduler._sizes)
             yield result
 
 

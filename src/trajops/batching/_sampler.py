@@ -4,6 +4,7 @@ import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch.utils.data import Sampler
 
 from trajops._runtime.checks import TensorLike, check_bool, check_int, check_seed
 from trajops._runtime.distributed import process_group_place
-from trajops._runtime.state import check_state, fingerprint, seal_state
+from trajops._runtime.state import check_state, seal_state
+from trajops.batching._amounts import digest_of
 from trajops.batching._items import check_items, check_options
 from trajops.batching._plans import Order, Plan, Planner
 
@@ -72,7 +74,7 @@ class BudgetBatchSampler(Sampler[list[int]]):
             sizes, budget, check_options(max_items, oversize, padded, multiple_of)
         )
         self._arguments = {
-            "sizes": fingerprint(items.given),
+            "sizes": digest_of(items.given),
             "budget": items.given_budget,
             "max_items": items.max_items,
             "dropped": len(items.dropped),
@@ -92,9 +94,15 @@ class BudgetBatchSampler(Sampler[list[int]]):
         """
         self._join_group()
         epoch, current = check_int("epoch", epoch, minimum=0), self._pass
-        in_use = not current.ended if current.begun else current.loaded
-        if start is None and epoch == self.epoch and in_use:
-            return
+        if start is None and current.loaded and not current.begun:
+            if epoch == self.epoch:
+                return
+            if epoch < self.epoch:
+                warnings.warn(
+                    f"set_epoch({epoch}) discards the state of epoch {self.epoch} that was just loaded; "
+                    "under Accelerate, load it first and then call trajops.interop.accelerate.prepare",
+                    stacklevel=2,
+                )
         plan = self._plan_for(epoch)
         start = 0 if start is None else check_int("start", start, minimum=0, maximum=len(plan))
         self._move_to(plan, start, loaded=False)
@@ -130,8 +138,7 @@ class BudgetBatchSampler(Sampler[list[int]]):
 
         Only the call stack tells: Accelerate leaves no mark on a sampler that it wraps.
         """
-        frames = traceback.walk_stack(None) if self._planner.ranks > 1 else ()
-        callers = {frame.f_code.co_qualname.partition(".")[0] for frame, _ in frames}
+        callers = _calling_classes() if self._planner.ranks > 1 else set()
         if "DataLoaderDispatcher" in callers:
             warnings.warn(
                 "Accelerate's dispatch_batches joins the ranks' batches and cuts them anew, so they may "
@@ -142,14 +149,15 @@ class BudgetBatchSampler(Sampler[list[int]]):
             return range(self._planner.ranks)
         return range(self._rank, self._rank + 1)
 
-    @property
+    @cached_property  # A subclass may set its own.
     def sampler(self) -> SimpleNamespace:
         """Where Lightning and Accelerate look for `set_epoch`."""
         return SimpleNamespace(set_epoch=self._set_epoch_for_a_trainer)
 
     def _set_epoch_for_a_trainer(self, epoch: int) -> None:
         """Lightning's first call comes after it has read the length, and started the loader's workers."""
-        first, self._has_a_trainer, current = not self._has_a_trainer, True, self._pass
+        first = not self._has_a_trainer and "DataLoaderShard" not in _calling_classes()  # That is Accelerate.
+        self._has_a_trainer, current = True, self._pass
         if first and self._gave_a_short_length:
             warnings.warn(
                 "len(sampler) was read in mid-epoch, and Lightning would cut every later epoch to that "
@@ -164,7 +172,8 @@ class BudgetBatchSampler(Sampler[list[int]]):
                 "with num_workers=0 it has its own batches",
                 stacklevel=2,
             )
-        self.set_epoch(epoch)
+        if epoch != self.epoch or not current.begun or current.ended:  # A pass under way keeps its place.
+            self.set_epoch(epoch)
 
     @property
     def epoch(self) -> int:
@@ -237,6 +246,10 @@ class BudgetBatchSampler(Sampler[list[int]]):
             start = 0 if self._pass.begun else check_int("start", self._pass.start, maximum=planner.steps)
             self._planner, self._pass = planner, _Pass(planner.plan(self.epoch), start, start, loaded=False)
         self._rank, self._awaits_group = rank, False
+
+
+def _calling_classes() -> set[str]:
+    return {frame.f_code.co_qualname.partition(".")[0] for frame, _ in traceback.walk_stack(None)}
 
 
 def _check_place(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, as_integers, check_bool, check_int, check_seed, describe
 from trajops._runtime.modes import check_not_traced
-from trajops._runtime.state import fingerprint
 from trajops._runtime.torch_internals import hidden_from_dynamo
-from trajops.batching._amounts import LARGEST, read_amounts, read_sizes, show
+from trajops.batching._amounts import LARGEST, digest_of, read_amounts, read_sizes, show
 from trajops.batching._growing import Growing
 from trajops.batching._items import Items, check_items, check_options
 from trajops.batching._queue import LocalQueue, end_on_large_items
@@ -67,7 +66,7 @@ class InflightScheduler:
         self._items = items = check_items(sizes, budget, check_options(max_items, oversize))
         self._budget: list[int] = items.budget.tolist()
         self._max_items = items.max_items or LARGEST
-        self._digest: str | None = fingerprint(items.given)
+        self._digest: str | None = digest_of(items.given)
         order = items.ids_without(items.dropped)
         if shuffle:
             order = order[permutation(len(order), generator_for(seed))]
@@ -257,7 +256,7 @@ class InflightScheduler:
         self._finished = Growing(progress.finished)
 
     def _built_for(self) -> dict[str, Any]:
-        self._digest = self._digest or fingerprint(self._given.values)
+        self._digest = self._digest or digest_of(self._given.values)
         return {"sizes": self._digest}
 
 

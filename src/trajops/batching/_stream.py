@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from trajops._runtime.checks import TensorLike, check_int, describe
+from trajops._runtime.modes import check_not_traced
 from trajops.batching._amounts import read_sizes
 from trajops.batching._items import Items, Options, check_options
 from trajops.batching._layout import Layout
@@ -42,6 +43,7 @@ def stream_batches(
     >>> list(stream_batches(["abc", "de", "f", "gh"], len, budget=4))
     [['abc', 'f'], ['de', 'gh']]
     """
+    check_not_traced("stream_batches")
     if not callable(size):
         raise TypeError(f"size must be a function of an item, got {describe(size)}")
     buffer, options = (
@@ -97,7 +99,8 @@ def _stream(
 
 
 def _with_arrivals(sizes: np.ndarray, arriving: list[TensorLike], read: int) -> np.ndarray:
-    more, _ = read_sizes("size(item)", arriving, first_id=read)
+    listed = [size.tolist() if isinstance(size, torch.Tensor) else size for size in arriving]
+    more, _ = read_sizes("size(item)", listed, first_id=read)
     if read and more.shape[1] != sizes.shape[1]:
         raise ValueError(
             f"size(item) must always give {sizes.shape[1]} numbers, got {more.shape[1]} for item {read}"

@@ -13,7 +13,8 @@ __all__ = ["prepare"]
 def prepare(accelerator: Any, loader: DataLoader) -> DataLoader:
     """`accelerator.prepare(loader)`, but the epochs count on from the sampler's, and not from 0.
 
-    So a state that the sampler loaded before this call holds. Settings that would cut batches anew raise.
+    So the place that `set_epoch` or `load_state_dict` gave the sampler before this call holds. Settings that
+    would cut batches anew raise.
     """
     sampler = getattr(loader, "batch_sampler", None)
     if not isinstance(sampler, BudgetBatchSampler):
@@ -22,6 +23,9 @@ def prepare(accelerator: Any, loader: DataLoader) -> DataLoader:
         raise ValueError(
             "accelerator must have neither split_batches nor dispatch_batches, which ignore the budgets"
         )
+    iter(sampler)  # The state is now that of the next pass, and not of one that has run.
+    if (state := sampler.state_dict())["batch"]:
+        sampler.load_state_dict(state)  # Accelerate's `set_epoch` keeps a loaded place, but not a `start`.
     prepared = accelerator.prepare(loader)
     prepared.set_epoch(sampler.epoch)
     return prepared

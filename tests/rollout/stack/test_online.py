@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -120,6 +121,33 @@ def test_checkpointing_may_not_push_again(use_reentrant):
     with pytest.raises(RuntimeError, match="outside the checkpointed function"):
         loss.backward()
     assert stack.peek().tolist() == [[0, 1]]
+
+
+def test_a_checkpoint_is_seen_through_no_grad():
+    def block(frame):
+        with torch.no_grad():
+            stacks = stack.push(frame)
+        return (stacks * frame).exp().sum()
+
+    stack = FrameStack(2)
+    with pytest.raises(RuntimeError, match="outside the checkpointed function"):
+        checkpoint(block, torch.ones(1, requires_grad=True), use_reentrant=False).backward()
+
+
+def test_a_hook_may_push_and_a_checkpoint_may_peek():
+    stack, weight = FrameStack(2), torch.ones(1, requires_grad=True)
+    stack.push(torch.tensor([3.0]))
+    weight.register_hook(lambda gradient: stack.push(gradient)[:, -1])
+    checkpoint(lambda: (stack.peek() * weight).sum(), use_reentrant=False).backward()
+    assert stack.peek().tolist() == [[3, 6]]
+
+
+def test_a_fake_push_is_refused():
+    stack = FrameStack(2)
+    stack.push(torch.zeros(1))
+    with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(RuntimeError, match="FakeTensorMode"):
+        stack.push(torch.ones(1))
+    assert stack.push(torch.tensor([2.0])).tolist() == [[0, 2]]
 
 
 def test_a_push_that_fails_can_be_tried_again():

@@ -18,7 +18,7 @@ from trajops._runtime.checks import (
     describe,
 )
 from trajops._runtime.distributed import process_group_place
-from trajops._runtime.modes import check_not_replayed, in_onnx_export
+from trajops._runtime.modes import check_not_replayed, in_fake_mode, in_onnx_export
 from trajops._runtime.state import check_state, fingerprint, seal_state
 from trajops.motion.sampler import _tables as t
 from trajops.motion.sampler._envs import Placement, as_numbers, check_envs, mask_of
@@ -329,7 +329,7 @@ class MotionSampler:
                 ended = update_op(job._replace(stages=job.stages & ~t.RECORD))
         else:
             ended = update_op(job)
-        if self._steps is not None and type(ended) is Tensor:  # A step on fake tensors changes nothing.
+        if self._steps is not None and not in_fake_mode():  # A step on fake tensors changes nothing.
             self._steps += 1
         return ended
 

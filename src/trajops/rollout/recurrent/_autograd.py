@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.backend import chosen_backend
-from trajops._runtime.modes import is_transformed, needs_gradient
+from trajops._runtime.modes import in_export, is_transformed, needs_gradient
 from trajops._runtime.ops import needs_torch_ops
 from trajops.rollout.recurrent._modules import Weights
 from trajops.rollout.recurrent._op import BackwardJob, ForwardJob, backward_op, forward_op
@@ -25,7 +25,7 @@ def layer(
         return plain_layer(kind, x, starts, state, weights)
     weight_ih, weight_hh, bias_ih, bias_hh, _ = weights
     inputs = x, starts, torch.stack(tuple(state)), weight_ih, weight_hh, bias_ih, bias_hh
-    if needs_gradient(*inputs):
+    if needs_gradient(*inputs) and not in_export():
         output, last = _Layer.apply(*inputs)
     else:
         output, last, _ = forward_op(ForwardJob(*inputs, taped=False))

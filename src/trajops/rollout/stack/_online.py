@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, as_flags, check_tensor, describe
-from trajops._runtime.modes import check_not_replayed
+from trajops._runtime.modes import check_not_replayed, check_not_traced, in_fake_mode
 from trajops._runtime.state import check_state, seal_state
 from trajops.episodes._layout import check_fill, dtypes_agree
 from trajops.rollout.stack._job import split_stacks
@@ -65,7 +65,7 @@ class FrameStack:
 
     def peek(self) -> Tensor:
         """The stacks of the last push, as a new tensor."""
-        check_not_replayed("FrameStack")
+        check_not_traced("FrameStack")
         if self._ring is None:
             raise ValueError("there is no stack to peek at before the first push")
         ring = self._ring
@@ -99,6 +99,8 @@ class FrameStack:
 
     def _store(self, slot: int, frame: Tensor, starts: Tensor | None, *, every_row: bool) -> Tensor:
         check_not_replayed("FrameStack")
+        if in_fake_mode():  # The position would move on, and the frames stay.
+            raise RuntimeError("FrameStack keeps state, so it cannot be pushed to under FakeTensorMode")
         if self._ring is None:
             ring, every_row = new_ring(frame, self._n, self._dim, self._value), True
             starts = frame.new_ones(len(frame), dtype=torch.bool)
