@@ -39,6 +39,9 @@ def distributed(_):
     loader = accelerator.prepare(loader_of(sampler_of()))
     gathered = torch.cat([accelerator.gather_for_metrics(batch[:1]) for batch in loader])
 
+    with pytest.raises(ValueError, match="world_size = 1 for 2 processes"):
+        prepare(accelerator, loader_of(sampler_of(rank=0, world_size=1)))
+
     dispatcher = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=True))
     with pytest.warns(UserWarning, match="set dispatch_batches=False"):
         len(dispatcher.prepare(loader_of(sampler_of())))

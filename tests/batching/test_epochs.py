@@ -116,9 +116,10 @@ def test_a_pass_under_way_keeps_its_place_or_warns_of_another_epoch():
     sampler.set_epoch(0)
     assert sampler.state_dict()["batch"] == 0
     late = sampler_of()
-    next(iter(late))
+    next(begun := iter(late))
+    late.sampler.set_epoch(1)
     with pytest.warns(UserWarning, match="keeps the order of epoch 0"):
-        late.sampler.set_epoch(1)
+        assert list(begun) == whole[1:]
     assert seen + list(batches) == whole
 
 

@@ -15,7 +15,7 @@ def progress_bar(shown: bool, total: int, unit: str) -> Iterator[Callable[..., N
     with tqdm(total=total, unit=unit) as bar:
 
         def advance(count: int, added: int = 0) -> None:
-            bar.total += added
+            bar.total = (bar.total or 0) + added
             bar.update(count)
 
         yield advance

@@ -30,6 +30,7 @@ class _Pass:
     made: bool = False
     begun: bool = False
     ended: bool = False
+    overtaken: bool = False  # Whether a trainer set another epoch after it had begun.
 
 
 class BudgetBatchSampler(Sampler[list[int]]):
@@ -108,7 +109,7 @@ class BudgetBatchSampler(Sampler[list[int]]):
         self._move_to(plan, start, loaded=False)
 
     def __len__(self) -> int:
-        """The batches of an epoch, less those that `start` or a loaded state makes the next pass skip."""
+        """An epoch's batches, less those before `start`, or before a loaded place until it is iterated."""
         self._join_group()
         current = self._pass
         if current.loaded and current.made:  # Lightning asks now, and keeps the answer for all epochs.
@@ -127,6 +128,9 @@ class BudgetBatchSampler(Sampler[list[int]]):
         this.begun, plan = True, this.plan
         try:
             while this.step < len(plan):
+                if this.overtaken:
+                    this.overtaken = False
+                    _warn_of_early_workers(self.epoch, f"keeps the order of epoch {plan.epoch}")
                 this.step += 1
                 for rank in ranks:
                     yield plan.batches.batch(plan.table.item(this.step - 1, rank)).tolist()
@@ -165,13 +169,10 @@ class BudgetBatchSampler(Sampler[list[int]]):
                 "the sampler's state to it",
                 stacklevel=2,
             )
-        if first and current.begun and epoch != self.epoch and (self._order.shuffle or current.loaded):
-            outcome = "will be empty" if current.loaded else f"keeps the order of epoch {self.epoch}"
-            warnings.warn(
-                f"the loader's workers began before the resumed epoch {epoch} was set, so it {outcome}; "
-                "with num_workers=0 it has its own batches",
-                stacklevel=2,
-            )
+        if first and current.begun and epoch != self.epoch:
+            current.overtaken = self._order.shuffle  # It matters only if the trainer goes on with this pass.
+            if current.loaded:
+                _warn_of_early_workers(epoch, "will be empty")
         if epoch != self.epoch or not current.begun or current.ended:  # A pass under way keeps its place.
             self.set_epoch(epoch)
 
@@ -246,6 +247,14 @@ class BudgetBatchSampler(Sampler[list[int]]):
             start = 0 if self._pass.begun else check_int("start", self._pass.start, maximum=planner.steps)
             self._planner, self._pass = planner, _Pass(planner.plan(self.epoch), start, start, loaded=False)
         self._rank, self._awaits_group = rank, False
+
+
+def _warn_of_early_workers(epoch: int, outcome: str) -> None:
+    warnings.warn(
+        f"the loader's workers began before the resumed epoch {epoch} was set, so it {outcome}; "
+        "with num_workers=0 it has its own batches",
+        stacklevel=3,
+    )
 
 
 def _calling_classes() -> set[str]:

@@ -24,7 +24,13 @@ def prepare(accelerator: Any, loader: DataLoader) -> DataLoader:
             "accelerator must have neither split_batches nor dispatch_batches, which ignore the budgets"
         )
     iter(sampler)  # The state is now that of the next pass, and not of one that has run.
-    if (state := sampler.state_dict())["batch"]:
+    state = sampler.state_dict()
+    if (ranks := state["built_for"]["world_size"]) % accelerator.num_processes:
+        raise ValueError(
+            f"the sampler has world_size = {ranks} for {accelerator.num_processes} processes, so Accelerate "
+            "would repeat batches; leave rank and world_size at their defaults"
+        )
+    if state["batch"]:
         sampler.load_state_dict(state)  # Accelerate's `set_epoch` keeps a loaded place, but not a `start`.
     prepared = accelerator.prepare(loader)
     prepared.set_epoch(sampler.epoch)
