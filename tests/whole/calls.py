@@ -1,5 +1,7 @@
 """One valid use of each public op, as a function of keyword arguments that returns tensors."""
 
+from functools import partial
+
 import torch
 
 import trajops
@@ -90,8 +92,7 @@ def inflight(limit, released, **options):
 
 
 def stream_batches(sizes, **options):
-    rows = torch.as_tensor(sizes, device="cpu").tolist()
-    batches = trajops.stream_batches(range(len(rows)), rows.__getitem__, **options)
+    batches = trajops.stream_batches(range(len(sizes)), sizes.__getitem__, **options)
     return tuple(torch.tensor(batch, device="cpu") for batch in batches)
 
 
@@ -222,13 +223,15 @@ def build(scale=1, seed=0):
             },
         ),
         "MotionLibrary.at": (
-            motion_lookup,
-            {"library": library, "clip": integers(0, 2, rows), "frame": integers(0, 5, rows)}
-            | {"x": floats(rows).abs() / 4},
+            partial(motion_lookup, library),
+            {"clip": integers(0, 2, rows), "frame": integers(0, 5, rows)} | {"x": floats(rows).abs() / 4},
         ),
         "pack_batches": (pack_batches, items),
         "pack_batches padded": (pack_batches, items | {"padded": True, "multiple_of": 2}),
-        "stream_batches": (stream_batches, items | {"buffer": 7}),
+        "stream_batches": (
+            partial(stream_batches, items["sizes"].tolist()),
+            {"budget": torch.tensor([11, 12]), "max_items": 4, "buffer": 7},
+        ),
         "collate_packed": (collate_packed, {"x": floats(4, 2), "y": floats(rows, 2)}),
         "BudgetBatchSampler": (
             batch_sampler,

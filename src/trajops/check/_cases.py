@@ -147,6 +147,16 @@ def _batch_sampler(given: Inputs) -> list[Tensor]:
     return [torch.tensor(batch) for batch in sampler]
 
 
+def _stream_batches(given: Inputs) -> list[Tensor]:
+    sizes = _sizes(given).tolist()
+    batches = trajops.stream_batches(range(len(sizes)), sizes.__getitem__, [200, 250], buffer=50)
+    return [torch.tensor(batch) for batch in batches]
+
+
+def _collate_packed(given: Inputs) -> list[Tensor]:
+    return list(trajops.collate_packed([given.floats(length, 3) for length in (4, 0, 1, 9)])[:3])
+
+
 def _run_inflight(given: Inputs) -> list[Tensor]:
     sizes = _sizes(given)[:40]
 
@@ -187,5 +197,7 @@ CASES: dict[str, Case] = {
     "MotionLibrary": _motion_library,
     "pack_batches": _pack_batches,
     "BudgetBatchSampler": _batch_sampler,
+    "stream_batches": _stream_batches,
+    "collate_packed": _collate_packed,
     "run_inflight": _run_inflight,
 }

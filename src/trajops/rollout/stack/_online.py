@@ -99,11 +99,11 @@ class FrameStack:
 
     def _store(self, slot: int, frame: Tensor, starts: Tensor | None, *, every_row: bool) -> Tensor:
         check_not_replayed("FrameStack")
-        if in_fake_mode():  # The position would move on, and the frames stay.
-            raise RuntimeError("FrameStack keeps state, so it cannot be pushed to under FakeTensorMode")
         if self._ring is None:
             ring, every_row = new_ring(frame, self._n, self._dim, self._value), True
             starts = frame.new_ones(len(frame), dtype=torch.bool)
+        elif in_fake_mode() and type(self._ring.frames) is Tensor:  # Only its position would move on.
+            raise RuntimeError("this FrameStack holds real frames, so it takes none under FakeTensorMode")
         else:
             _check_frame("frame", frame, self._ring)
             ring = ready_for(self._ring, frame)
