@@ -71,19 +71,24 @@ def as_numbers(name: str, value: TensorLike) -> Tensor:
 
 
 @hidden_from_dynamo
-def read_sizes(name: str, sizes: TensorLike, first_id: int = 0) -> tuple[np.ndarray, torch.device]:
+def read_sizes(name: str, sizes: TensorLike) -> tuple[np.ndarray, torch.device]:
     """int64 or float64 `[N, R]`, which may share the caller's memory, and the device that results go to."""
     given = as_numbers(name, sizes)
     if given.ndim not in (1, 2) or given.shape[1:] == (0,):
         raise ValueError(f"{name} must have shape [N] or [N, R] with R at least 1, got {describe(given)}")
     table = np.ascontiguousarray(as_array(given if given.ndim == 2 else given[:, None]))
-    # A negative integer reads as a huge one, so one pass finds both.
-    if table.dtype == np.float64 or table.view(np.uint64).max(initial=0) > LARGEST:
+    return table, sizes.device if isinstance(sizes, Tensor) else given.device
+
+
+def check_range(name: str, table: np.ndarray, first_id: int = 0) -> int:
+    """Refuse a size out of range. For integers, returns the largest."""
+    largest = int(table.view(np.uint64).max(initial=0))  # A negative integer reads as a huge one.
+    if table.dtype == np.float64 or largest > LARGEST:
         for item in np.flatnonzero(~((table >= 0) & (table <= LARGEST)).all(1))[:1]:
             raise ValueError(
                 f"{name} must be from 0 to 2**62 - 1, got {show(table[item])} for item {first_id + item}"
             )
-    return table, sizes.device if isinstance(sizes, Tensor) else given.device
+    return largest
 
 
 def read_amounts(name: str, value: TensorLike, resources: int, *, positive: bool) -> list[float]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from trajops._runtime.checks import TensorLike, check_bool, check_choice, check_int
 from trajops._runtime.modes import check_not_traced
 from trajops._runtime.torch_internals import hidden_from_dynamo
-from trajops.batching._amounts import LARGEST, Units, as_numbers, read_amounts, read_sizes, show
+from trajops.batching._amounts import LARGEST, Units, as_numbers, check_range, read_amounts, read_sizes, show
 
 _NONE = np.empty(0, np.int64)
 
@@ -49,6 +49,7 @@ class Items:
     def __init__(self, given: np.ndarray, budget: TensorLike, options: Options, device: torch.device) -> None:
         if not len(given) and given.shape[1] == 1:  # An empty list cannot say how many resources it has.
             given = given.reshape(0, max(1, as_numbers("budget", budget).numel()))
+        largest = check_range("sizes", given)
         amounts = read_amounts("budget", budget, given.shape[1], positive=True)
         self.units = Units(None)
         if given.dtype == np.float64 or isinstance(amounts[0], float):
@@ -60,7 +61,7 @@ class Items:
         step = options.multiple_of
         self.sizes = self.units.rounded_up(given if step == 1 else -(-given // step) * step)  # [N, R]
         self.budget = np.array(self.units.rounded_down(amounts), np.int64)  # [R]
-        self.largest = int(self.sizes.max(initial=0))
+        self.largest = largest if self.sizes is given else int(self.sizes.max(initial=0))
         self.over = _NONE  # The ids over the budget.
         if self.largest > self.budget.min():
             self.over = np.flatnonzero((self.sizes > self.budget).any(1))

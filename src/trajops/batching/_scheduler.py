@@ -11,7 +11,7 @@ from torch import Tensor
 from trajops._runtime.checks import TensorLike, as_integers, check_bool, check_int, check_seed, describe
 from trajops._runtime.modes import check_not_traced
 from trajops._runtime.torch_internals import hidden_from_dynamo
-from trajops.batching._amounts import LARGEST, digest_of, read_amounts, read_sizes, show
+from trajops.batching._amounts import LARGEST, check_range, digest_of, read_amounts, read_sizes, show
 from trajops.batching._growing import Growing
 from trajops.batching._items import Items, check_items, check_options
 from trajops.batching._queue import LocalQueue, end_on_large_items
@@ -96,7 +96,8 @@ class InflightScheduler:
                 "items; give the new items a scheduler and a PrefixStore of their own"
             )
         first, own = len(self._sizes), self._items
-        given, _ = read_sizes("sizes", sizes, first_id=first)
+        given, _ = read_sizes("sizes", sizes)
+        check_range("sizes", given, first_id=first)
         if len(given) and given.shape[1] != len(self._budget):
             raise ValueError(
                 f"sizes must be [N, {len(self._budget)}], like the scheduler's, got {describe(sizes)}"

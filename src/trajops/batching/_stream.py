@@ -9,7 +9,7 @@ import torch
 
 from trajops._runtime.checks import TensorLike, check_int, describe
 from trajops._runtime.modes import check_not_traced
-from trajops.batching._amounts import read_sizes
+from trajops.batching._amounts import check_range, read_sizes
 from trajops.batching._items import Items, Options, check_options
 from trajops.batching._layout import Layout
 from trajops.batching._packer import pack
@@ -100,7 +100,8 @@ def _stream(
 
 def _with_arrivals(sizes: np.ndarray, arriving: list[TensorLike], read: int) -> np.ndarray:
     listed = [size.tolist() if isinstance(size, torch.Tensor) else size for size in arriving]
-    more, _ = read_sizes("size(item)", listed, first_id=read)
+    more, _ = read_sizes("size(item)", listed)
+    check_range("size(item)", more, first_id=read)
     if read and more.shape[1] != sizes.shape[1]:
         raise ValueError(
             f"size(item) must always give {sizes.shape[1]} numbers, got {more.shape[1]} for item {read}"
