@@ -80,6 +80,7 @@ def read_sizes(name: str, sizes: TensorLike) -> tuple[np.ndarray, torch.device]:
     return table, sizes.device if isinstance(sizes, Tensor) else given.device
 
 
+@hidden_from_dynamo
 def check_range(name: str, table: np.ndarray, first_id: int = 0) -> int:
     """Refuse a size out of range. For integers, returns the largest."""
     largest = int(table.view(np.uint64).max(initial=0))  # A negative integer reads as a huge one.
