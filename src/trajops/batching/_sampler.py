@@ -104,7 +104,7 @@ class BudgetBatchSampler(Sampler[list[int]]):
                     "under Accelerate, load it first and then call trajops.interop.accelerate.prepare",
                     stacklevel=2,
                 )
-        plan = self._plan_for(epoch)
+        plan = next(self._plans_of(epoch))
         start = 0 if start is None else check_int("start", start, minimum=0, maximum=len(plan))
         self._move_to(plan, start, loaded=False)
 
@@ -201,10 +201,7 @@ class BudgetBatchSampler(Sampler[list[int]]):
         """The next pass continues from there. A finished epoch does not undo `set_epoch` of the next."""
         state = check_state(state, "BudgetBatchSampler", 1, self._built_for(), ("epoch", "batch", "plan"))
         epoch = check_int("state['epoch']", state["epoch"], minimum=0)
-        plans = (
-            make(epoch) for make in (self._plan_for, self._planner.plan, self._planner.plan_of_any_length)
-        )
-        plan = next((plan for plan in plans if plan.digest == state["plan"]), None)
+        plan = next((plan for plan in self._plans_of(epoch) if plan.digest == state["plan"]), None)
         if plan is None:
             raise ValueError(
                 f"state was saved with other batches than epoch {epoch} has here, so resuming would "
@@ -228,10 +225,12 @@ class BudgetBatchSampler(Sampler[list[int]]):
             waiting.plan, waiting.start, waiting.step, waiting.loaded = plan, start, start, loaded
             waiting.made = False
 
-    def _plan_for(self, epoch: int) -> Plan:
+    def _plans_of(self, epoch: int) -> Iterator[Plan]:
+        """The plan to serve for this epoch, and then the others that a saved state may refer to."""
         if epoch == self.epoch or not self._order.shuffle:
-            return replace(self._plan, epoch=epoch)
-        return self._planner.plan(epoch)
+            yield replace(self._plan, epoch=epoch)
+        yield self._planner.plan(epoch)
+        yield self._planner.plan_of_any_length(epoch)
 
     def _join_group(self) -> None:
         """Take the rank in a process group that has appeared since construction."""

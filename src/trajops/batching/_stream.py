@@ -46,13 +46,10 @@ def stream_batches(
     check_not_traced("stream_batches")
     if not callable(size):
         raise TypeError(f"size must be a function of an item, got {describe(size)}")
-    buffer, options = (
-        check_int("buffer", buffer, minimum=1),
-        check_options(max_items, oversize, padded, multiple_of),
-    )
-    Items(
-        np.empty((0, 1), np.int64), budget, options, _CPU
-    )  # A bad budget raises now, and not at the first batch.
+    buffer = check_int("buffer", buffer, minimum=1)
+    options = check_options(max_items, oversize, padded, multiple_of)
+    # A bad budget raises now, and not at the first batch.
+    Items(np.empty((0, 1), np.int64), budget, options, _CPU)
     return _stream(iter(items), size, budget, buffer, options)
 
 
@@ -91,11 +88,8 @@ def _stream(
         if last_round:
             return
         staying = items.ids_without(layout.ids, items.dropped)
-        held, sizes, positions = (
-            [held[place] for place in staying.tolist()],
-            sizes[staying],
-            positions[staying],
-        )
+        held = [held[place] for place in staying.tolist()]
+        sizes, positions = sizes[staying], positions[staying]
 
 
 def _with_arrivals(sizes: np.ndarray, arriving: list[TensorLike], read: int) -> np.ndarray:
