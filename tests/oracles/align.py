@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from itertools import pairwise
 
 import numpy as np
 
@@ -75,3 +76,73 @@ def all_paths(n, m):
     if n == m == 1:
         return [[(0, 0)]]
     return [[*path, (n - 1, m - 1)] for a, b in ((1, 1), (1, 0), (0, 1)) for path in all_paths(n - a, m - b)]
+
+
+MOVES = {
+    "symmetric1": [(1, 1), (1, 0), (0, 1)],
+    "symmetric2": [(1, 1), (1, 0), (0, 1)],
+    "asymmetric": [(1, 1), (1, 0), (1, 2)],
+    "monotonic": [(1, 1), (0, 1)],
+}
+
+
+def paths_under(n, m, steps="symmetric1", band=None, open_begin=False, open_end=False):
+    """Every allowed path, in the order in which they win ties."""
+
+    def to(i, j):
+        if i < 0 or j < 0 or not kept(i, j, n, m, band):
+            return []
+        begun = [[]] if i == 0 and (open_begin or j == 0) else []
+        return [[*path, (i, j)] for path in begun + [p for a, b in MOVES[steps] for p in to(i - a, j - b)]]
+
+    return [path for j in (range(m) if open_end else [m - 1]) for path in to(n - 1, j)]
+
+
+def counts_of(path, shape, steps):
+    """How often each cell's cost counts, and the number of steps that are not diagonal."""
+    counts, others = np.zeros(shape), 0
+    counts[path[0]] = 1
+    for before, (i, j) in pairwise(path):
+        diagonal = before == (i - 1, j - 1)
+        counts[i, j] = 2 if diagonal and steps == "symmetric2" else 1
+        others += not diagonal
+    return counts, others
+
+
+def with_steps(costs, gamma, band=None, steps="symmetric1", penalty=0, open_begin=False, open_end=False):
+    """The value, the alignment and the gradient in the costs, by the recurrence."""
+    (n, m), total, shares = costs.shape, {}, {}
+
+    def soft_minimum(options):
+        best = min(options, key=options.get)
+        weights = (
+            {c: math.exp((options[best] - v) / gamma) for c, v in options.items()} if gamma else {best: 1}
+        )
+        mass = sum(weights.values())
+        return options[best] - gamma * math.log(mass), {c: weight / mass for c, weight in weights.items()}
+
+    for i, j in np.ndindex(n, m):
+        options = {None: 0.0} if i == 0 and (open_begin or j == 0) else {}
+        for a, b in MOVES[steps]:
+            if (i - a, j - b) in total:
+                extra = penalty if (a, b) != (1, 1) else costs[i, j] if steps == "symmetric2" else 0
+                options[i - a, j - b] = total[i - a, j - b] + extra
+        if options and costs[i, j] < math.inf and kept(i, j, n, m, band):
+            lowest, shares[i, j] = soft_minimum(options)
+            total[i, j] = lowest + costs[i, j]
+    ends = {(i, j): value for (i, j), value in total.items() if i == n - 1 and (open_end or j == m - 1)}
+    alignment, twice = np.zeros((n, m)), np.zeros((n, m))
+    value, end_shares = soft_minimum(ends) if ends else (math.inf, {})
+    for cell, share in end_shares.items():
+        alignment[cell] = share
+    for i, j in reversed(shares):
+        for source, share in shares[i, j].items():
+            if source is not None:
+                alignment[source] += alignment[i, j] * share
+        twice[i, j] = alignment[i, j] * shares[i, j].get((i - 1, j - 1), 0) * (steps == "symmetric2")
+    return value, alignment, alignment + twice
+
+
+def cost_matrix(x, y, cost="sqeuclidean"):
+    x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
+    return np.array([[cost_and_slopes(a, b, cost)[0] for b in y] for a in x])

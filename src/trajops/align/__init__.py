@@ -3,23 +3,29 @@
 from trajops.align._barycenter import barycenter
 from trajops.align._functions import (
     dtw,
-    dtw_path,
+    dtw_from_cost,
     soft_alignment,
     soft_dtw,
     soft_dtw_divergence,
     soft_dtw_from_cost,
 )
 from trajops.align._loss import SoftDTWLoss
+from trajops.align._monotonic import monotonic_alignment
 from trajops.align._pairwise import pairwise_dtw
+from trajops.align._paths import dtw_path, dtw_path_from_cost, warp
 
 __all__ = [
     "SoftDTWLoss",
     "barycenter",
     "dtw",
+    "dtw_from_cost",
     "dtw_path",
+    "dtw_path_from_cost",
+    "monotonic_alignment",
     "pairwise_dtw",
     "soft_alignment",
     "soft_dtw",
     "soft_dtw_divergence",
     "soft_dtw_from_cost",
+    "warp",
 ]

@@ -38,7 +38,7 @@ def gradients_of(pairs: Pairs, upstream: Tensor) -> tuple[Any, Any]:
 
 
 def _gradient_want(pairs: Pairs) -> str:
-    return "alignment" if pairs.y is None else "gradient"
+    return "weights" if pairs.y is None else "gradient"
 
 
 class _Values(torch.autograd.Function):

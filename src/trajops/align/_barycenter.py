@@ -17,7 +17,7 @@ from trajops._runtime.checks import (
 from trajops._runtime.dtypes import compute_dtype, wide_dtype
 from trajops._runtime.modes import check_not_traced
 from trajops._runtime.progress import progress_bar
-from trajops.align._options import Options, soft_options
+from trajops.align._options import Options, check_options
 from trajops.align._series import Series, SeriesLike, as_floats, as_series, check_lengths, within
 
 _SMOOTHING = 10
@@ -52,7 +52,7 @@ def barycenter(
     """
     check_not_traced("barycenter")
     gamma = check_float("gamma", gamma, positive=True)
-    options = soft_options(gamma, band)
+    options = check_options(gamma, band)
     max_iter, tol = check_int("max_iter", max_iter, minimum=0), check_float("tol", tol, minimum=0)
     progress = check_bool("progress", progress)
     given = as_series("x", x, "lengths", lengths)

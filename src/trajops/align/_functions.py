@@ -5,12 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, describe
+from trajops._runtime.checks import TensorLike
 from trajops._runtime.dtypes import compute_dtype
-from trajops._runtime.modes import check_not_traced
-from trajops.align._options import Cost, check_options, soft_options
-from trajops.align._second_order import alignment_of
-from trajops.align._series import SeriesLike, as_floats, as_lengths, as_series_pair
+from trajops.align._options import Cost, check_options, check_pinned, soft_options
+from trajops.align._series import SeriesLike, as_costs, as_series_pair
+from trajops.align._steps import check_steps
 
 
 def soft_dtw(
@@ -22,6 +21,10 @@ def soft_dtw(
     x_lengths: TensorLike = None,
     y_lengths: TensorLike = None,
     cost: Cost = "sqeuclidean",
+    steps: str = "symmetric1",
+    penalty: float = 0.0,
+    open_begin: bool = False,
+    open_end: bool = False,
 ) -> Tensor:
     """The soft minimum, over all warping paths, of the summed costs (Cuturi and Blondel 2017).
 
@@ -37,6 +40,14 @@ def soft_dtw(
         y_lengths: the same for `y`.
         cost: `"sqeuclidean"`, `"euclidean"`, `"manhattan"`, `"cosine"`, or a function
             `(x, y) -> [B, N, M]`, which sees padding as repeats of the last frame.
+        steps: where a path may come from to reach (i, j), in the order that wins ties.
+            `"symmetric1"`: (i-1, j-1), (i-1, j), (i, j-1).
+            `"symmetric2"`: the same, but a cell that is entered diagonally counts twice.
+            `"asymmetric"`: (i-1, j-1), (i-1, j), (i-1, j-2), so one cell for each frame of x.
+            `"monotonic"`: (i-1, j-1), (i, j-1), so one cell for each frame of y.
+        penalty: added for each step that is not from (i-1, j-1).
+        open_begin: a path may begin at any frame of y. Not with `band`.
+        open_end: a path may end at any frame of y. Not with `band`.
 
     Returns:
         `[B]`; float32 for the half types. It can be negative: see `soft_dtw_divergence`.
@@ -45,7 +56,7 @@ def soft_dtw(
     >>> soft_dtw(x, y, band=1)
     tensor([4.0897])
     """
-    options = soft_options(gamma, band, cost)
+    options = soft_options(gamma, band, cost, check_steps(steps, penalty, open_begin, open_end))
     first, second = as_series_pair(x, y, x_lengths, y_lengths)
     return options.values(options.pairs(first, second), compute_dtype(first.frames.dtype))
 
@@ -59,12 +70,18 @@ def soft_dtw_divergence(
     x_lengths: TensorLike = None,
     y_lengths: TensorLike = None,
     cost: Cost = "sqeuclidean",
+    steps: str = "symmetric1",
+    penalty: float = 0.0,
+    open_begin: bool = False,
+    open_end: bool = False,
 ) -> Tensor:
     """`soft_dtw(x, y) - (soft_dtw(x, x) + soft_dtw(y, y)) / 2`, `[B]` (Blondel, Mensch and Vert 2021).
 
-    It is 0 for equal series. With a band and unequal lengths it can be negative. Arguments: see `soft_dtw`.
+    It is 0 for equal series. With a band and unequal lengths it can be negative.
+    Arguments: see `soft_dtw`; open ends are refused.
     """
-    options = soft_options(gamma, band, cost)
+    options = soft_options(gamma, band, cost, check_steps(steps, penalty, open_begin, open_end))
+    check_pinned(options.steps)
     first, second = as_series_pair(x, y, x_lengths, y_lengths)
     across = options.wide_values(first, second)
     result = divergence_of(across, options.wide_values(first, first), options.wide_values(second, second))
@@ -85,14 +102,19 @@ def soft_alignment(
     x_lengths: TensorLike = None,
     y_lengths: TensorLike = None,
     cost: Cost = "sqeuclidean",
+    steps: str = "symmetric1",
+    penalty: float = 0.0,
+    open_begin: bool = False,
+    open_end: bool = False,
 ) -> Tensor:
     """The expected alignment `[B, N, M]`: each cell's chance of lying on the path.
 
-    It is the gradient of `soft_dtw` in the costs, and is itself differentiable. Arguments: see `soft_dtw`.
+    It is the gradient of `soft_dtw` in the costs, but for `"symmetric2"`, and is itself differentiable.
+    Arguments: see `soft_dtw`.
     """
-    options = soft_options(gamma, band, cost)
+    options = soft_options(gamma, band, cost, check_steps(steps, penalty, open_begin, open_end))
     first, second = as_series_pair(x, y, x_lengths, y_lengths)
-    return alignment_of(options.pairs(first, second)).to(first.frames.dtype)
+    return options.alignment(options.pairs(first, second)).to(first.frames.dtype)
 
 
 def soft_dtw_from_cost(
@@ -102,17 +124,18 @@ def soft_dtw_from_cost(
     band: int | None = None,
     x_lengths: TensorLike = None,
     y_lengths: TensorLike = None,
+    steps: str = "symmetric1",
+    penalty: float = 0.0,
+    open_begin: bool = False,
+    open_end: bool = False,
 ) -> Tensor:
     """`soft_dtw` of given costs `[B, N, M]`.
 
     +inf forbids a cell. With no allowed path the value is inf, and its gradient 0.
     """
-    options = soft_options(gamma, band)
-    costs = as_floats("costs", costs)
-    if costs.is_nested or costs.ndim != 3 or (costs.shape[0] and not (costs.shape[1] and costs.shape[2])):
-        raise ValueError(f"costs must be [batch, N, M], with N and M from 1, got {describe(costs)}")
-    lengths = as_lengths("x_lengths", x_lengths, costs, 1), as_lengths("y_lengths", y_lengths, costs, 2)
-    return options.values(options.of_costs(costs, *lengths), compute_dtype(costs.dtype))
+    options = soft_options(gamma, band, "sqeuclidean", check_steps(steps, penalty, open_begin, open_end))
+    given = as_costs("costs", costs, x_lengths, y_lengths)
+    return options.values(options.of_costs(*given), compute_dtype(given[0].dtype))
 
 
 def dtw(
@@ -123,41 +146,36 @@ def dtw(
     x_lengths: TensorLike = None,
     y_lengths: TensorLike = None,
     cost: Cost = "sqeuclidean",
+    steps: str = "symmetric1",
+    penalty: float = 0.0,
+    open_begin: bool = False,
+    open_end: bool = False,
 ) -> Tensor:
     """The summed costs of the best warping path, `[B]`, with no square root.
 
     The gradient is taken along `dtw_path`. Arguments: see `soft_dtw`.
     """
-    options = check_options(0.0, band, cost)
+    options = check_options(0.0, band, cost, check_steps(steps, penalty, open_begin, open_end))
     first, second = as_series_pair(x, y, x_lengths, y_lengths)
     return options.values(options.pairs(first, second), compute_dtype(first.frames.dtype))
 
 
-def dtw_path(
-    x: SeriesLike,
-    y: SeriesLike,
+def dtw_from_cost(
+    costs: TensorLike,
     *,
     band: int | None = None,
     x_lengths: TensorLike = None,
     y_lengths: TensorLike = None,
-    cost: Cost = "sqeuclidean",
-) -> list[Tensor]:
-    """Each pair's best path: int64 `[K, 2]`, from (0, 0) to its last frames.
+    steps: str = "symmetric1",
+    penalty: float = 0.0,
+    open_begin: bool = False,
+    open_end: bool = False,
+) -> Tensor:
+    """`dtw` of given costs `[B, N, M]`. +inf forbids a cell.
 
-    Read from the end, ties go diagonal, then up (back in x), then left. A pair that holds a NaN or has no
-    allowed path is an error. Arguments: see `soft_dtw`.
+    >>> dtw_from_cost(torch.tensor([[[1.0, 5.0], [5.0, 2.0]]]), steps="symmetric2")
+    tensor([5.])
     """
-    options = check_options(0.0, band, cost)
-    first, second = as_series_pair(x, y, x_lengths, y_lengths)
-    check_not_traced("dtw_path")
-    with torch.no_grad():
-        pairs = options.pairs(first, second)
-        if not len(first.frames):
-            return []
-        values, rows, _ = pairs.run("path")
-    for pair in (~values.isfinite()).nonzero()[:1, 0].tolist():
-        fault = "a NaN or a length out of range" if values[pair].isnan() else "no path of finite cost"
-        raise ValueError(f"x and y must have a best path, but pair {pair} has {fault}")
-    on_path = rows >= 0
-    i, diagonal = rows[on_path], on_path.nonzero()[:, 1]
-    return list(torch.stack([i, diagonal - i], 1).split(on_path.sum(1).tolist()))
+    options = check_options(0.0, band, steps=check_steps(steps, penalty, open_begin, open_end))
+    given = as_costs("costs", costs, x_lengths, y_lengths)
+    return options.values(options.of_costs(*given), compute_dtype(given[0].dtype))

@@ -4,16 +4,19 @@ from torch import Tensor, nn
 
 from trajops._runtime.checks import TensorLike, check_bool, check_choice
 from trajops.align._functions import soft_dtw, soft_dtw_divergence
-from trajops.align._options import Cost, soft_options
+from trajops.align._options import Cost, check_pinned, soft_options
 from trajops.align._series import SeriesLike
+from trajops.align._steps import PLAIN, check_steps
 
 
 class SoftDTWLoss(nn.Module):
     """`soft_dtw`, or with `divergence` `soft_dtw_divergence`, reduced over the batch.
 
     `reduction` is `"mean"`, `"sum"` or `"none"`. A `cost` that is a module becomes a submodule, and
-    a `gamma` that is an `nn.Parameter` is learned.
+    a `gamma` that is an `nn.Parameter` is learned. The other arguments are those of `soft_dtw`.
     """
+
+    steps, penalty, open_begin, open_end = PLAIN  # For a pickled module that has none of its own.
 
     def __init__(
         self,
@@ -23,10 +26,19 @@ class SoftDTWLoss(nn.Module):
         divergence: bool = False,
         cost: Cost = "sqeuclidean",
         reduction: str = "mean",
+        steps: str = "symmetric1",
+        penalty: float = 0.0,
+        open_begin: bool = False,
+        open_end: bool = False,
     ) -> None:
         super().__init__()
-        self.gamma, self.band, self.cost = soft_options(gamma, band, cost)
+        self.gamma, self.band, self.cost, checked = soft_options(
+            gamma, band, cost, check_steps(steps, penalty, open_begin, open_end)
+        )
+        self.steps, self.penalty, self.open_begin, self.open_end = checked
         self.divergence = check_bool("divergence", divergence)
+        if divergence:
+            check_pinned(checked)
         self.reduction = check_choice("reduction", reduction, ("mean", "sum", "none"))
 
     def forward(
@@ -34,14 +46,26 @@ class SoftDTWLoss(nn.Module):
     ) -> Tensor:
         function = soft_dtw_divergence if self.divergence else soft_dtw
         values = function(
-            x, y, gamma=self.gamma, band=self.band, x_lengths=x_lengths, y_lengths=y_lengths, cost=self.cost
+            x,
+            y,
+            gamma=self.gamma,
+            band=self.band,
+            x_lengths=x_lengths,
+            y_lengths=y_lengths,
+            cost=self.cost,
+            steps=self.steps,
+            penalty=self.penalty,
+            open_begin=self.open_begin,
+            open_end=self.open_end,
         )
         if self.reduction == "none":
             return values
         return values.mean() if self.reduction == "mean" else values.sum()
 
     def extra_repr(self) -> str:
-        names = "gamma", "band", "divergence", "cost", "reduction"
+        names = ["gamma", "band", "divergence", "cost", "reduction"]
+        steps = "steps", "penalty", "open_begin", "open_end"
+        names += [name for name, default in zip(steps, PLAIN, strict=True) if getattr(self, name) != default]
         return ", ".join(
             f"{name}={getattr(self, name)!r}" for name in names if name not in dict(self.named_children())
         )

@@ -2,14 +2,15 @@
 
 `align` takes a `Job` and gives `Results`. `x` and `y` are [B, N, D] and [B, M, D], both float32 or float64,
 in any strides. `cost` is "sqeuclidean", "euclidean" or "manhattan"; or it is "given", `x` holds the costs
-[B, N, M], and `y` is None. `gamma` 0 is hard DTW, whose ties go diagonal, up, left. A `band` of None keeps
-every cell.
+[B, N, M], and `y` is None. `gamma` 0 is hard DTW. A `band` of None keeps every cell. The last four fields
+are those of `Steps`.
 
 `values` is [B], in `wide_dtype`, so that a divergence can subtract before it rounds. `want` says what else:
 
     "value"      nothing: unused results are [B, 0]
     "gradient"   the values' gradients in x and in y (not with given costs)
-    "alignment"  in x_result, each cell's share of all paths, [B, N, M]: the gradient in the costs
+    "alignment"  in x_result, each cell's share of all paths, [B, N, M]
+    "weights"    in x_result, the gradient in the costs, which is the alignment but for "symmetric2"
     "path"       in x_result, int64 [B, N + M - 1]: the best path's row on each anti-diagonal, or -1
 
 Padding is never read, and its results are 0. A pair with no path has the value inf and results of 0. A pair
@@ -29,6 +30,9 @@ from trajops._runtime.memory import check_fits
 from trajops._runtime.ops import define_op
 from trajops._runtime.vmap import fold_into_batch, one_at_a_time
 from trajops.align._series import check_lengths, within
+from trajops.align._steps import PLAIN, Steps
+
+_DENSE = "alignment", "weights"
 
 
 class Job(NamedTuple):
@@ -40,6 +44,10 @@ class Job(NamedTuple):
     gamma: float
     band: int | None
     want: str
+    pattern: str = PLAIN.pattern
+    penalty: float = PLAIN.penalty
+    open_begin: bool = PLAIN.open_begin
+    open_end: bool = PLAIN.open_end
 
 
 class Results(NamedTuple):
@@ -52,6 +60,7 @@ class Settings(NamedTuple):
     cost: str
     gamma: float
     band: int | None
+    steps: Steps
     backend: str
 
 
@@ -64,11 +73,17 @@ class Pairs(NamedTuple):
     y_lengths: Tensor | None
     settings: Settings
 
+    def job(self, want: str) -> Job:
+        x, y, x_lengths, y_lengths, (cost, gamma, band, steps, _) = self
+        want = "alignment" if want == "weights" and steps.pattern != "symmetric2" else want
+        return Job(x, y, x_lengths, y_lengths, cost, gamma, band, want, *steps)
+
     def run(self, want: str) -> Results:
         """The op's results, which have no derivative."""
-        x, y, x_lengths, y_lengths, settings = self
-        cost, gamma, band, backend = settings
-        return align(Job(x, y, x_lengths, y_lengths, cost=cost, gamma=gamma, band=band, want=want), backend)
+        return align(self.job(want), self.settings.backend)
+
+    def with_costs(self, costs: Tensor) -> "Pairs":
+        return Pairs(costs, None, self.x_lengths, self.y_lengths, self.settings._replace(cost="given"))
 
     def save(self, ctx: Any) -> None:
         ctx.save_for_backward(self.x, self.y, self.x_lengths, self.y_lengths)
@@ -81,7 +96,7 @@ class Pairs(NamedTuple):
 
 
 class Tangent(NamedTuple):
-    """The derivative of the alignment of float64 `costs` along `direction`: a Hessian-vector product."""
+    """The derivative along `direction` of the alignment of float64 `costs`, with plain steps."""
 
     costs: Tensor
     direction: Tensor
@@ -101,6 +116,10 @@ class Block(NamedTuple):
     cost: str
     band: int | None
     upper: bool  # Whether what lies below the diagonal may be left as 0.
+
+
+def steps_of(job: Job) -> Steps:
+    return Steps(job.pattern, job.penalty, job.open_begin, job.open_end)
 
 
 def padded_sizes(x: Tensor, y: Tensor | None) -> tuple[int, int, int]:
@@ -137,7 +156,7 @@ def check_job(job: Job) -> None:
     sizes = _, rows, columns = padded_sizes(job.x, job.y)
     check_lengths("x_lengths", job.x_lengths, rows)
     check_lengths("y_lengths", job.y_lengths, columns)
-    if job.want == "alignment":
+    if job.want in _DENSE:
         check_dense_fits("an alignment", sizes, job.x.itemsize, job.x.device)
 
 
@@ -151,7 +170,7 @@ def settle_non_finite(job: Job, results: Results) -> None:
     values, x_result, y_result = results
     settled: dict[str, list[tuple[Tensor, Tensor | None, Tensor | None]]] = {
         "gradient": [(x_result, job.x_lengths, None), (y_result, job.y_lengths, None)],
-        "alignment": [(x_result, job.x_lengths, job.y_lengths)],
+        **{want: [(x_result, job.x_lengths, job.y_lengths)] for want in _DENSE},
     }
     for result, rows, columns in settled.get(job.want, []):
         poisoned = values.isnan()[:, None, None]

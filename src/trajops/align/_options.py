@@ -1,7 +1,7 @@
 """From users' series and options to the arguments of the op."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ from trajops.align._autograd import values_of
 from trajops.align._costs import cosine_features
 from trajops.align._gamma import check_gamma, in_units_of, times
 from trajops.align._op import Pairs, Settings, check_dense_fits, padded_sizes
+from trajops.align._second_order import alignment_of, through_autograd
 from trajops.align._series import Series, computable
+from trajops.align._steps import PLAIN, Steps
 
 Cost: TypeAlias = str | Callable[[Tensor, Tensor], Tensor]
 
@@ -26,6 +28,7 @@ class Options(NamedTuple):
     gamma: float | Tensor  # 0 is hard DTW.
     band: int | None
     cost: Cost
+    steps: Steps
 
     def pairs(self, x: Series, y: Series) -> Pairs:
         """The op's arguments. With a tensor `gamma`, their costs are in units of it."""
@@ -47,10 +50,23 @@ class Options(NamedTuple):
     def of_costs(self, costs: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None) -> Pairs:
         return self._pairs(computable(costs), None, x_lengths, y_lengths, "given")
 
+    def scales_penalty(self) -> bool:
+        """Whether the penalty, in units of `gamma`, is a tensor."""
+        return isinstance(self.gamma, Tensor) and self.steps.penalty > 0
+
     def values(self, pairs: Pairs, dtype: torch.dtype) -> Tensor:
-        if isinstance(self.gamma, Tensor):
-            return times(values_of(pairs, pairs.x.dtype), savable(self.gamma)).to(dtype)
-        return values_of(pairs, dtype)
+        if not isinstance(self.gamma, Tensor):
+            return values_of(pairs, dtype)
+        return times(self._in_units(pairs, "value"), savable(self.gamma)).to(dtype)
+
+    def alignment(self, pairs: Pairs) -> Tensor:
+        return self._in_units(pairs, "alignment")
+
+    def _in_units(self, pairs: Pairs, want: str) -> Tensor:
+        if self.scales_penalty() and len(pairs.x):
+            gamma = cast(Tensor, self.gamma).to(pairs.x.dtype)
+            return through_autograd(pairs, self.steps.penalty / gamma, want)
+        return values_of(pairs, pairs.x.dtype) if want == "value" else alignment_of(pairs)
 
     def wide_values(self, x: Series, y: Series) -> Tensor:
         return self.values(self.pairs(x, y), wide_dtype(x.frames.device))
@@ -61,22 +77,35 @@ class Options(NamedTuple):
         if torch.compiler.is_compiling():  # It refuses a tensor that goes into one Function twice.
             y, y_lengths = (None if tensor is None else tensor.view_as(tensor) for tensor in (y, y_lengths))
         gamma, band = self.gamma, None if self.band is None else min(self.band, _WIDEST_BAND)
-        settings = Settings(cost, 1.0 if isinstance(gamma, Tensor) else gamma, band, chosen_backend())
+        settings = Settings(
+            cost, 1.0 if isinstance(gamma, Tensor) else gamma, band, self.steps, chosen_backend()
+        )
         pairs = Pairs(savable(x), savable(y), savable(x_lengths), savable(y_lengths), settings)
         return in_units_of(savable(gamma), pairs) if isinstance(gamma, Tensor) else pairs
 
 
-def soft_options(gamma: float | Tensor, band: int | None, cost: Cost = "sqeuclidean") -> Options:
-    return check_options(check_gamma(gamma), band, cost)
+def soft_options(gamma: float | Tensor, band: int | None, cost: Cost, steps: Steps) -> Options:
+    return check_options(check_gamma(gamma), band, cost, steps)
 
 
-def check_options(gamma: float | Tensor, band: int | None, cost: Cost) -> Options:
+def check_options(
+    gamma: float | Tensor, band: int | None, cost: Cost = "sqeuclidean", steps: Steps = PLAIN
+) -> Options:
+    if band is not None and steps.is_open():
+        raise ValueError(f"band must be None with open_begin or open_end, got {describe(band)}")
     if not callable(cost) and not (isinstance(cost, str) and cost in _NAMED_COSTS):
         names = ", ".join(map(repr, _NAMED_COSTS))
         raise ValueError(
             f"cost must be one of {names}, or a function (x, y) -> [B, N, M], got {describe(cost)}"
         )
-    return Options(gamma, None if band is None else check_int("band", band, minimum=0), cost)
+    return Options(gamma, None if band is None else check_int("band", band, minimum=0), cost, steps)
+
+
+def check_pinned(steps: Steps) -> None:
+    if steps.is_open():
+        raise ValueError(
+            "open_begin and open_end must be False for a divergence, which compares whole series"
+        )
 
 
 def _call_cost(cost: Callable[[Tensor, Tensor], Tensor], x: Series, y: Series) -> Tensor:

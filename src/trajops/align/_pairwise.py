@@ -17,8 +17,9 @@ from trajops.align._autograd import gradients_of
 from trajops.align._functions import divergence_of
 from trajops.align._gamma import check_gamma, times
 from trajops.align._op import Block, Pairs, band_width, hard_block, padded_sizes
-from trajops.align._options import Cost, Options, check_options
+from trajops.align._options import Cost, Options, check_options, check_pinned
 from trajops.align._series import Series, SeriesLike, as_series, as_series_pair, check_lengths
+from trajops.align._steps import check_steps
 
 _CHUNK_CELLS = {"torch": 1 << 24, "numba": 1 << 27, "triton": 1 << 31}
 _CHUNK_ELEMENTS = 1 << 23  # Of the series or the cost matrices that a chunk copies.
@@ -37,19 +38,27 @@ def pairwise_dtw(
     y_lengths: TensorLike = None,
     cost: Cost = "sqeuclidean",
     progress: bool = False,
+    steps: str = "symmetric1",
+    penalty: float = 0.0,
+    open_begin: bool = False,
+    open_end: bool = False,
 ) -> Tensor:
     """`[P, Q]`: each of x's P series against each of y's Q. It is differentiable.
 
     Args:
-        y: by default `x`, which with a named cost takes half the work.
+        y: by default `x`, which with a named cost and symmetric steps takes half the work.
         gamma: 0 for `dtw`; more, or a 0-d tensor, for `soft_dtw`.
         divergence: subtract the mean of each side's value against itself, as `soft_dtw_divergence` does.
         progress: show a progress bar.
 
     The other arguments are those of `soft_dtw`.
     """
-    options = check_options(check_gamma(gamma, may_be_zero=True), band, cost)
+    options = check_options(
+        check_gamma(gamma, may_be_zero=True), band, cost, check_steps(steps, penalty, open_begin, open_end)
+    )
     divergence, progress = check_bool("divergence", divergence), check_bool("progress", progress)
+    if divergence:
+        check_pinned(options.steps)
     if y is not None:
         first, second = as_series_pair(x, y, x_lengths, y_lengths, matched=False)
     elif y_lengths is None:
@@ -66,12 +75,13 @@ def pairwise_dtw(
     if 0 in shape:
         return (first.frames[:, :, :0].sum((1, 2))[:, None] + second.frames[:, :, :0].sum((1, 2))).to(dtype)
 
-    symmetric = y is None and isinstance(cost, str)
+    in_kernels = isinstance(cost, str) and not options.scales_penalty()
+    symmetric = y is None and in_kernels and options.steps.is_symmetric()
     with progress_bar(progress, _count(shape, symmetric), "pair") as advance:
-        if isinstance(cost, str):
+        if in_kernels:
             values = uncompiled(_AllValues.apply)(*options.pairs(first, second), symmetric, working, advance)
             values = times(values, gamma) if isinstance(gamma, Tensor) else values
-        else:  # A function may have parameters, so autograd has to see each call of it.
+        else:  # Autograd has to see each chunk, as a cost function may have parameters.
             size = _CHUNK_ELEMENTS // (first.frames.shape[1] * second.frames.shape[1])
             chunks = _chunks(shape, False, size, device)
             values = _filled(
@@ -161,6 +171,7 @@ def _block_side(pairs: Pairs, shape: tuple[int, int]) -> int:
     if (
         _backend_of(pairs) != "numba"
         or pairs.settings.gamma > 0
+        or not pairs.settings.steps.is_plain()
         or (ragged and banded)
         or max(shape) < _BLOCK_MULTIPLE // 2
     ):

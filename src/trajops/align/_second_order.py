@@ -1,7 +1,7 @@
 """Derivatives beyond the first.
 
 A value's second derivative goes through the alignment, whose own derivative is a kernel on a CPU. Beyond
-that, autograd follows the portable path.
+that, and with steps other than the plain ones, autograd follows the portable path.
 """
 
 from typing import Any
@@ -11,21 +11,41 @@ from torch import Tensor
 
 from trajops._runtime.backend import resolve_backend
 from trajops._runtime.dtypes import wide_dtype
-from trajops._runtime.modes import in_export, is_transformed, uncompiled
+from trajops._runtime.modes import in_export, is_eager, is_transformed, uncompiled
 from trajops.align._costs import cost_matrix, pull_back, widened
-from trajops.align._op import Pairs, Settings, Tangent, alignment_tangent, check_dense_fits, padded_sizes
+from trajops.align._op import (
+    Pairs,
+    Settings,
+    Tangent,
+    alignment_tangent,
+    check_dense_fits,
+    check_job,
+    padded_sizes,
+)
 from trajops.align._series import Series, without_padding
+from trajops.align._torch import differentiable, pulled_back
 from trajops.align._torch import tangent as portable_tangent
 
 _CELL_BYTES = 48
 
 
-def alignment_of(pairs: Pairs) -> Tensor:
-    """`[B, N, M]`, differentiable."""
+def alignment_of(pairs: Pairs, want: str = "alignment") -> Tensor:
+    """The op's `"alignment"` or `"weights"`, differentiable."""
     if in_export():
-        return pairs.run("alignment").x_result
+        return pairs.run(want).x_result
     # Inside torch.func, torch.compile would trace the forward pass alone, and every derivative be 0.
-    return (uncompiled(_Alignment.apply) if is_transformed() else _Alignment.apply)(*pairs)
+    return (uncompiled(_Alignment.apply) if is_transformed() else _Alignment.apply)(*pairs, want)
+
+
+def through_autograd(pairs: Pairs, penalty: Tensor, want: str) -> Tensor:
+    """The values or the alignment with a penalty that has a derivative, which no kernel gives."""
+    x, y, x_lengths, y_lengths, settings = pairs
+    _check_fits(pairs)
+    if is_eager(x_lengths, y_lengths):
+        check_job(pairs.job("value"))
+    if y is not None:
+        x = cost_matrix(*widened(Series(x, x_lengths), Series(y, y_lengths)), settings.cost)
+    return differentiable(pairs.with_costs(x).job(want)._replace(penalty=penalty))  # type: ignore[arg-type]
 
 
 class Gradients(torch.autograd.Function):
@@ -47,11 +67,11 @@ class Gradients(torch.autograd.Function):
     def backward(ctx: Any, x_upstream: Tensor, y_upstream: Tensor) -> tuple[Tensor | None, ...]:
         pairs = Pairs.saved_in(ctx)
         if pairs.y is None:
-            return _through_alignment(pairs, x_upstream) + (None,) * 5
+            return _through_alignment(pairs, "weights", x_upstream) + (None,) * 5
 
         def gradients(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
             wide_x, wide_y = widened(Series(x, pairs.x_lengths), Series(y, pairs.y_lengths))
-            weights = alignment_of(pairs._replace(x=wide_x, y=wide_y))
+            weights = alignment_of(pairs._replace(x=wide_x, y=wide_y), "weights")
             x_gradient, y_gradient = pull_back(weights, wide_x, wide_y, pairs.settings.cost)
             return x_gradient.to(x.dtype), y_gradient.to(y.dtype)
 
@@ -64,17 +84,23 @@ class _Alignment(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        x: Tensor, y: Tensor | None, x_lengths: Tensor | None, y_lengths: Tensor | None, settings: Settings
+        x: Tensor,
+        y: Tensor | None,
+        x_lengths: Tensor | None,
+        y_lengths: Tensor | None,
+        settings: Settings,
+        want: str,
     ) -> Tensor:
-        return Pairs(x, y, x_lengths, y_lengths, settings).run("alignment").x_result
+        return Pairs(x, y, x_lengths, y_lengths, settings).run(want).x_result
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        Pairs(*inputs).save(ctx)
+        *pairs, ctx.want = inputs
+        Pairs(*pairs).save(ctx)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return _through_alignment(Pairs.saved_in(ctx), upstream) + (None,) * 3
+        return _through_alignment(Pairs.saved_in(ctx), ctx.want, upstream) + (None,) * 4
 
 
 def _check_fits(pairs: Pairs) -> None:
@@ -82,8 +108,8 @@ def _check_fits(pairs: Pairs) -> None:
         check_dense_fits("a second derivative", padded_sizes(pairs.x, pairs.y), _CELL_BYTES, pairs.x.device)
 
 
-def _through_alignment(pairs: Pairs, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The gradients of `(upstream * alignment).sum()`. Its Jacobian is a Hessian, so symmetric."""
+def _through_alignment(pairs: Pairs, want: str, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The gradients of `(upstream * alignment_of(pairs, want)).sum()`."""
     x, y, x_lengths, y_lengths, settings = pairs
     if settings.gamma == 0 or not len(x):  # A small move does not change a best path.
         return torch.zeros_like(x), None if y is None else torch.zeros_like(y)
@@ -91,6 +117,9 @@ def _through_alignment(pairs: Pairs, upstream: Tensor) -> tuple[Tensor, Tensor |
     direction = upstream.to(wide_dtype(x.device))
 
     def along_direction(costs: Tensor) -> Tensor:
+        if not settings.steps.is_plain():
+            return pulled_back(pairs.with_costs(costs).job(want), direction)
+        # The Jacobian is a Hessian, so symmetric.
         job = Tangent(costs, direction, x_lengths, y_lengths, gamma=settings.gamma, band=settings.band)
         if not torch.is_grad_enabled():
             return alignment_tangent(job, settings.backend)
@@ -123,7 +152,8 @@ class _KernelTangent(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        *tensors, (_, ctx.gamma, ctx.band, _) = inputs
+        *tensors, settings = inputs
+        ctx.gamma, ctx.band = settings.gamma, settings.band
         ctx.save_for_backward(*tensors)
 
     @staticmethod

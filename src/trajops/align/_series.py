@@ -31,6 +31,9 @@ class Series(NamedTuple):
     def select(self, index: Tensor | slice) -> "Series":
         return Series(self.frames[index], None if self.lengths is None else self.lengths[index])
 
+    def detach(self) -> "Series":
+        return Series(self.frames.detach(), self.lengths)
+
     def zero_padded(self) -> Tensor:
         return without_padding(self.frames, self.lengths)
 
@@ -84,25 +87,41 @@ def as_series(
 
 
 def as_series_pair(
-    x: SeriesLike, y: SeriesLike, x_lengths: TensorLike, y_lengths: TensorLike, *, matched: bool = True
+    x: SeriesLike,
+    y: SeriesLike,
+    x_lengths: TensorLike,
+    y_lengths: TensorLike,
+    *,
+    matched: bool = True,
+    other: str = "y",
 ) -> tuple[Series, Series]:
-    """Both sides, in one dtype and on one device."""
+    """Both sides, in one dtype and on one device. Messages call y `other`."""
     first = as_series("x", x, "x_lengths", x_lengths, y.device if isinstance(y, Tensor) else None)
-    second = as_series("y", y, "y_lengths", y_lengths, first.frames.device)
+    second = as_series(other, y, f"{other}_lengths", y_lengths, first.frames.device)
     if isinstance(x, list | tuple) and not x:  # An empty list states no channels, dtype or device.
         first = Series(second.frames[:0].detach(), None)
     if isinstance(y, list | tuple) and not y:
         second = Series(first.frames[:0].detach(), None)
-    check_device("y", second.frames, first.frames.device, "x")
+    check_device(other, second.frames, first.frames.device, "x")
     if second.frames.dtype != first.frames.dtype:
         dtype = torch.promote_types(first.frames.dtype, second.frames.dtype)
         first, second = (Series(side.frames.to(dtype), side.lengths) for side in (first, second))
     if matched and second.frames.shape[0] != first.frames.shape[0]:
         raise ValueError(
-            f"y must hold as many series as x, {first.frames.shape[0]}, got {second.frames.shape[0]}; "
+            f"{other} must hold as many series as x, {first.frames.shape[0]}, got {second.frames.shape[0]}; "
             "pairwise_dtw compares every series with every other"
         )
     return first, second
+
+
+def as_costs(
+    name: str, costs: TensorLike, x_lengths: TensorLike, y_lengths: TensorLike
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """A matrix for each pair, and its lengths."""
+    costs = as_floats(name, costs)
+    if costs.is_nested or costs.ndim != 3 or (costs.shape[0] and not (costs.shape[1] and costs.shape[2])):
+        raise ValueError(f"{name} must be [batch, N, M], with N and M from 1, got {describe(costs)}")
+    return costs, as_lengths("x_lengths", x_lengths, costs, 1), as_lengths("y_lengths", y_lengths, costs, 2)
 
 
 def as_lengths(name: str, lengths: TensorLike, padded: Tensor, axis: int) -> Tensor | None:

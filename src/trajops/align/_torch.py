@@ -23,8 +23,12 @@ from trajops.align._op import (
     new_results,
     padded_sizes,
     settle_non_finite,
+    steps_of,
 )
 from trajops.align._series import Series
+from trajops.align._steps import MOVES, Steps
+
+_LONGEST_MOVE = 3  # In diagonals.
 
 
 class _Cells(NamedTuple):
@@ -52,7 +56,6 @@ class _Diagonals:
         m = x.new_full((batch,), columns, dtype=torch.int64) if y_lengths is None else y_lengths
         self.valid = (n >= 1) & (n <= rows) & (m >= 1) & (m <= columns)
         self.last_row, self.last_column = n.clamp(1, rows)[:, None] - 1, m.clamp(1, columns)[:, None] - 1
-        self.final = (self.last_row + self.last_column)[:, 0]
         self.count = rows + columns - 1
         self.widths = [min(d + 1, self.count - d, rows, columns, band + 1) for d in range(self.count)]
         self.places = torch.arange(max(self.widths), device=x.device)
@@ -72,15 +75,34 @@ class _Diagonals:
         return _Cells(rows.minimum(self.last_row), columns, rows <= self.last[:, d, None])
 
     def padded_width(self, d: int) -> int:
-        """With a place outside at either end. Diagonal -2 holds the cell before the first."""
-        return (self.widths[d] if d >= 0 else 1) + 2
+        """With a place outside at either end."""
+        return (self.widths[d] if d >= 0 else 0) + 2
 
-    def sources(self, d: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The padded places of each cell's diagonal predecessor on d - 2, and of up and left on d - 1."""
-        rows = self.first[:, d, None] + self.places[: self.widths[d]]
-        diagonal, up = (rows - (self.first[:, e, None] if e >= 0 else -1) for e in (d - 2, d - 1))
-        end = self.padded_width(d - 1) - 1
-        return diagonal.clamp(0, self.padded_width(d - 2) - 1), up.clamp(0, end), (up + 1).clamp(0, end)
+    def sources(self, d: int, move: tuple[int, int]) -> Tensor:
+        """The padded place, on its own diagonal, of the cell that lies `move` before each of diagonal d."""
+        earlier, rows = d - sum(move), self.first[:, d, None] + self.places[: self.widths[d]]
+        return (rows - move[0] + 1 - self.first[:, max(earlier, 0), None]).clamp(
+            0, self.padded_width(earlier) - 1
+        )
+
+    def ends(self, open_end: bool) -> Tensor:
+        """[B, count]: the padded place on each diagonal where a path may end, or 0, which is outside."""
+        d, final = torch.arange(self.count, device=self.first.device), self.last_row + self.last_column
+        allowed = (d <= final) & (d >= (self.last_row if open_end else final))
+        return torch.where(allowed, self.last_row - self.first + 1, 0)
+
+
+class _Rule(NamedTuple):
+    """The recurrence. Autograd may follow a penalty that is a tensor."""
+
+    steps: Steps
+    moves: tuple[tuple[int, int], ...]
+    gamma: float
+
+
+class _Shares(NamedTuple):
+    moves: list[Tensor]  # For each diagonal, [move, B, width]: the chance that a path came that way.
+    ends: Tensor  # [count, B]: the chance that it ends on that diagonal.
 
 
 def _soft_minimum(options: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
@@ -96,40 +118,47 @@ def _soft_minimum(options: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
 
 
 def _sweep_forward(
-    diagonals: _Diagonals, costs: Iterable[Tensor], gamma: float, like: Tensor, keep: bool
-) -> tuple[Tensor, list[Tensor]]:
-    """The values, and with `keep` each diagonal's shares. `costs` are inf outside the band."""
-    values = like.new_full((len(like),), math.inf, dtype=wide_dtype(like.device))
-    before = pad(torch.zeros_like(values)[:, None], (1, 1), value=math.inf)
-    previous, kept = torch.full_like(before, math.inf), []
+    diagonals: _Diagonals, costs: Iterable[Tensor], rule: _Rule, like: Tensor, keep: bool
+) -> tuple[Tensor, _Shares]:
+    """The values, and with `keep` the shares. `costs` are inf outside the band."""
+    steps, ends = rule.steps, diagonals.ends(rule.steps.open_end)
+    nothing = like.new_full((len(like), 2), math.inf, dtype=wide_dtype(like.device))
+    recent, endings, kept = [nothing] * _LONGEST_MOVE, [], []
     for d, cost in enumerate(costs):
-        diagonal, up, left = diagonals.sources(d)
-        options = torch.stack([before.gather(1, diagonal), previous.gather(1, up), previous.gather(1, left)])
-        lowest, shares = _soft_minimum(options, gamma)
-        current = lowest + cost
-        values = torch.where(diagonals.final == d, current[:, 0], values)
-        before, previous = previous, pad(current, (1, 1), value=math.inf)
+        options = [recent[-sum(move)].gather(1, diagonals.sources(d, move)) for move in rule.moves]
+        diagonal_extra = cost if steps.pattern == "symmetric2" else 0
+        options = [
+            option + (diagonal_extra if move == (1, 1) else steps.penalty)
+            for option, move in zip(options, rule.moves, strict=True)
+        ]
+        if d == 0 or steps.open_begin:
+            options.insert(0, torch.zeros_like(cost).masked_fill(diagonals.cells(d).rows > 0, math.inf))
+        lowest, shares = _soft_minimum(torch.stack(options), rule.gamma)
+        recent = [*recent[1:], pad(lowest + cost, (1, 1), value=math.inf)]
+        endings.append(recent[-1].gather(1, ends[:, d, None])[:, 0])
         if keep:
-            kept.append(shares)
-    return values, kept
+            kept.append(shares[-len(rule.moves) :])
+    values, end_shares = _soft_minimum(torch.stack(endings), rule.gamma)
+    return values, _Shares(kept, torch.where(values < math.inf, end_shares, 0))
 
 
 def _sweep_backward(
-    diagonals: _Diagonals, values: Tensor, shares: list[Tensor]
+    diagonals: _Diagonals, shares: _Shares, rule: _Rule, want: str
 ) -> Iterator[tuple[int, Tensor]]:
-    """Each cell's share of all paths, from the last diagonal to the first."""
-    final = torch.where(values < math.inf, diagonals.final, -1)[:, None]
-    current, previous = (
-        values.new_zeros(len(values), diagonals.padded_width(diagonals.count - k)) for k in (1, 2)
-    )
+    """From the last diagonal to the first: each cell's share of all paths, or the gradient in its cost."""
+    ends, doubled = diagonals.ends(rule.steps.open_end), rule.steps.pattern == "symmetric2"
+
+    def zeros(d: int) -> Tensor:
+        return shares.ends.new_zeros(len(ends), diagonals.padded_width(d))
+
+    pending = [zeros(diagonals.count - back) for back in range(_LONGEST_MOVE, 0, -1)]
     for d in reversed(range(diagonals.count)):
-        weights = current[:, 1:-1] + ((final == d) & (diagonals.places[: diagonals.widths[d]] == 0))
-        yield d, weights
-        flows, (diagonal, up, left) = shares.pop() * weights, diagonals.sources(d)
-        current = previous.scatter_add(1, up, flows[1]).scatter_add(1, left, flows[2])
-        previous = values.new_zeros(len(values), diagonals.padded_width(d - 2)).scatter_add(
-            1, diagonal, flows[0]
-        )
+        weights = pending.pop().scatter_add(1, ends[:, d, None], shares.ends[d, :, None])[:, 1:-1]
+        flows = shares.moves.pop() * weights
+        yield d, weights + flows[0] if doubled and want in ("gradient", "weights") else weights
+        pending.insert(0, zeros(d - _LONGEST_MOVE))
+        for move, flow in zip(rule.moves, flows, strict=True):
+            pending[-sum(move)] = pending[-sum(move)].scatter_add(1, diagonals.sources(d, move), flow)
 
 
 def _usable(costs: Tensor, inside: Tensor) -> Tensor:
@@ -165,18 +194,29 @@ def _given_costs(diagonals: _Diagonals, costs: Tensor) -> tuple[tuple[Tensor, ..
 
 
 def tangent(job: Tangent) -> Tensor:
-    return torch.func.vjp(lambda costs: _differentiable_alignment(costs, job), job.costs)[1](job.direction)[0]
+    given = Job(job.costs, None, job.x_lengths, job.y_lengths, "given", job.gamma, job.band, "alignment")
+    return pulled_back(given, job.direction)
 
 
-def _differentiable_alignment(costs: Tensor, job: Tangent) -> Tensor:
-    """The alignment of costs in `wide_dtype`, by ops that autograd follows."""
+def pulled_back(job: Job, upstream: Tensor) -> Tensor:
+    """The gradient of `(upstream * differentiable(job)).sum()` in the costs."""
+    return torch.func.vjp(lambda costs: differentiable(job._replace(x=costs)), job.x)[1](upstream)[0]
+
+
+def differentiable(job: Job) -> Tensor:
+    """What a job of given costs in `wide_dtype` wants, by ops that autograd follows."""
+    costs, rule = job.x, _Rule(steps_of(job), MOVES[job.pattern], job.gamma)
     diagonals = _Diagonals(costs, None, job.x_lengths, job.y_lengths, job.band)
     by_diagonal, places, poisoned = _given_costs(diagonals, costs)
-    values, shares = _sweep_forward(diagonals, by_diagonal, job.gamma, costs, keep=True)
-    weights = [weights for _, weights in _sweep_backward(diagonals, values, shares)]
+    values, shares = _sweep_forward(diagonals, by_diagonal, rule, costs, keep=job.want != "value")
     # NaN enters as a factor, so that the derivatives are NaN too.
-    spoiled = torch.cat(weights[::-1], 1) * torch.ones_like(values).masked_fill(poisoned, math.nan)[:, None]
-    allowed = torch.where(torch.cat(by_diagonal, 1) < math.inf, spoiled, 0)
+    factor = torch.ones_like(values).masked_fill(poisoned | ~diagonals.valid, math.nan)
+    if job.want == "value":
+        return values * factor
+    weights = [weights for _, weights in _sweep_backward(diagonals, shares, rule, job.want)]
+    allowed = torch.where(
+        torch.cat(by_diagonal, 1) < math.inf, torch.cat(weights[::-1], 1) * factor[:, None], 0
+    )
     return torch.zeros_like(costs).flatten(1).scatter_add(1, places, allowed).view(costs.shape)
 
 
@@ -193,9 +233,11 @@ def hard_block(job: Block) -> Tensor:
     return torch.stack(rows).to(x.dtype)
 
 
-def align(job: Job) -> Results:
+def align(job: Job, moves: tuple[tuple[int, int], ...] | None = None) -> Results:
+    """`moves` replace those of the job's pattern."""
     check_job(job)
-    x, y, x_lengths, y_lengths, cost, gamma, band, want = job
+    x, y, x_lengths, y_lengths, cost, gamma, band, want, *_ = job
+    rule = _Rule(steps_of(job), moves or MOVES[job.pattern], gamma)
     results = values, x_result, y_result = new_results(
         job, lambda shape, dtype: job.x.new_zeros(shape, dtype=dtype)
     )
@@ -217,7 +259,7 @@ def align(job: Job) -> Results:
         poisoned = x.isnan().any((1, 2)) | y.isnan().any((1, 2))
         every = map(diagonals.cells, range(diagonals.count))
         costs = (_usable(_cost_of(_differences(x, y, cells), cost), cells.inside) for cells in every)
-    reached, shares = _sweep_forward(diagonals, costs, gamma, x, keep=want != "value")
+    reached, shares = _sweep_forward(diagonals, costs, rule, x, keep=want != "value")
     values.copy_(reached).masked_fill_(poisoned | ~diagonals.valid, math.nan)
     if want == "value":
         return results
@@ -225,11 +267,12 @@ def align(job: Job) -> Results:
     x_gradient, y_gradient = (
         torch.zeros_like(series) for series in ((x, y) if y is not None else (values, values))
     )
-    for d, weights in _sweep_backward(diagonals, values, shares):
+    shares = shares._replace(ends=torch.where(values.isnan(), 0, shares.ends))
+    for d, weights in _sweep_backward(diagonals, shares, rule, want):
         cells = diagonals.cells(d)
         if want == "path":
             x_result[:, d] = torch.where(weights > 0, cells.rows, -1).amax(1)
-        elif want == "alignment":
+        elif want != "gradient":
             x_result.flatten(1).scatter_add_(
                 1, cells.rows * x_result.shape[2] + cells.columns, weights.to(x_result)
             )

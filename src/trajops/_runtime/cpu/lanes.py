@@ -55,6 +55,35 @@ def ahead(typing: Any, vector: Any, by: Any, beyond: Any) -> Any:
 
 
 @intrinsic
+def behind(typing: Any, vector: Any, before: Any) -> Any:
+    """Lane i - 1 in each lane i, and the number `before` in the first."""
+    picks = ir.Constant(
+        ir.VectorType(INT32, vector.lanes), list(range(vector.lanes - 1, 2 * vector.lanes - 1))
+    )
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.shuffle_vector(
+            as_vector(context, builder, values[1], before, vector), values[0], picks
+        )
+
+    return vector(vector, before), build
+
+
+@intrinsic
+def sum_lanes(typing: Any, vector: Any) -> Any:
+    """The sum of a float vector's lanes, by halves."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        total = values[0]
+        while (half := total.type.count // 2) > 0:
+            low, high = (ir.VectorType(INT32, half)(list(range(at, at + half))) for at in (0, half))
+            total = builder.fadd(*(builder.shuffle_vector(total, total, picks) for picks in (low, high)))
+        return builder.extract_element(total, INT32(0))
+
+    return vector.dtype(vector), build
+
+
+@intrinsic
 def first_lane(typing: Any, vector: Any) -> Any:
     return vector.dtype(vector), lambda _, builder, __, values: builder.extract_element(values[0], INT32(0))
 

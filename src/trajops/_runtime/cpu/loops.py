@@ -1,8 +1,23 @@
 """Helpers of loops that take a span one vector at a time."""
 
+import numpy as np
+
 from trajops._runtime.cpu.jit import inline, routine
-from trajops._runtime.cpu.span import Span, lanes_of, load, load_first, splat, store, store_first
+from trajops._runtime.cpu.span import (
+    Span,
+    lanes_of,
+    load,
+    load_beside,
+    load_first,
+    reinterpret,
+    splat,
+    store,
+    store_first,
+)
+from trajops._runtime.cpu.target import VECTOR_BYTES
 from trajops._runtime.cpu.vector import Vector
+
+WIDE_LANES = VECTOR_BYTES // 4
 
 
 @inline
@@ -14,6 +29,12 @@ def ceil_div(a: int, b: int) -> int:
 def load_upto(source: Span, index: int, end: int) -> Vector:
     """A vector from a row that ends at `end`. Masked moves are slow on some processors, so only tails pay."""
     return load(source, index) if index + lanes_of(source) <= end else load_first(source, index, end - index)
+
+
+@inline
+def load_wide(source: Span, index: int) -> Vector:
+    """`WIDE_LANES` elements. As float64 they take two registers, whose work overlaps."""
+    return load_beside(source, index, reinterpret(source, np.float32))
 
 
 @inline

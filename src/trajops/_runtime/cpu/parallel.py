@@ -53,6 +53,28 @@ def parallel_stages(typing: Any, team: Any, task: Any, stages: Any, width: Any, 
     return types.none(team, task, types.int64, types.int64, arguments), build
 
 
+@intrinsic
+def publish(typing: Any, counter: Any, value: Any) -> Any:
+    """Set an int64 span's first element. A task that sees it in `wait_for` sees all that came before."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        builder.store_atomic(values[1], builder.extract_value(values[0], 0), "release", 8)
+        return context.get_dummy_value()
+
+    return types.none(counter, types.int64), build
+
+
+@intrinsic
+def wait_for(typing: Any, counter: Any, value: Any) -> Any:
+    """Wait until `publish` has set at least `value`. Wait only for a lower index, whose task has begun."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        _wait_until(builder, builder.extract_value(values[0], 0), values[1])
+        return context.get_dummy_value()
+
+    return types.none(counter, types.int64), build
+
+
 def _launcher(typing: Any, team_type: Any, task: Any, arguments: Any) -> Any:
     task_signature = typing.resolve_function_type(task, (types.int64, types.int64, *arguments), {})
 

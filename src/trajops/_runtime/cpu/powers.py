@@ -17,10 +17,17 @@ _NEAREST_WITHOUT_TRAPS = INT32(8)
 
 
 def _has_instructions(vector: VectorType) -> bool:
-    return HAS_AVX512 and vector.dtype.bitwidth * vector.lanes == 512
+    return HAS_AVX512 and vector.dtype.bitwidth * vector.lanes in (512, 1024)
 
 
 def _avx512(builder: Any, vector: VectorType, name: str, *values: Any) -> Any:
+    if vector.dtype.bitwidth * vector.lanes > 512:
+        half, results = VectorType(vector.dtype, vector.lanes // 2), []
+        for at in (0, half.lanes):
+            picks = ir.VectorType(INT32, half.lanes)(list(range(at, at + half.lanes)))
+            parts = [v if v.type == INT32 else builder.shuffle_vector(v, v, picks) for v in values]
+            results.append(_avx512(builder, half, name, *parts))
+        return builder.shuffle_vector(*results, ir.VectorType(INT32, vector.lanes)(list(range(vector.lanes))))
     name = f"llvm.x86.avx512.mask.{name}.{'ps' if vector.dtype.bitwidth == 32 else 'pd'}.512"
     all_lanes = ir.IntType(vector.lanes)(-1)
     return call_llvm(builder, name, values[0].type, *values, values[0], all_lanes, _CURRENT_ROUNDING)

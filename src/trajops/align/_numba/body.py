@@ -1,4 +1,4 @@
-"""The op's CPU body."""
+"""The op's CPU body. Best paths and steps other than the plain ones have kernels of their own."""
 
 import math
 
@@ -11,6 +11,7 @@ from trajops.align._numba.cells import SAFE_FLOAT32_COST, SMALLEST_GAMMA
 from trajops.align._numba.groups import align_groups
 from trajops.align._numba.layout import COST_CODES, WANT_CODES, Problem, lengths_array
 from trajops.align._numba.plan import Call, Plan, plan_full, plan_ragged
+from trajops.align._numba.strips import body as strips
 from trajops.align._op import (
     Job,
     Results,
@@ -19,6 +20,7 @@ from trajops.align._op import (
     new_results,
     padded_sizes,
     settle_non_finite,
+    steps_of,
 )
 from trajops.align._series import Series
 
@@ -30,9 +32,10 @@ def align(job: Job) -> Results:
     x, y, gamma = job.x, job.y, job.gamma
     if not len(x):
         return new_results(job)
+    if not steps_of(job).is_plain() or (not gamma and (job.want != "value" or y is None)):
+        return strips.align(job)
     narrow = x.dtype == torch.float32
-    # Rounded costs could tip a hard path, and a gradient must follow the one that `dtw_path` gives.
-    if narrow and not (_LEAST_FLOAT32_GAMMA < gamma < _MOST_FLOAT32_GAMMA if gamma else job.want == "value"):
+    if narrow and gamma and not _LEAST_FLOAT32_GAMMA < gamma < _MOST_FLOAT32_GAMMA:
         return _in_float64(job)
     results = run_kernel(job, _plan_for(job))
     if math.isfinite(sum(results.values.tolist())):
@@ -56,7 +59,7 @@ def align(job: Job) -> Results:
 def _in_float64(job: Job) -> Results:
     wide = job._replace(x=job.x.double(), y=None if job.y is None else job.y.double())
     values, x_result, y_result = align(wide)
-    return Results(values, x_result.float() if x_result.is_floating_point() else x_result, y_result.float())
+    return Results(values, x_result.float(), y_result.float())
 
 
 def _plan_for(job: Job) -> Plan:
@@ -80,9 +83,7 @@ def _plan_for(job: Job) -> Plan:
 def run_kernel(job: Job, plan: Plan) -> Results:
     _, rows, columns = padded_sizes(job.x, job.y)
     results, pointers, dtype = new_results(job, empty), Pointers(), job.x.dtype
-    if job.want == "path":
-        results.x_result.fill_(-1)
-    elif job.want == "alignment":
+    if job.want == "alignment":
         results.x_result.zero_()
     given, in_panels = job.y is None, plan.groups.geometry.in_panels
     problem = Problem(
@@ -98,7 +99,7 @@ def run_kernel(job: Job, plan: Plan) -> Results:
         band=plan.call.band,
         want=plan.call.want,
         values=pointers.to(results.values),
-        x_result=pointers.to(results.x_result.view(dtype) if job.want == "path" else results.x_result),
+        x_result=pointers.to(results.x_result),
         y_result=pointers.to(results.y_result),
         given=given or None,
         packed=not (given or in_panels) or None,

@@ -39,7 +39,7 @@ from trajops._runtime.cpu.span import (
     splat,
     store,
 )
-from trajops._runtime.cpu.vector import Vector, convert_like, fma, full_like, maximum, select
+from trajops._runtime.cpu.vector import Vector, convert_like, fma, maximum, select
 
 Scaled: TypeAlias = tuple[Vector, Vector]  # mantissa * 2**(exponent / exponent_unit)
 Terms: TypeAlias = tuple[Vector, Vector, Vector]  # diagonal, up, left, on one scale
@@ -104,12 +104,9 @@ def soft_cell(diagonal: Scaled, up: Scaled, left: Scaled, log_k: Vector) -> tupl
 
 
 @inline
-def _hard_cell(diagonal: Vector, up: Vector, left: Vector, cost: Vector) -> tuple[Vector, Terms]:
+def _hard_cell(diagonal: Vector, up: Vector, left: Vector, cost: Vector) -> Vector:
     best = maximum(maximum(diagonal, left), up)
-    one = full_like(cost, 1.0)
-    from_diagonal = select(diagonal == best, one, 0.0)
-    from_up = select(up == best, one - from_diagonal, 0.0)
-    return best - convert_like(best, cost), (from_diagonal, from_up, one - from_diagonal - from_up)
+    return best - convert_like(best, cost)
 
 
 @inline
@@ -170,8 +167,8 @@ def soft_pass(
 
 
 @inline
-def hard_pass(border: Border, rows: int, costs: tuple[Span, Span], terms: Span, record: bool) -> None:
-    """`soft_pass` at gamma 0."""
+def hard_pass(border: Border, rows: int, costs: tuple[Span, Span]) -> None:
+    """`soft_pass` at gamma 0, for the value alone."""
     state, _, edge, odd_at = border
     lanes = lanes_of(state)
     even, odd = load_beside(edge, 0, state), load_beside(edge, odd_at, state)
@@ -181,12 +178,10 @@ def hard_pass(border: Border, rows: int, costs: tuple[Span, Span], terms: Span, 
         sums = hard_sums_of(state, row + 1)
         left = load_beside(sums, 0, state)
         even_up = even
-        even, even_terms = _hard_cell(diagonal, even_up, left, load(costs[0], row * lanes))
-        odd, odd_terms = _hard_cell(even_up, odd, even, load(costs[1], row * lanes))
+        even = _hard_cell(diagonal, even_up, left, load(costs[0], row * lanes))
+        odd = _hard_cell(even_up, odd, even, load(costs[1], row * lanes))
         store(sums, 0, odd)
         diagonal = left
-        if record:
-            _record(terms, row, even_terms, odd_terms)
     store(edge, 0, even)
     store(edge, odd_at, odd)
 

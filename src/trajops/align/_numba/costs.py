@@ -23,7 +23,7 @@ from trajops.align._numba.layout import (
     rows_of_lane,
 )
 from trajops.align._numba.many_channels import pull_lane, sum_panels
-from trajops.align._numba.matrices import read_costs, write_alignment, write_path
+from trajops.align._numba.matrices import read_costs, write_alignment
 
 
 @only_with("panels")
@@ -100,9 +100,7 @@ def use_weights(
 ) -> None:
     """Add a pass's weights to the results. Call it for each pass of a tile, from the last to the first."""
     weights, lanes = tile.workspace, lanes_of(tile.workspace)
-    if problem.want == layout.PATH:
-        write_path(problem, shape, tables, tile, current)
-    elif problem.want == layout.GRADIENT:
+    if problem.want == layout.GRADIENT:
         for row in range(0, shape.rows, ROW_BLOCK):
             block, total = weights + row * lanes, splat(weights, 0.0)
             for at in range(0, ROW_BLOCK * lanes, lanes):

@@ -26,12 +26,13 @@ from torch import Tensor
 from trajops._runtime.cpu.jit import inline
 from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.span import Span
+from trajops._runtime.cpu.vector import Vector, fma
 from trajops._runtime.memory import as_array
 
 SQEUCLIDEAN, EUCLIDEAN, MANHATTAN, GIVEN = range(4)
 COST_CODES = {"sqeuclidean": SQEUCLIDEAN, "euclidean": EUCLIDEAN, "manhattan": MANHATTAN, "given": GIVEN}
-VALUE, GRADIENT, ALIGNMENT, PATH = range(4)
-WANT_CODES = {"value": VALUE, "gradient": GRADIENT, "alignment": ALIGNMENT, "path": PATH}
+VALUE, GRADIENT, ALIGNMENT, WEIGHTS, PATH = range(5)
+WANT_CODES = {"value": VALUE, "gradient": GRADIENT, "alignment": ALIGNMENT, "weights": WEIGHTS, "path": PATH}
 
 ROW_BLOCK = 4  # Rows whose costs are summed in registers together.
 
@@ -68,7 +69,7 @@ class Problem(NamedTuple):
     band: int
     want: int
     values: Span
-    x_result: Span  # x's gradient, the alignment, or the path's integers.
+    x_result: Span  # x's gradient, or the alignment.
     y_result: Span
     # Where the costs come from: one is True. The others are None, so that their code is not compiled.
     given: bool | None  # See `matrices.py`.
@@ -172,10 +173,18 @@ def rows_of_lane(problem: Problem, shape: Shape, tables: Tables, strip: int, lan
 
 
 @inline
+def add_difference(total: Vector, difference: Vector, cost: int) -> Vector:
+    """One channel's part of a cost, or of its square for `EUCLIDEAN`."""
+    return total + abs(difference) if cost == MANHATTAN else fma(difference, difference, total)
+
+
+@inline
 def band_of_row(row: int, rows: int, columns: int, band: int) -> tuple[int, int]:
     """The first and the last column that the band keeps."""
     shorter, longer = min(rows, columns), max(rows, columns)
     if band >= longer or shorter == 1:
         return 0, columns - 1
+    if rows == columns:  # With no division.
+        return max(row - band, 0), min(row + band, columns - 1)
     reach, centre = max(band * (shorter - 1), (longer - 1) // 2), row * (columns - 1)
     return max(ceil_div(centre - reach, rows - 1), 0), min((centre + reach) // (rows - 1), columns - 1)

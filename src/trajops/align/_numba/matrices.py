@@ -1,4 +1,4 @@
-"""Given costs on their way into the lanes, and the alignment or the path on its way out.
+"""Given costs on their way into the lanes, and the alignment on its way out.
 
 Each lane's cells are rows of a matrix, and a transposition turns a vector of each into vectors of lanes.
 """
@@ -12,7 +12,7 @@ from trajops._runtime.cpu.emit import only_with, transpose_square
 from trajops._runtime.cpu.jit import inline, routine
 from trajops._runtime.cpu.lanes import mask_bits
 from trajops._runtime.cpu.loops import load_upto, store_upto
-from trajops._runtime.cpu.span import itemsize_of, lanes_of, load, reinterpret, splat, store
+from trajops._runtime.cpu.span import itemsize_of, lanes_of, load, splat, store
 from trajops._runtime.cpu.vector import any_lane, select
 from trajops.align._numba.cells import SAFE_FLOAT32_COST, negligible_flow
 from trajops.align._numba.layout import Problem, Shape, Tables, Tile, band_of_row, rows_of_lane
@@ -92,18 +92,3 @@ def write_alignment(problem: Problem, shape: Shape, tables: Tables, tile: Tile, 
             run = load(cells, lane * shape.column_size + skipped)
             target = problem.x_result + at + row * problem.padded_columns
             store_upto(target, 0, width, select(run > negligible, run, 0.0))
-
-
-@inline
-def write_path(problem: Problem, shape: Shape, tables: Tables, tile: Tile, current: int) -> None:
-    """Write the path's row on each anti-diagonal that it reaches in this pass."""
-    weights, strip = tile.workspace, tile.strip
-    lanes, diagonals = lanes_of(weights), problem.padded_rows + problem.padded_columns - 1
-    for odd in range(2):
-        for row in range(shape.rows):
-            cells = weights + odd * shape.column_size + row * lanes
-            for lane in range(lanes if any_lane(load(cells, 0) > 0.0) else 0):
-                if cells[lane] > 0:
-                    i = tables.row[lane] + strip * shape.depth * shape.rows + row
-                    j = tables.column[lane] + 2 * current + odd
-                    reinterpret(problem.x_result, np.int64)[tables.pair[lane] * diagonals + i + j] = i

@@ -137,10 +137,8 @@ def _sweep_forward(
         costs = even_costs, even_costs + shape.column_size
         at = (tile.stop - 1 - current) * shape.pairs
         entering = Border(border.state, border.mantissas + at, border.exponents + at, border.odd_at)
-        if problem.gamma == 0 and record:
-            hard_pass(entering, rows, costs, terms, True)
-        elif problem.gamma == 0:
-            hard_pass(entering, rows, costs, terms, False)
+        if problem.gamma == 0:
+            hard_pass(entering, rows, costs)
         else:
             soft_pass(entering, rows, costs, scale, terms, record)
         terms += rows * TERMS_PER_ROW * lanes_of(terms)

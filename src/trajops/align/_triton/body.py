@@ -23,7 +23,9 @@ from trajops.align._op import (
     new_results,
     padded_sizes,
     settle_non_finite,
+    steps_of,
 )
+from trajops.align._torch import align as portable_align
 from trajops.align._triton.tiles import LIVE_DIAGONALS, PLANES, diagonal_of_tiles
 
 TILE = 64
@@ -31,8 +33,10 @@ MAX_PROGRAMS = 1024  # About what an H100 runs at once. Each program has scratch
 
 
 def align(job: Job) -> Results:
+    if not steps_of(job).is_plain():
+        return portable_align(job)
     check_job(job)
-    x, y, x_lengths, y_lengths, cost, gamma, _, want = job
+    x, y, x_lengths, y_lengths, cost, gamma, _, want, *_ = job
     results = values, x_result, y_result = new_results(job)
     x_result.fill_(-1 if want == "path" else 0)
     y_result.zero_()

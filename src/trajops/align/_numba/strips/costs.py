@@ -1,0 +1,130 @@
+"""A chunk's costs, from a matrix or from series. Both come by rows, and are transposed into steps."""
+
+import math
+
+import numpy as np
+
+from trajops._runtime.cpu.emit import transpose_square
+from trajops._runtime.cpu.jit import inline, routine
+from trajops._runtime.cpu.loops import load_upto, load_wide
+from trajops._runtime.cpu.span import Span, lanes_of, reinterpret, store
+from trajops._runtime.cpu.vector import Vector, any_lane, convert_like, full_like, minimum, select, sqrt
+from trajops.align._numba.layout import EUCLIDEAN, MANHATTAN, SQEUCLIDEAN, add_difference, band_of_row
+from trajops.align._numba.strips.layout import CHUNK, HEIGHT, ROW_SIZE, Pair, Problem, Strip, Workspace
+
+
+@routine
+def start_pair(problem: Problem, pair: Pair) -> None:
+    """Copy y in, and set the value to 0, or to NaN if either series holds one."""
+    channels, spoiled = problem.channels, False
+    x = problem.x + pair.index * problem.padded_rows * channels
+    y = problem.y + pair.index * problem.padded_columns * channels
+    for at in range(pair.rows * channels):
+        spoiled |= math.isnan(x[at])
+    for channel in range(channels):
+        line = pair.y + channel * pair.line
+        for column in range(pair.columns):
+            line[column] = y[column * channels + channel]
+            spoiled |= math.isnan(line[column])
+        for column in range(HEIGHT):
+            line[column - HEIGHT] = line[pair.columns + column] = line[pair.columns + HEIGHT + column] = 0.0
+    problem.values[pair.index] = math.nan if spoiled else 0.0
+
+
+@routine
+def start_strip(problem: Problem, pair: Pair, strip: Strip, work: Workspace) -> None:
+    limits, channels = reinterpret(work.limits, np.int32), problem.channels
+    for lane in range(HEIGHT):
+        row = strip.top + min(lane, strip.last_lane)
+        first, last = band_of_row(row, pair.rows, pair.columns, problem.band)
+        limits[lane], limits[HEIGHT + lane] = first + lane, last + lane if lane <= strip.last_lane else -1
+        frame = problem.x + (pair.index * problem.padded_rows + row) * channels
+        for channel in range(channels):
+            work.x[lane * channels + channel] = frame[channel]
+
+
+@routine
+def fill_chunk(problem: Problem, pair: Pair, strip: Strip, work: Workspace, start: int, count: int) -> None:
+    """Put the costs of `count` steps into `work.cells`, with inf outside the band.
+
+    Call it for a strip's chunks in turn. A given cost of NaN or -inf makes the pair's value NaN.
+    """
+    if problem.channels:
+        if problem.cost == SQEUCLIDEAN:
+            _sum_rows(pair, work, problem.channels, strip.last_lane, start, count, SQEUCLIDEAN)
+        elif problem.cost == EUCLIDEAN:
+            _sum_rows(pair, work, problem.channels, strip.last_lane, start, count, EUCLIDEAN)
+        else:
+            _sum_rows(pair, work, problem.channels, strip.last_lane, start, count, MANHATTAN)
+        for step in range(0, count, HEIGHT):
+            _transpose(work.square, work.rows + HEIGHT + step, ROW_SIZE - 1)
+            _keep_band(work, work.square, start, step, 1.0)
+        return
+    square, stride = reinterpret(work.square, problem.x), problem.padded_columns - 1
+    first = (pair.index * problem.padded_rows + strip.top) * problem.padded_columns + start
+    for step in range(0, count, HEIGHT):
+        source, distance = problem.x + first + step, stride
+        if first + step + (HEIGHT - 1) * stride + HEIGHT > problem.size:  # The batch ends within the square.
+            for lane in range(strip.last_lane + 1):
+                for k in range(0, HEIGHT, lanes_of(square)):
+                    at = min(first + step + lane * stride + k, problem.size)
+                    store(
+                        reinterpret(work.rows, square),
+                        lane * HEIGHT + k,
+                        load_upto(problem.x, at, problem.size),
+                    )
+            source, distance = reinterpret(work.rows, square), HEIGHT
+        _transpose(square, source, distance)
+        if not _keep_band(work, square, start, step, -1.0 if problem.scores else 1.0):
+            problem.values[pair.index] = math.nan
+
+
+@inline
+def _transpose(square: Span, source: Span, stride: int) -> None:
+    lanes = lanes_of(source)
+    for row in range(0, HEIGHT, lanes):
+        for column in range(0, HEIGHT, lanes):
+            transpose_square(square + column * HEIGHT + row, HEIGHT, source + row * stride + column, stride)
+
+
+@inline
+def _keep_band(work: Workspace, square: Span, start: int, step: int, sign: float) -> bool:
+    """Move a square of costs to the chunk's `step`. Returns whether all in the band are above -inf."""
+    limits = reinterpret(work.limits, np.int32)
+    first, last = load_wide(limits, 0), load_wide(limits, HEIGHT)
+    passed = first >= 0
+    for k in range(HEIGHT):
+        now = start + step + k
+        costs = select((first <= now) & (last >= now), load_wide(square, k * HEIGHT) * sign, math.inf)
+        passed &= costs > -math.inf
+        store(work.cells, (step + k) * HEIGHT, convert_like(work.cells, costs))
+    return not any_lane(~passed)
+
+
+@inline
+def _sum_rows(
+    pair: Pair, work: Workspace, channels: int, last_lane: int, start: int, count: int, cost: int
+) -> None:
+    """Compute `count` columns, four rows at a time. The last of the chunk before move in front of them."""
+    for top in range(0, last_lane + 1, 4):
+        rows, x = work.rows + top * ROW_SIZE, work.x + top * channels
+        for row in range(4):
+            store(rows, row * ROW_SIZE, load_wide(rows, row * ROW_SIZE + CHUNK))
+        for column in range(0, count, HEIGHT):
+            a = b = c = d = full_like(load_wide(rows, 0), 0.0)
+            for channel in range(channels):
+                y = load_wide(pair.y, channel * pair.line + start + column)
+                a = add_difference(a, x[channel] - y, cost)
+                b = add_difference(b, x[channels + channel] - y, cost)
+                c = add_difference(c, x[2 * channels + channel] - y, cost)
+                d = add_difference(d, x[3 * channels + channel] - y, cost)
+            store(rows, HEIGHT + column, _finished(a, cost))
+            store(rows, ROW_SIZE + HEIGHT + column, _finished(b, cost))
+            store(rows, 2 * ROW_SIZE + HEIGHT + column, _finished(c, cost))
+            store(rows, 3 * ROW_SIZE + HEIGHT + column, _finished(d, cost))
+
+
+@inline
+def _finished(sums: Vector, cost: int) -> Vector:
+    """Two infinite frames give NaN, which forbids their cell."""
+    return minimum(sqrt(sums) if cost == EUCLIDEAN else sums, math.inf)

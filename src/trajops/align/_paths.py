@@ -1,0 +1,121 @@
+"""The best warping path, and what is read off it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from trajops._runtime.checks import TensorLike
+from trajops._runtime.modes import check_not_traced
+from trajops.align._gamma import check_gamma
+from trajops.align._op import Pairs
+from trajops.align._options import Cost, Options, check_options
+from trajops.align._series import Series, SeriesLike, as_costs, as_series_pair, computable, within
+from trajops.align._steps import check_steps
+
+
+def dtw_path(
+    x: SeriesLike,
+    y: SeriesLike,
+    *,
+    band: int | None = None,
+    x_lengths: TensorLike = None,
+    y_lengths: TensorLike = None,
+    cost: Cost = "sqeuclidean",
+    steps: str = "symmetric1",
+    penalty: float = 0.0,
+    open_begin: bool = False,
+    open_end: bool = False,
+) -> list[Tensor]:
+    """Each pair's best path: int64 `[K, 2]`, its cells (i, j) from first to last.
+
+    Read from the end, ties go as `steps` lists them: by default diagonal, then up (back in x), then left. An
+    open end takes the lowest j, and an open beginning wins over going on. A pair that holds a NaN or has no
+    allowed path is an error. Arguments: see `soft_dtw`.
+    """
+    options = check_options(0.0, band, cost, check_steps(steps, penalty, open_begin, open_end))
+    first, second = as_series_pair(x, y, x_lengths, y_lengths)
+    check_not_traced("dtw_path")
+    with torch.no_grad():
+        return _paths_of("x and y", options.pairs(first, second))
+
+
+def dtw_path_from_cost(
+    costs: TensorLike,
+    *,
+    band: int | None = None,
+    x_lengths: TensorLike = None,
+    y_lengths: TensorLike = None,
+    steps: str = "symmetric1",
+    penalty: float = 0.0,
+    open_begin: bool = False,
+    open_end: bool = False,
+) -> list[Tensor]:
+    """`dtw_path` through given costs `[B, N, M]`, which may be negative. +inf forbids a cell.
+
+    >>> dtw_path_from_cost(torch.tensor([[[0.0, 0.0, 9.0], [9.0, 9.0, 0.0]]]))[0].tolist()
+    [[0, 0], [0, 1], [1, 2]]
+    """
+    options = check_options(0.0, band, steps=check_steps(steps, penalty, open_begin, open_end))
+    costs, x_lengths, y_lengths = as_costs("costs", costs, x_lengths, y_lengths)
+    check_not_traced("dtw_path_from_cost")
+    return _paths_of("costs", options.of_costs(costs.detach(), x_lengths, y_lengths))
+
+
+def _paths_of(name: str, pairs: Pairs) -> list[Tensor]:
+    if not len(pairs.x):
+        return []
+    values, rows, _ = pairs.run("path")
+    for pair, value in enumerate(values.tolist()):
+        if not math.isfinite(value):
+            fault = "a NaN or a length out of range" if math.isnan(value) else "no path of finite cost"
+            raise ValueError(f"{name} must have a best path, but pair {pair} has {fault}")
+    on_path = rows >= 0
+    cells = on_path.nonzero()
+    i = rows[cells[:, 0], cells[:, 1]]
+    cells[:, 0] = i
+    cells[:, 1] -= i
+    return list(cells.split(on_path.sum(1).tolist()))
+
+
+def warp(
+    x: SeriesLike,
+    onto: SeriesLike,
+    *,
+    gamma: float | Tensor = 0.0,
+    band: int | None = None,
+    x_lengths: TensorLike = None,
+    onto_lengths: TensorLike = None,
+) -> Tensor:
+    """`[B, M, D]`: x on the clock of `onto`. Frame j is the mean of x's frames that are aligned with onto[j].
+
+    With `gamma` above 0, they are weighed by `soft_alignment`. Padding gets 0, and a pair with no path NaN.
+    It is differentiable. Arguments: see `soft_dtw`.
+
+    >>> warp(torch.arange(4.0).view(1, 4, 1), torch.tensor([[[0.0], [3.0]]])).flatten()
+    tensor([0.5000, 2.5000])
+    """
+    options = check_options(check_gamma(gamma, may_be_zero=True), band)
+    first, second = as_series_pair(x, onto, x_lengths, onto_lengths, other="onto")
+    sums, counts = aligned_sums(options, first, second)
+    if second.lengths is None:
+        return (sums / counts).to(first.frames.dtype)
+    real = within(second.lengths, sums.shape[1])[..., None]
+    return torch.where(real, sums / torch.where(real, counts, 1), 0).to(first.frames.dtype)
+
+
+def aligned_sums(options: Options, x: Series, onto: Series) -> tuple[Tensor, Tensor]:
+    """For each frame of `onto`, the sum `[B, M, D]` of x's frames aligned with it, and their count."""
+    frames = computable(x.zero_padded())
+    if isinstance(options.gamma, Tensor) or options.gamma > 0:
+        weights = options.alignment(options.pairs(x, onto)).to(frames.dtype)
+        with torch.autocast(frames.device.type, enabled=False):
+            return weights.mT @ frames, weights.sum(1)[..., None]
+    rows = options.pairs(x.detach(), onto.detach()).run("path").x_result[..., None]
+    batch, length, channels = onto.frames.shape
+    # The diagonals that the path passes over add to a spare frame.
+    columns = torch.where(rows < 0, length, torch.arange(rows.shape[1], device=rows.device)[:, None] - rows)
+    aligned = frames.gather(1, rows.clamp(min=0).expand(-1, -1, channels))
+    sums = frames.new_zeros(batch, length + 1, channels).scatter_add(1, columns.expand_as(aligned), aligned)
+    counts = frames.new_zeros(batch, length + 1, 1).scatter_add(1, columns, frames.new_ones(columns.shape))
+    return sums[:, :length], counts[:, :length]
