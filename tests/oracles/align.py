@@ -146,3 +146,52 @@ def with_steps(costs, gamma, band=None, steps="symmetric1", penalty=0, open_begi
 def cost_matrix(x, y, cost="sqeuclidean"):
     x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
     return np.array([[cost_and_slopes(a, b, cost)[0] for b in y] for a in x])
+
+
+def normal(series):
+    """With exact means and variances."""
+    result = np.zeros(series.shape)
+    for channel, values in enumerate(series.T):
+        exact = [Fraction(float(value)) for value in values]
+        centred = [value - sum(exact) / len(exact) for value in exact]
+        if deviation := math.sqrt(sum(value**2 for value in centred) / len(exact)):
+            result[:, channel] = [float(value) / deviation for value in centred]
+    return result
+
+
+def search(query, stream, k, fixed_length=False, band=None, normalize=False, cost="sqeuclidean"):
+    """k times (value, start, end)."""
+    candidates, n, prepare = [], len(query), normal if normalize else np.asarray
+    if fixed_length:
+        for start in range(len(stream) - n + 1):
+            if np.isfinite(window := stream[start : start + n]).all():
+                value, _ = from_costs(cost_matrix(prepare(query), prepare(window), cost), 0, band)
+                candidates.append((value, start, start + n))
+    else:
+        costs, best = np.nan_to_num(cost_matrix(query, stream, cost), nan=math.inf, posinf=math.inf), {}
+        for i, j in np.ndindex(costs.shape):
+            before = [best[i - a, j - b] for a, b in MOVES["symmetric1"] if i >= a and j >= b]
+            total, start = min(before if i else [(0, j), *before], key=lambda option: option[0])
+            best[i, j] = total + costs[i, j], start
+        candidates = [(*best[n - 1, j], j + 1) for j in range(len(stream))]
+    chosen = []
+    for value, start, end in sorted(candidates, key=lambda match: (match[0], match[2])):
+        if value < math.inf and len(chosen) < k and all(end <= s or e <= start for _, s, e in chosen):
+            chosen.append((value, start, end))
+    return chosen + [(math.inf, -1, -1)] * (k - len(chosen))
+
+
+def monotonic(scores):
+    """The best path's cells as 0 and 1, or None. Read from the end, a tie stays in its row."""
+    n, m = scores.shape
+    total = np.full((n + 1, m + 1), -math.inf)  # Index -1 lies before the first.
+    total[-1, -1] = 0
+    for j, i in np.ndindex(m, n):
+        total[i, j] = scores[i, j] + max(total[i, j - 1], total[i - 1, j - 1])
+    if total[n - 1, m - 1] == -math.inf:
+        return None
+    path, i = np.zeros((n, m)), n - 1
+    for j in reversed(range(m)):
+        path[i, j] = 1
+        i -= total[i - 1, j - 1] > total[i, j - 1]
+    return path

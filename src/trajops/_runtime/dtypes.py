@@ -1,6 +1,10 @@
 """The float types that ops compute in."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
+from torch import Tensor
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -11,3 +15,11 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 def wide_dtype(device: torch.device) -> torch.dtype:
     """float64, on every device that has it."""
     return torch.float32 if device.type == "mps" else torch.float64
+
+
+def autocasts(x: Tensor) -> bool:
+    return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if autocasts(x) else nullcontext()

@@ -28,9 +28,12 @@ def fold_into_batch(op: Callable[[Any], Any], size: int, in_dims: Any, job: Any)
 
 
 def one_at_a_time(op: Callable[[Any], Any], size: int, in_dims: Any, job: Any) -> tuple[Any, Any]:
-    """For an op with one result, whose calls are large enough to make in a loop."""
+    """For an op whose calls are large enough to make in a loop."""
     stacked = mapped_first(job, in_dims, size)
     jobs = (
         job._make(value[i] if isinstance(value, Tensor) else value for value in stacked) for i in range(size)
     )
-    return torch.stack([op(one) for one in jobs]), 0
+    results = [op(one) for one in jobs]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results), 0
+    return [torch.stack(parts) for parts in zip(*results, strict=True)], (0,) * len(results[0])

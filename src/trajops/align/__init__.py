@@ -9,19 +9,25 @@ from trajops.align._functions import (
     soft_dtw_divergence,
     soft_dtw_from_cost,
 )
+from trajops.align._kmeans import dtw_kmeans
 from trajops.align._loss import SoftDTWLoss
 from trajops.align._monotonic import monotonic_alignment
+from trajops.align._nearest import nearest_dtw
 from trajops.align._pairwise import pairwise_dtw
 from trajops.align._paths import dtw_path, dtw_path_from_cost, warp
+from trajops.align._search import dtw_search
 
 __all__ = [
     "SoftDTWLoss",
     "barycenter",
     "dtw",
     "dtw_from_cost",
+    "dtw_kmeans",
     "dtw_path",
     "dtw_path_from_cost",
+    "dtw_search",
     "monotonic_alignment",
+    "nearest_dtw",
     "pairwise_dtw",
     "soft_alignment",
     "soft_dtw",

@@ -1,5 +1,6 @@
-"""The soft-DTW mean of a set of series."""
+"""The mean of a set of series under soft-DTW or DTW."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -18,6 +19,7 @@ from trajops._runtime.dtypes import compute_dtype, wide_dtype
 from trajops._runtime.modes import check_not_traced
 from trajops._runtime.progress import progress_bar
 from trajops.align._options import Options, check_options
+from trajops.align._paths import aligned_sums
 from trajops.align._series import Series, SeriesLike, as_floats, as_series, check_lengths, within
 
 _SMOOTHING = 10
@@ -38,12 +40,14 @@ def barycenter(
 ) -> Tensor:
     """The series `[N, D]` that minimises the weighted sum of its `soft_dtw` to x's series, by L-BFGS.
 
-    The problem is not convex, so this is the minimum near `init`. It carries no gradient.
+    With `gamma` 0 it is DBA (Petitjean et al. 2011): each iteration replaces a frame by the mean of those
+    aligned with it. The problem is not convex, so this is the minimum near `init`. It carries no gradient.
 
     Args:
         x: the series, in any form that `soft_dtw` takes.
         lengths: `[B]`, the lengths of a padded `x`.
         weights: `[B]`, none negative; by default equal.
+        gamma: in the unit of the costs. The default over-smooths data of unit variance: try 0.01 to 0.1.
         init: `[N, D]`, where to start. By default the series' weighted mean, each stretched to the longest;
             the first quarter of the iterations then runs at ten times `gamma`.
         max_iter: the most iterations.
@@ -51,19 +55,26 @@ def barycenter(
         progress: show a progress bar.
     """
     check_not_traced("barycenter")
-    gamma = check_float("gamma", gamma, positive=True)
+    gamma = check_float("gamma", gamma, minimum=0)
     options = check_options(gamma, band)
     max_iter, tol = check_int("max_iter", max_iter, minimum=0), check_float("tol", tol, minimum=0)
     progress = check_bool("progress", progress)
     given = as_series("x", x, "lengths", lengths)
-    frames, lengths = _check_data(given)
+    frames, lengths = check_data(given)
     weights = _check_weights(weights, frames)
     start = _stretched_mean(frames, lengths, weights) if init is None else _check_init(init, frames)
 
-    # In units of the data's spread, so that the optimiser's steps and tolerances suit any scale.
     real = frames[within(lengths, frames.shape[1]) & (weights > 0)[:, None]]
     origin = real.mean(0)
     spread = float((real - origin).square().mean().sqrt()) or gamma**0.5
+    if not gamma:
+        with progress_bar(progress, max_iter, "iteration") as advance:
+            centre = _average(
+                start, Series(frames, given.lengths), weights, options, max_iter, tol * spread**2, advance
+            )
+        return centre.to(given.frames.dtype, copy=True)
+
+    # In units of the data's spread, so that the optimiser's steps and tolerances suit any scale.
     dtype = compute_dtype(given.frames.dtype)
     targets = Series(((frames - origin) / spread).to(dtype), given.lengths)
     centre = ((start - origin) / spread).contiguous()
@@ -74,6 +85,38 @@ def barycenter(
             stage = options._replace(gamma=factor * gamma / spread / spread)
             _descend(centre, targets, weights, stage, iterations, tol, advance)
     return (centre * spread + origin).to(given.frames.dtype)
+
+
+def averaged(
+    options: Options, x: Series, centres: Tensor, labels: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """One step of DBA for each of `centres`, with the series of its label, and their values before it."""
+    values, sums, counts = aligned_sums(options, x, Series(centres[labels], None))
+    sums, counts = (
+        part.new_zeros(len(centres), *part.shape[1:]).index_add_(0, labels, part * weights[:, None, None])
+        for part in (sums, counts)
+    )
+    return torch.where(counts > 0, sums / counts, centres), values
+
+
+def _average(
+    centre: Tensor,
+    x: Series,
+    weights: Tensor,
+    options: Options,
+    iterations: int,
+    least_gain: float,
+    advance: Callable[[int], object],
+) -> Tensor:
+    labels, before = torch.zeros_like(weights, dtype=torch.int64), math.inf
+    for done in range(1, iterations + 1):
+        (centre,), values = averaged(options, x, centre[None], labels, weights)
+        advance(1)
+        if not before - (now := float(weights @ values)) > least_gain:
+            advance(iterations - done)
+            break
+        before = now
+    return centre
 
 
 def _descend(
@@ -111,7 +154,7 @@ def _descend(
     advance(iterations - shown)
 
 
-def _check_data(series: Series) -> tuple[Tensor, Tensor]:
+def check_data(series: Series) -> tuple[Tensor, Tensor]:
     batch, longest, _ = series.frames.shape
     if not batch:
         raise ValueError("x must hold at least one series, got none")

@@ -10,6 +10,12 @@ from trajops._runtime.dtypes import wide_dtype
 from trajops.align._series import Series
 
 
+def cost_of(differences: Tensor, cost: str) -> Tensor:
+    if cost == "sqeuclidean":
+        return differences.square().sum(-1)
+    return torch.linalg.vector_norm(differences, 1 if cost == "manhattan" else 2, dim=-1)
+
+
 def cosine_features(series: Series, side: int) -> Tensor:
     """Frames whose squared distance, from side 0 to side 1, is 1 - cos.
 

@@ -10,7 +10,7 @@ from trajops._runtime.ops import define_op
 from trajops._runtime.vmap import fold_into_batch
 from trajops.align import _torch
 from trajops.align._op import Job, Results, settle_non_finite
-from trajops.align._series import as_costs, computable
+from trajops.align._series import as_costs, borrowed, computable
 from trajops.align._steps import MOVES
 
 
@@ -33,7 +33,7 @@ def monotonic_alignment(
     tensor([[[1., 1., 0., 0.],
              [0., 0., 1., 1.]]])
     """
-    scores, x_lengths, y_lengths = as_costs("scores", scores, x_lengths, y_lengths)
+    scores, x_lengths, y_lengths = as_costs("scores", borrowed(scores), x_lengths, y_lengths)
     return _search(Scores(computable(scores.detach()), x_lengths, y_lengths)).to(scores.dtype)
 
 

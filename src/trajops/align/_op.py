@@ -107,7 +107,7 @@ class Tangent(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Hard DTW of every x with every y, [P, Q], for series with no NaN. A band needs equal lengths a side."""
+    """Hard DTW of every x with every y, [P, Q]."""
 
     x: Tensor
     y: Tensor
@@ -115,7 +115,8 @@ class Block(NamedTuple):
     y_lengths: Tensor | None
     cost: str
     band: int | None
-    upper: bool  # Whether what lies below the diagonal may be left as 0.
+    mirrored: bool  # Whether x is y.
+    limits: Tensor | None = None  # [P]: a value above it, or a NaN, may come as inf.
 
 
 def steps_of(job: Job) -> Steps:
@@ -205,7 +206,10 @@ hard_block = define_op(
     "hard_block",
     Block,
     results=Tensor,
-    bodies={"torch": "trajops.align._torch:hard_block", "numba": "trajops.align._numba.all_pairs:hard_block"},
+    bodies={
+        "torch": "trajops.align._torch:hard_block",
+        "numba": "trajops.align._numba.across.all_pairs:hard_block",
+    },
     fake=lambda job: job.x.new_empty(job.x.shape[0], job.y.shape[0]),
     vmap=one_at_a_time,
 )

@@ -20,7 +20,7 @@ from trajops.align._steps import PLAIN, Steps
 
 Cost: TypeAlias = str | Callable[[Tensor, Tensor], Tensor]
 
-_NAMED_COSTS = "sqeuclidean", "euclidean", "manhattan", "cosine"
+NAMED_COSTS = "sqeuclidean", "euclidean", "manhattan", "cosine"
 _WIDEST_BAND = 2**62  # The dispatcher takes no integer past 64 bits.
 
 
@@ -93,8 +93,8 @@ def check_options(
 ) -> Options:
     if band is not None and steps.is_open():
         raise ValueError(f"band must be None with open_begin or open_end, got {describe(band)}")
-    if not callable(cost) and not (isinstance(cost, str) and cost in _NAMED_COSTS):
-        names = ", ".join(map(repr, _NAMED_COSTS))
+    if not callable(cost) and not (isinstance(cost, str) and cost in NAMED_COSTS):
+        names = ", ".join(map(repr, NAMED_COSTS))
         raise ValueError(
             f"cost must be one of {names}, or a function (x, y) -> [B, N, M], got {describe(cost)}"
         )

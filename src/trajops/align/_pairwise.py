@@ -23,7 +23,7 @@ from trajops.align._steps import check_steps
 
 _CHUNK_CELLS = {"torch": 1 << 24, "numba": 1 << 27, "triton": 1 << 31}
 _CHUNK_ELEMENTS = 1 << 23  # Of the series or the cost matrices that a chunk copies.
-_BLOCK_CELLS = 1 << 31
+BLOCK_CELLS = 1 << 31
 _BLOCK_MULTIPLE = 16
 
 
@@ -93,12 +93,12 @@ def pairwise_dtw(
             )
     if not divergence:
         return values.to(dtype)
-    x_own = values.diagonal() if y is None else _with_themselves(options, first)
-    y_own = x_own if y is None else _with_themselves(options, second)
+    x_own = values.diagonal() if y is None else with_themselves(options, first)
+    y_own = x_own if y is None else with_themselves(options, second)
     return divergence_of(values, x_own[:, None], y_own).to(dtype)
 
 
-def _with_themselves(options: Options, series: Series) -> Tensor:
+def with_themselves(options: Options, series: Series) -> Tensor:
     size = max(1, _CHUNK_CELLS["torch"] // series.frames.shape[1] ** 2)
     parts = (series.select(slice(start, start + size)) for start in range(0, len(series.frames), size))
     return torch.cat([options.wide_values(part, part) for part in parts])
@@ -153,30 +153,35 @@ def _backend_of(pairs: Pairs) -> str:
     return resolve_backend(pairs.settings.backend, _CHUNK_CELLS, pairs.x)
 
 
-def _cells_of_a_pair(pairs: Pairs) -> int:
-    _, rows, columns = padded_sizes(pairs.x, pairs.y)
-    return min(rows * columns, max(rows, columns) * (2 * band_width(pairs.settings.band, rows, columns) + 32))
+def _cells_in_band(x: Tensor, y: Tensor | None, band: int | None) -> int:
+    _, rows, columns = padded_sizes(x, y)
+    return min(rows * columns, max(rows, columns) * (2 * band_width(band, rows, columns) + 32))
+
+
+def work_of_a_pair(x: Tensor, y: Tensor | None, band: int | None) -> int:
+    """The time that `hard_block` takes for it, in cells of one channel."""
+    return _cells_in_band(x, y, band) * (1 + x.shape[2] // 4)
 
 
 def _chunks_of(pairs: Pairs, shape: tuple[int, int], symmetric: bool) -> Iterator[tuple[Tensor, Tensor]]:
     elements = sum(padded_sizes(pairs.x, pairs.y)[1:]) * pairs.x.shape[2]
-    size = min(_CHUNK_CELLS[_backend_of(pairs)] // _cells_of_a_pair(pairs), _CHUNK_ELEMENTS // elements)
+    size = min(
+        _CHUNK_CELLS[_backend_of(pairs)] // _cells_in_band(pairs.x, pairs.y, pairs.settings.band),
+        _CHUNK_ELEMENTS // elements,
+    )
     return _chunks(shape, symmetric, size, pairs.x.device)
 
 
 def _block_side(pairs: Pairs, shape: tuple[int, int]) -> int:
     """How many series a side `hard_block` takes at a time, or 0 if it does not suit."""
-    ragged = pairs.x_lengths is not None or pairs.y_lengths is not None
-    banded = pairs.settings.band is not None and pairs.settings.band < max(padded_sizes(pairs.x, pairs.y)[1:])
     if (
         _backend_of(pairs) != "numba"
         or pairs.settings.gamma > 0
         or not pairs.settings.steps.is_plain()
-        or (ragged and banded)
         or max(shape) < _BLOCK_MULTIPLE // 2
     ):
         return 0
-    side = math.isqrt(_BLOCK_CELLS // (_cells_of_a_pair(pairs) * (1 + pairs.x.shape[2] // 4)))
+    side = math.isqrt(BLOCK_CELLS // work_of_a_pair(pairs.x, pairs.y, pairs.settings.band))
     return min(side, 1024) // _BLOCK_MULTIPLE * _BLOCK_MULTIPLE
 
 
@@ -189,16 +194,18 @@ def _by_blocks(pairs: Pairs, side: int, symmetric: bool, advance: Callable[[int]
     result = x.frames[:, :1, 0] + y.frames[:, 0, 0]  # Unlike `empty`, mapped by vmap if either side is.
     for top in range(0, len(x.frames), side):
         for left in range(top if symmetric else 0, len(y.frames), side):
-            rows, columns, upper = slice(top, top + side), slice(left, left + side), symmetric and top == left
+            rows, columns, mirrored = (
+                slice(top, top + side),
+                slice(left, left + side),
+                symmetric and top == left,
+            )
             a, b = x.select(rows), y.select(columns)
-            job = Block(a.frames, b.frames, a.lengths, b.lengths, settings.cost, settings.band, upper)
-            block = hard_block(job, settings.backend)
-            result[rows, columns] = block = block.triu() + block.triu(1).T if upper else block
+            job = Block(a.frames, b.frames, a.lengths, b.lengths, settings.cost, settings.band, mirrored)
+            result[rows, columns] = block = hard_block(job, settings.backend)
             if symmetric:
                 result[columns, rows] = block.T
-            advance(_count((len(a.frames), len(b.frames)), upper))
-    x_nan, y_nan = (series.zero_padded().isnan().any((1, 2)) for series in (x, y))
-    return result.masked_fill_(x_nan[:, None], math.nan).masked_fill_(y_nan, math.nan)
+            advance(_count((len(a.frames), len(b.frames)), mirrored))
+    return result
 
 
 class _AllValues(torch.autograd.Function):

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.checks import TensorLike
+from trajops._runtime.dtypes import without_autocast
 from trajops._runtime.modes import check_not_traced
 from trajops.align._gamma import check_gamma
 from trajops.align._op import Pairs
 from trajops.align._options import Cost, Options, check_options
-from trajops.align._series import Series, SeriesLike, as_costs, as_series_pair, computable, within
+from trajops.align._series import Series, SeriesLike, as_costs, as_series_pair, borrowed, computable, within
 from trajops.align._steps import check_steps
 
 
@@ -57,7 +58,7 @@ def dtw_path_from_cost(
     [[0, 0], [0, 1], [1, 2]]
     """
     options = check_options(0.0, band, steps=check_steps(steps, penalty, open_begin, open_end))
-    costs, x_lengths, y_lengths = as_costs("costs", costs, x_lengths, y_lengths)
+    costs, x_lengths, y_lengths = as_costs("costs", borrowed(costs), x_lengths, y_lengths)
     check_not_traced("dtw_path_from_cost")
     return _paths_of("costs", options.of_costs(costs.detach(), x_lengths, y_lengths))
 
@@ -97,25 +98,28 @@ def warp(
     """
     options = check_options(check_gamma(gamma, may_be_zero=True), band)
     first, second = as_series_pair(x, onto, x_lengths, onto_lengths, other="onto")
-    sums, counts = aligned_sums(options, first, second)
+    if isinstance(options.gamma, Tensor) or options.gamma > 0:
+        frames = computable(first.zero_padded())
+        weights = options.alignment(options.pairs(first, second)).to(frames.dtype)
+        with without_autocast(frames):
+            sums, counts = weights.mT @ frames, weights.sum(1)[..., None]
+    else:
+        _, sums, counts = aligned_sums(options, first, second)
     if second.lengths is None:
         return (sums / counts).to(first.frames.dtype)
     real = within(second.lengths, sums.shape[1])[..., None]
     return torch.where(real, sums / torch.where(real, counts, 1), 0).to(first.frames.dtype)
 
 
-def aligned_sums(options: Options, x: Series, onto: Series) -> tuple[Tensor, Tensor]:
-    """For each frame of `onto`, the sum `[B, M, D]` of x's frames aligned with it, and their count."""
+def aligned_sums(options: Options, x: Series, onto: Series) -> tuple[Tensor, Tensor, Tensor]:
+    """`dtw`, and for each frame of `onto` the sum `[B, M, D]` and the count of x's frames that it meets."""
     frames = computable(x.zero_padded())
-    if isinstance(options.gamma, Tensor) or options.gamma > 0:
-        weights = options.alignment(options.pairs(x, onto)).to(frames.dtype)
-        with torch.autocast(frames.device.type, enabled=False):
-            return weights.mT @ frames, weights.sum(1)[..., None]
-    rows = options.pairs(x.detach(), onto.detach()).run("path").x_result[..., None]
+    values, rows, _ = options.pairs(x.detach(), onto.detach()).run("path")
+    rows = rows[..., None]
     batch, length, channels = onto.frames.shape
     # The diagonals that the path passes over add to a spare frame.
     columns = torch.where(rows < 0, length, torch.arange(rows.shape[1], device=rows.device)[:, None] - rows)
     aligned = frames.gather(1, rows.clamp(min=0).expand(-1, -1, channels))
     sums = frames.new_zeros(batch, length + 1, channels).scatter_add(1, columns.expand_as(aligned), aligned)
     counts = frames.new_zeros(batch, length + 1, 1).scatter_add(1, columns, frames.new_ones(columns.shape))
-    return sums[:, :length], counts[:, :length]
+    return values, sums[:, :length], counts[:, :length]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -70,6 +70,15 @@ def as_floats(name: str, value: object, device: torch.device | None = None) -> T
     return check_float_tensor(
         name, as_tensor(name, value, device) if isinstance(value, np.ndarray) else value
     )
+
+
+def borrowed(value: Any, beside: object = None) -> Any:
+    """A float array as a tensor in the same memory, unless it must move. Autograd must not keep it."""
+    if not isinstance(value, np.ndarray) or torch.compiler.is_compiling():
+        return value
+    in_place = value.dtype in (np.float32, np.float64) and value.flags.writeable and value.flags.c_contiguous
+    on_host = not isinstance(beside, Tensor | list | tuple) or (isinstance(beside, Tensor) and beside.is_cpu)
+    return torch.from_numpy(value) if in_place and on_host else value
 
 
 def as_series(
@@ -184,4 +193,7 @@ def _pad(name: str, value: object, device: torch.device | None) -> tuple[Tensor,
         return torch.empty(0, 1, 1, device=device or "cpu"), None
     dtype = reduce(torch.promote_types, [item.dtype for item in items])
     items = [item if item.dtype == dtype else item.to(dtype) for item in items]
-    return pad_sequence(items, batch_first=True), [item.shape[0] for item in items]
+    lengths = [item.shape[0] for item in items]
+    if min(lengths) == max(lengths):
+        return torch.stack(items), None
+    return pad_sequence(items, batch_first=True), lengths

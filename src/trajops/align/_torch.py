@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from trajops._runtime.dtypes import wide_dtype
 from trajops._runtime.memory import check_fits
+from trajops.align._costs import cost_of
 from trajops.align._op import (
     Block,
     Job,
@@ -170,15 +171,9 @@ def _differences(x: Tensor, y: Tensor, cells: _Cells) -> Tensor:
     return x[pairs, cells.rows] - y[pairs, cells.columns]
 
 
-def _cost_of(differences: Tensor, cost: str) -> Tensor:
-    if cost == "sqeuclidean":
-        return differences.square().sum(-1)
-    return torch.linalg.vector_norm(differences, 1 if cost == "manhattan" else 2, dim=-1)
-
-
 def _slope_of(differences: Tensor, cost: str) -> Tensor:
     if cost == "euclidean":
-        distances = _cost_of(differences, cost)[..., None]
+        distances = cost_of(differences, cost)[..., None]
         return torch.where(distances > 0, differences / distances, 0)
     return differences.sign() if cost == "manhattan" else 2 * differences
 
@@ -258,7 +253,7 @@ def align(job: Job, moves: tuple[tuple[int, int], ...] | None = None) -> Results
         )
         poisoned = x.isnan().any((1, 2)) | y.isnan().any((1, 2))
         every = map(diagonals.cells, range(diagonals.count))
-        costs = (_usable(_cost_of(_differences(x, y, cells), cost), cells.inside) for cells in every)
+        costs = (_usable(cost_of(_differences(x, y, cells), cost), cells.inside) for cells in every)
     reached, shares = _sweep_forward(diagonals, costs, rule, x, keep=want != "value")
     values.copy_(reached).masked_fill_(poisoned | ~diagonals.valid, math.nan)
     if want == "value":

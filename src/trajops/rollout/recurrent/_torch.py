@@ -1,13 +1,12 @@
 """The layer in plain torch ops, which have every derivative, and the portable bodies of the two ops."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from trajops._runtime.dtypes import without_autocast
 from trajops.rollout.recurrent._modules import Weights
 from trajops.rollout.recurrent._op import (
     SLOTS,
@@ -18,14 +17,6 @@ from trajops.rollout.recurrent._op import (
     Results,
     new_gradients,
 )
-
-
-def autocasts(x: Tensor) -> bool:
-    return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
-
-
-def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    return torch.autocast(x.device.type, enabled=False) if autocasts(x) else nullcontext()
 
 
 def plain_layer(

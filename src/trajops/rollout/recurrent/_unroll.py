@@ -7,13 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from trajops._runtime.checks import check_device, check_float_tensor, describe
-from trajops._runtime.dtypes import compute_dtype
+from trajops._runtime.dtypes import autocasts, compute_dtype
 from trajops._runtime.modes import savable
 from trajops.episodes._episodes import Episodes, check_episodes
 from trajops.episodes._layout import around_time, check_leading
 from trajops.rollout.recurrent._autograd import layer
 from trajops.rollout.recurrent._modules import Network, Weights, read_network
-from trajops.rollout.recurrent._torch import autocasts
 
 
 def unroll(

@@ -17,8 +17,8 @@ from trajops.align._numba.strips.layout import CHUNK, HEIGHT, ROW_SIZE, Pair, Pr
 def start_pair(problem: Problem, pair: Pair) -> None:
     """Copy y in, and set the value to 0, or to NaN if either series holds one."""
     channels, spoiled = problem.channels, False
-    x = problem.x + pair.index * problem.padded_rows * channels
-    y = problem.y + pair.index * problem.padded_columns * channels
+    x = problem.x + pair.number * problem.padded_rows * channels
+    y = problem.y + pair.number * problem.padded_columns * channels
     for at in range(pair.rows * channels):
         spoiled |= math.isnan(x[at])
     for channel in range(channels):
@@ -28,7 +28,7 @@ def start_pair(problem: Problem, pair: Pair) -> None:
             spoiled |= math.isnan(line[column])
         for column in range(HEIGHT):
             line[column - HEIGHT] = line[pair.columns + column] = line[pair.columns + HEIGHT + column] = 0.0
-    problem.values[pair.index] = math.nan if spoiled else 0.0
+    problem.values[pair.number] = math.nan if spoiled else 0.0
 
 
 @routine
@@ -38,7 +38,7 @@ def start_strip(problem: Problem, pair: Pair, strip: Strip, work: Workspace) -> 
         row = strip.top + min(lane, strip.last_lane)
         first, last = band_of_row(row, pair.rows, pair.columns, problem.band)
         limits[lane], limits[HEIGHT + lane] = first + lane, last + lane if lane <= strip.last_lane else -1
-        frame = problem.x + (pair.index * problem.padded_rows + row) * channels
+        frame = problem.x + (pair.number * problem.padded_rows + row) * channels
         for channel in range(channels):
             work.x[lane * channels + channel] = frame[channel]
 
@@ -61,7 +61,7 @@ def fill_chunk(problem: Problem, pair: Pair, strip: Strip, work: Workspace, star
             _keep_band(work, work.square, start, step, 1.0)
         return
     square, stride = reinterpret(work.square, problem.x), problem.padded_columns - 1
-    first = (pair.index * problem.padded_rows + strip.top) * problem.padded_columns + start
+    first = (pair.number * problem.padded_rows + strip.top) * problem.padded_columns + start
     for step in range(0, count, HEIGHT):
         source, distance = problem.x + first + step, stride
         if first + step + (HEIGHT - 1) * stride + HEIGHT > problem.size:  # The batch ends within the square.
@@ -76,7 +76,7 @@ def fill_chunk(problem: Problem, pair: Pair, strip: Strip, work: Workspace, star
             source, distance = reinterpret(work.rows, square), HEIGHT
         _transpose(square, source, distance)
         if not _keep_band(work, square, start, step, -1.0 if problem.scores else 1.0):
-            problem.values[pair.index] = math.nan
+            problem.values[pair.number] = math.nan
 
 
 @inline

@@ -54,14 +54,14 @@ def _align_pair(
         pair.edge[column] = 0.0
     strips = count_steps(problem, pair)
     parallel_for(team, _sweep_strip, strips, (problem, pair, places, scratch, worker))
-    if pair.progress[strips - 1] != _FINISHED or math.isnan(problem.values[pair.index]):
+    if pair.progress[strips - 1] != _FINISHED or math.isnan(problem.values[pair.number]):
         return
     end = pair.columns - 1
     for column in range(end if problem.open_end else 0):
         if pair.edge[pair.columns - 2 - column] <= pair.edge[end]:
             end = pair.columns - 2 - column
     has_path = math.isfinite(pair.edge[end])
-    problem.values[pair.index] = pair.edge[end] if has_path else math.inf
+    problem.values[pair.number] = pair.edge[end] if has_path else math.inf
     if has_path and problem.want != VALUE:
         _walk_back(problem, pair, end)
 
@@ -131,7 +131,7 @@ def _sweep_chunk(
 @routine
 def _walk_back(problem: Problem, pair: Pair, column: int) -> None:
     rows, columns, channels = problem.padded_rows, problem.padded_columns, problem.channels
-    path = reinterpret(problem.x_result, np.int64) + pair.index * (rows + columns - 1)
+    path = reinterpret(problem.x_result, np.int64) + pair.number * (rows + columns - 1)
     # Gradients are summed in float64. The path never comes back to a frame, so one of each side is enough.
     x_sum, y_sum = pair.x_gradient, pair.y_gradient
     for channel in range(channels if problem.want == GRADIENT else 0):
@@ -143,19 +143,19 @@ def _walk_back(problem: Problem, pair: Pair, column: int) -> None:
             top = strip.top
             bits = reinterpret(pair.kept, np.uint16) + 2 * (pair.starts[row // HEIGHT] - strip.start)
         lane = row - top
-        up = np.int64(bits[2 * (column + lane)]) >> lane & 1
-        third = np.int64(bits[2 * (column + lane) + 1]) >> lane & 1 & ~up
+        up = bits[2 * (column + lane)] >> lane & 1
+        third = bits[2 * (column + lane) + 1] >> lane & 1 & ~up
         rows_back, columns_back = 1 - (third & (not problem.skips)), 1 - up + (third & problem.skips)
         weight = 1 + (problem.doubles and problem.want != ALIGNMENT and not up | third)
         if problem.want == PATH:
             path[row + column] = row
         elif problem.want == GRADIENT:
-            x_at, y_at = (pair.index * rows + row) * channels, (pair.index * columns + column) * channels
+            x_at, y_at = (pair.number * rows + row) * channels, (pair.number * columns + column) * channels
             _add_slopes(problem, problem.x + x_at, problem.y + y_at, x_sum, y_sum, weight)
             _move_sum(problem.x_result + x_at, x_sum, channels * rows_back)
             _move_sum(problem.y_result + y_at, y_sum, channels * (columns_back > 0 or row < rows_back))
         else:
-            problem.x_result[(pair.index * rows + row) * columns + column] = weight
+            problem.x_result[(pair.number * rows + row) * columns + column] = weight
         row, column = row - rows_back, column - columns_back
 
 

@@ -71,7 +71,7 @@ class Places(NamedTuple):
 
 
 class Pair(NamedTuple):
-    index: int
+    number: int  # In the batch.
     rows: int
     columns: int
     line: int
@@ -116,7 +116,7 @@ def workspace_in(scratch: Span, places: Places, worker: int) -> Workspace:
 def pair_in(scratch: Span, places: Places, worker: int, problem: Problem, index: int) -> Pair:
     memory = scratch + worker * places.pair_size
     return Pair(
-        index=index,
+        number=index,
         rows=problem.x_lengths[index],
         columns=problem.y_lengths[index],
         line=places.line,

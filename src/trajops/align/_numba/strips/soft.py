@@ -59,7 +59,7 @@ def _align_pair(
     strips = count_steps(problem, pair)
     # Strips are tasks so that Ctrl-C is heard between them.
     parallel_for(alone, _forward_strip, strips, (problem, pair, work))
-    if not math.isnan(problem.values[pair.index]) and _read_ends(problem, pair) and problem.want != VALUE:
+    if not math.isnan(problem.values[pair.number]) and _read_ends(problem, pair) and problem.want != VALUE:
         if problem.want == GRADIENT:
             clear_gradients(problem, pair)
         parallel_for(alone, _backward_strip, strips, (problem, pair, work, strips))
@@ -154,7 +154,7 @@ def _read_ends(problem: Problem, pair: Pair) -> bool:
     for column in range(first, pair.columns):
         peak = max(peak, exponents[column])
     if not forbidden_exponent(flows) / 2 < peak < math.inf:
-        problem.values[pair.index] = math.inf
+        problem.values[pair.number] = math.inf
         return False
     fill_line(flows, pair, 0.0)
     total = 0.0
@@ -164,7 +164,7 @@ def _read_ends(problem: Problem, pair: Pair) -> bool:
         total += sum_lanes(terms)
     for column in range(first, pair.columns):
         flows[column] /= total
-    problem.values[pair.index] = 0 - problem.gamma * (peak * _LN2 + math.log(total))
+    problem.values[pair.number] = 0 - problem.gamma * (peak * _LN2 + math.log(total))
     return True
 
 

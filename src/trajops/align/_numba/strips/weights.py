@@ -36,7 +36,7 @@ def use_weights(problem: Problem, pair: Pair, strip: Strip, work: Workspace, sta
             stop -= lanes
         column = start - lane
         if problem.want != GRADIENT:
-            row = pair.index * problem.padded_rows + strip.top + lane
+            row = pair.number * problem.padded_rows + strip.top + lane
             target = problem.x_result + (row * problem.padded_columns + column)
             for at in range(max(first, -column), min(stop, pair.columns - column)):
                 target[at] = weights[at] if weights[at] > negligible else 0.0
@@ -80,8 +80,8 @@ def clear_gradients(problem: Problem, pair: Pair) -> None:
 @inline
 def write_gradients(problem: Problem, pair: Pair) -> None:
     channels, factor = problem.channels, 2.0 if problem.cost == SQEUCLIDEAN else 1.0
-    x_result = problem.x_result + pair.index * problem.padded_rows * channels
-    y_result = problem.y_result + pair.index * problem.padded_columns * channels
+    x_result = problem.x_result + pair.number * problem.padded_rows * channels
+    y_result = problem.y_result + pair.number * problem.padded_columns * channels
     for at in range(pair.rows * channels):
         x_result[at] = factor * pair.x_gradient[at]
     for column in range(pair.columns):

@@ -6,6 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
+from trajops._runtime.dtypes import without_autocast
 from trajops._runtime.gpu.jit import launch
 from trajops.rollout.recurrent import _torch
 from trajops.rollout.recurrent._op import SLOTS, BackwardJob, ForwardJob, Gradients, Results, new_results
@@ -24,7 +25,7 @@ def forward(job: ForwardJob) -> Results:
     if not _fits(job.state):
         return _torch.forward(job)
     results = new_results(job)
-    with _torch.without_autocast(job.x):
+    with without_autocast(job.x):
         sums = torch.nn.functional.linear(job.x.flatten(0, 2), job.weight_ih, job.bias_ih)
     carried = torch.stack([job.state, job.state]).contiguous()
     _launch(

@@ -1,0 +1,128 @@
+"""Every x with every y."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.parallel import parallel_for
+from trajops._runtime.cpu.pointers import Pointers, spans
+from trajops._runtime.cpu.span import lanes_of
+from trajops._runtime.cpu.target import VECTOR_BYTES, flush_denormals, restore_denormals
+from trajops._runtime.memory import empty, scratch
+from trajops._runtime.threads import Team, team_for
+from trajops.align._numba.across.bounds import compare_survivors, envelope_of, fill_envelope, lanes_within
+from trajops.align._numba.across.compare import compare
+from trajops.align._numba.across.layout import (
+    MOST_GROUPS,
+    RUN,
+    Problem,
+    count_tasks,
+    memory_in,
+    memory_size,
+    pack,
+    slack,
+    task_of,
+)
+from trajops.align._numba.layout import COST_CODES, lengths_array
+from trajops.align._op import Block, band_width
+from trajops.align._series import check_lengths
+
+# A path that stays long above a tile's least sum drifts too, and a band's products must be exact.
+_LONGEST_FLOAT32 = 4096
+_LARGEST_FLOAT32_ROOT = 1e19
+
+
+def hard_block(job: Block) -> Tensor:
+    (x_count, rows, channels), (y_count, columns, _) = job.x.shape, job.y.shape
+    check_lengths("x_lengths", job.x_lengths, rows)
+    check_lengths("y_lengths", job.y_lengths, columns)
+    dtype, bounded = (
+        torch.float64 if max(rows, columns) > _LONGEST_FLOAT32 else job.x.dtype,
+        job.limits is not None,
+    )
+    x_lengths, y_lengths = (
+        lengths_array(job.x_lengths, x_count, rows),
+        lengths_array(job.y_lengths, y_count, columns),
+    )
+    y_order = np.arange(y_count) if job.y_lengths is None else np.argsort(y_lengths, kind="stable")
+    values = empty((x_count, y_count), job.x.dtype).fill_(math.inf)
+    team, pointers = team_for(x_count * y_count * rows * columns * 5e-5), Pointers()
+    # Survivors fill the lanes only if a task has many candidates.
+    groups = y_count * dtype.itemsize * -(-x_count // RUN) // (VECTOR_BYTES * (4 * team.size - 3)) + 1
+    size = memory_size(rows, columns, channels, dtype, bounded=bounded)
+    problem = Problem(
+        x=pointers.to(job.x, dtype),
+        y=pointers.to(job.y, dtype),
+        x_lengths=x_lengths,
+        y_lengths=y_lengths,
+        x_order=y_order if job.mirrored else np.arange(x_count),
+        y_order=y_order,
+        x_count=x_count,
+        y_count=y_count,
+        padded_rows=rows,
+        padded_columns=columns,
+        y_stride=columns * channels,
+        channels=channels,
+        cost=COST_CODES[job.cost],
+        band=band_width(job.band, rows, columns),
+        mirrored=job.mirrored,
+        normalize=False,
+        limits=np.full(x_count, math.inf)
+        if job.limits is None
+        else slack(job.limits, columns * channels + rows, job.x.dtype),
+        values=pointers.to(values),
+        groups=min(groups, MOST_GROUPS) if bounded else 1,
+        memory=scratch(team.size * size),
+        memory_size=size,
+    )
+    _compare_all(team, problem)
+    if dtype == torch.float32 and job.cost == "euclidean":  # Squares may overflow.
+        reach = values if job.limits is None else job.limits
+        if (reach > _LARGEST_FLOAT32_ROOT).any():
+            return hard_block(job._replace(x=job.x.double(), y=job.y.double())).float()
+    return values
+
+
+@kernel
+def _compare_all(team: Team, pointers: Problem) -> None:
+    problem = spans(pointers)
+    parallel_for(team, _compare_run, count_tasks(problem), (problem,))
+
+
+@inline
+def _is_bounded(problem: Problem, query: int) -> bool:
+    return problem.limits[query] < math.inf
+
+
+@routine
+def _compare_run(index: int, worker: int, problem: Problem) -> None:
+    x_start, x_stop, y_start, y_stop = task_of(problem, index)
+    if problem.mirrored and x_start >= y_stop:
+        return
+    lanes, memory, mode = lanes_of(problem.x), memory_in(problem, worker), flush_denormals()
+    queries, order = problem.x_order + x_start, problem.y_order
+    shortest, longest = problem.y_lengths[order[y_start]], problem.y_lengths[order[y_stop - 1]]
+    for place in range(x_stop - x_start):
+        if _is_bounded(problem, queries[place]):
+            fill_envelope(problem, memory, queries[place], place, shortest, longest)
+    frames = memory.y, problem.channels * lanes, lanes, memory.y, 0
+    for start in range(y_start, y_stop, lanes):
+        count = min(lanes, y_stop - start)
+        pack(problem, memory, order + start, count)
+        for place in range(x_stop - x_start):
+            query, everyone = queries[place], (1 << count) - 1
+            within = everyone
+            if _is_bounded(problem, query):
+                envelope = envelope_of(problem, memory, place)
+                within &= lanes_within(problem, envelope, frames, shortest, problem.limits[query])
+            passed_over = everyone & ~within
+            if not passed_over & (passed_over - 1):  # One idle lane costs less than packing again.
+                compare(problem, memory, query, order + start, count)
+                within = 0
+            memory.survivors[place * MOST_GROUPS + (start - y_start) // lanes] = within
+    for place in range(x_stop - x_start):
+        compare_survivors(problem, memory, queries[place], place, y_start, y_stop)
+    restore_denormals(mode)

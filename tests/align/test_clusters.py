@@ -1,0 +1,104 @@
+"""`warp`, DBA and k-means."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import trajops
+from tests.align.batches import assert_near, ragged, series
+from tests.oracles import align as oracle
+
+
+def test_known_values(every_backend, device):
+    warped = trajops.warp(series(0, 1, 2, 3, device=device), onto=series(0, 3, device=device))
+    assert warped.flatten().tolist() == [0.5, 2.5]
+    both, init = (
+        [series(0, 2, 10, device=device)[0], series(4, 8, device=device)[0]],
+        series(1, 9, device=device),
+    )
+    assert trajops.barycenter(both, gamma=0, init=init[0], max_iter=1).flatten().tolist() == [2, 9]
+
+
+@pytest.mark.parametrize("gamma", [0, 0.5])
+@pytest.mark.parametrize("band", [None, 1])
+def test_warp(gamma, band, backend):
+    n, m = [7, 1, 4], [3, 5, 9]
+    x, onto = ragged(n, 2, torch.float64), ragged(m, 2, torch.float64)
+
+    def warp(x, onto):
+        return trajops.warp(x, onto, gamma=gamma, band=band, x_lengths=n, onto_lengths=m)
+
+    for found, a, b, rows, columns in zip(warp(x, onto), x.detach(), onto.detach(), n, m, strict=True):
+        weights = oracle.from_series(a[:rows].numpy(), b[:columns].numpy(), gamma, band)[1]
+        assert_near(found[:columns], weights.T @ a[:rows].numpy() / weights.sum(0)[:, None], 1e-10)
+        assert not found[columns:].any()
+    assert torch.autograd.gradcheck(warp, (x, onto), fast_mode=True)
+
+
+@pytest.mark.parametrize("gamma", [0, 0.5])
+def test_a_nan_stays_in_its_warp(gamma, backend):
+    x, onto = torch.randn(2, 2, 4, 1)
+    onto[1, 2] = math.nan
+    assert trajops.warp(x, onto, gamma=gamma).isnan().sum((1, 2)).tolist() == [0, 4]
+    with pytest.raises(ValueError, match="onto_lengths must have shape"):
+        trajops.warp(x, onto, onto_lengths=[1])
+
+
+def test_dba_follows_its_definition(backend):
+    every, weights = [np.random.default_rng(n).normal(size=(n, 2)) for n in (5, 9, 7)], [1, 2, 0.5]
+    centre = init = every[2]
+    for _ in range(3):
+        paths = [
+            weight * oracle.from_series(x, centre, 0, 2)[1] for x, weight in zip(every, weights, strict=True)
+        ]
+        centre = (
+            sum(path.T @ x for path, x in zip(paths, every, strict=True))
+            / sum(path.sum(0) for path in paths)[:, None]
+        )
+    assert_near(
+        trajops.barycenter(every, gamma=0, weights=weights, band=2, init=init, max_iter=3), centre, 1e-12
+    )
+
+
+def three_shapes():
+    shapes = torch.sin, torch.cos, lambda t: t - 3
+    times = [torch.linspace(0, 6, 12 + n % 7)[:, None] for n in range(18)]
+    return [shapes[n % 3](t) + 0.05 * torch.randn_like(t) for n, t in enumerate(times)]
+
+
+@pytest.mark.parametrize("gamma", [0, 0.1])
+def test_kmeans_finds_the_shapes_and_its_labels_are_the_nearest(gamma):
+    x, state = three_shapes(), torch.get_rng_state()
+    centres, labels = trajops.dtw_kmeans(x, 3, gamma=gamma, band=4)
+    assert (centres.shape, sorted(labels[:3].tolist())) == ((3, 18, 1), [0, 1, 2])
+    assert labels.equal(labels[:3].repeat(6))
+    assert_close(trajops.dtw_kmeans(x, 3, gamma=gamma, band=4), (centres, labels), rtol=0, atol=0)
+    assert torch.get_rng_state().equal(state)
+    for max_iter in (0, 1, 9):
+        centres, labels = trajops.dtw_kmeans(x, 7, gamma=gamma, max_iter=max_iter, seed=1)
+        assert labels.equal(trajops.pairwise_dtw(x, centres, gamma=gamma, divergence=True).argmin(1))
+
+
+def test_an_iteration_is_a_step_of_dba_and_an_empty_cluster_restarts(backend):
+    x, init = torch.randn(6, 5, 2), torch.stack([torch.zeros(5, 2), torch.full((5, 2), 99.0)])
+    x[4] += 5
+    before = init.clone()
+    centres, labels = trajops.dtw_kmeans(x, 2, init=init, max_iter=1)
+    assert_close(centres, torch.stack([trajops.barycenter(x, gamma=0, init=init[0], max_iter=1), x[4]]))
+    assert labels.tolist() == [0, 0, 0, 0, 1, 0]
+    assert init.equal(before)
+
+
+def test_kmeans_of_equal_series_and_its_refusals(capsys):
+    x = torch.ones(4, 3, 1)
+    assert trajops.dtw_kmeans(x, 3, progress=True)[0].equal(x[:3])
+    assert "100%" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="k must be at most the number of series in x, 4"):
+        trajops.dtw_kmeans(x, 5)
+    with pytest.raises(ValueError, match=r"init must be \[2, time, 1\]"):
+        trajops.dtw_kmeans(x, 2, init=x)
+    with pytest.raises(ValueError, match="x must be finite"):
+        trajops.dtw_kmeans(x * math.nan, 2)
