@@ -24,7 +24,7 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/mypy
 
 bench: $(VENV)/.has-bench $(INTEROP)/.has-peers
-	$(BIN)/python -m pip install --quiet --no-deps -c tests_interop/requirements-no-deps.txt unilab
+	$(BIN)/python -m pip install --quiet --no-deps -c tests_interop/requirements-no-deps.txt unilab wildboar==1.2.1
 	$(BIN)/python -m benchmarks
 	$(INTEROP)/bin/python -m benchmarks interop
 

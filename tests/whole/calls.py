@@ -100,8 +100,9 @@ def collate_packed(x, y):
     return trajops.collate_packed([x, y])[:3]
 
 
-def soft_dtw_from_cost(x, **options):
-    return (trajops.soft_dtw_from_cost(x, **options),)
+def from_costs(function, x, **options):
+    found = function(x, **options)
+    return tuple(found) if isinstance(found, list) else (found,)
 
 
 def _one(function):
@@ -138,6 +139,7 @@ def build(scale=1, seed=0):
     lengths = {"x_lengths": integers(1, 8, rows), "y_lengths": integers(1, 10, rows), "band": 2}
     pair = {"x": floats(rows, 7, 2), "y": floats(rows, 9, 2), **lengths}
     soft = pair | {"gamma": 0.5}
+    costs, pattern = lengths | {"x": floats(rows, 7, 9)}, {"steps": "symmetric2", "penalty": 0.3}
     items = {"sizes": integers(1, 6, 4 * rows, 2), "budget": [11, 12], "max_items": 4}
     many = {"x": floats(9, 7, 2), "x_lengths": integers(1, 8, 9), "band": None}
     clips = [{"position": floats(n, 3), "quat": torch.nn.functional.normalize(floats(n, 4))} for n in (5, 9)]
@@ -184,7 +186,40 @@ def build(scale=1, seed=0):
         "soft_dtw": (_one(trajops.soft_dtw), soft),
         "soft_dtw_divergence": (_one(trajops.soft_dtw_divergence), soft | {"cost": "cosine"}),
         "soft_alignment": (_one(trajops.soft_alignment), soft),
-        "soft_dtw_from_cost": (soft_dtw_from_cost, lengths | {"x": floats(rows, 7, 9)}),
+        "soft_dtw_from_cost": (partial(from_costs, trajops.soft_dtw_from_cost), costs),
+        "dtw_from_cost": (partial(from_costs, trajops.dtw_from_cost), costs | pattern),
+        "dtw_path_from_cost": (partial(from_costs, trajops.dtw_path_from_cost), costs),
+        "monotonic_alignment": (
+            partial(from_costs, trajops.monotonic_alignment),
+            {"x": floats(rows, 3, 9), "x_lengths": integers(1, 4, rows), "y_lengths": integers(3, 10, rows)},
+        ),
+        "soft_dtw with steps": (
+            _one(trajops.soft_dtw),
+            soft | pattern | {"band": None, "open_begin": True, "open_end": True},
+        ),
+        "warp": (
+            _one(trajops.warp),
+            {
+                "x": pair["x"],
+                "onto": pair["y"],
+                "x_lengths": lengths["x_lengths"],
+                "onto_lengths": lengths["y_lengths"],
+                "band": 2,
+            },
+        ),
+        "nearest_dtw": (
+            trajops.nearest_dtw,
+            many | {"y": pair["y"], "y_lengths": lengths["y_lengths"], "k": 2},
+        ),
+        "dtw_search": (trajops.dtw_search, {"query": pair["x"], "stream": floats(40, 2), "k": 2}),
+        "dtw_search in windows": (
+            trajops.dtw_search,
+            {"query": pair["x"], "stream": floats(40, 2), "fixed_length": True, "normalize": True, "band": 2},
+        ),
+        "dtw_kmeans": (
+            trajops.dtw_kmeans,
+            {"x": many["x"], "lengths": many["x_lengths"], "k": 2, "max_iter": 2, "seed": 1},
+        ),
         "dtw": (_one(trajops.dtw), pair),
         "dtw_path": (lambda **arguments: tuple(trajops.dtw_path(**arguments)), pair),
         "pairwise_dtw": (
@@ -249,7 +284,9 @@ ON_THE_HOST = {  # They read values to decide on shapes, or on what to do next.
     "from_lengths",
     "FrameStack",
     "dtw_path",
+    "dtw_path_from_cost",
     "barycenter",
+    "dtw_kmeans",
     "MotionSampler",
     "MotionLibrary",
     "pack_batches",
@@ -258,7 +295,7 @@ ON_THE_HOST = {  # They read values to decide on shapes, or on what to do next.
     "BudgetBatchSampler",
     "InflightScheduler",
 }
-_NO_GRADIENT = "Episodes", "dtw_path", "barycenter"
+_NO_GRADIENT = "Episodes", "dtw_path", "dtw_path_from_cost", "monotonic_alignment", "barycenter", "dtw_kmeans"
 DIFFERENTIABLE = [name for name, (_, given) in build().items() if "x" in given and name not in _NO_GRADIENT]
 
 

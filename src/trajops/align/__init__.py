@@ -10,6 +10,7 @@ from trajops.align._functions import (
     soft_dtw_from_cost,
 )
 from trajops.align._kmeans import dtw_kmeans
+from trajops.align._kmeans import kmeans_with_iterations as kmeans_with_iterations
 from trajops.align._loss import SoftDTWLoss
 from trajops.align._monotonic import monotonic_alignment
 from trajops.align._nearest import nearest_dtw

@@ -28,7 +28,6 @@ _DESCENT_STEPS = 5
 _LEAST_GAIN = 1e-3  # As a part of the summed distances.
 
 
-@torch.no_grad()
 def dtw_kmeans(
     x: SeriesLike,
     k: int,
@@ -60,6 +59,34 @@ def dtw_kmeans(
     >>> centres[labels].flatten()
     tensor([0.5000, 0.5000, 8.5000, 8.5000])
     """
+    centres, labels, _ = kmeans_with_iterations(
+        x,
+        k,
+        lengths=lengths,
+        gamma=gamma,
+        band=band,
+        init=init,
+        max_iter=max_iter,
+        seed=seed,
+        progress=progress,
+    )
+    return centres, labels
+
+
+@torch.no_grad()
+def kmeans_with_iterations(
+    x: SeriesLike,
+    k: int,
+    *,
+    lengths: TensorLike,
+    gamma: float,
+    band: int | None,
+    init: TensorLike = None,
+    max_iter: int,
+    seed: int,
+    progress: bool = False,
+) -> tuple[Tensor, Tensor, int]:
+    """For `trajops.interop`: `dtw_kmeans`, and the number of iterations that it took."""
     check_not_traced("dtw_kmeans")
     options = check_options(gamma := check_float("gamma", gamma, minimum=0), band)
     k, max_iter = check_int("k", k, minimum=1), check_int("max_iter", max_iter, minimum=0)
@@ -70,7 +97,7 @@ def dtw_kmeans(
         raise ValueError(f"k must be at most the number of series in x, {len(frames)}, got {k}")
     data = _Data(Series(frames.to(compute_dtype(given.frames.dtype)), given.lengths), lengths, options)
     centres = data.draw(k, seed) if init is None else _check_init(init, k, data.series.frames)
-    distances, labels = data.distances(centres).min(1)
+    (distances, labels), done = data.distances(centres).min(1), 0
     with progress_bar(progress, max_iter, "iteration") as advance:
         for done in range(1, max_iter + 1):
             centres, before, old_labels = data.moved(centres, labels, distances), distances.sum(), labels
@@ -81,7 +108,7 @@ def dtw_kmeans(
                 break
     if given.frames.dtype != centres.dtype:  # Rounding a centre may change who is nearest to it.
         labels = data.distances(centres.to(given.frames.dtype).to(centres.dtype)).argmin(1)
-    return centres.to(given.frames.dtype), labels
+    return centres.to(given.frames.dtype), labels, done
 
 
 class _Data:

@@ -120,6 +120,8 @@ class _Found(NamedTuple):
 
 def _search(job: _Job, stream: Tensor | np.ndarray) -> _Found:
     queries = job.queries.to(wide_dtype(job.queries.device))
+    if len(stream) > 2 / torch.finfo(queries.dtype).eps:  # Starts are kept as floats.
+        raise ValueError(f"stream must have at most 2**24 frames on {queries.device}, got {len(stream):,}")
     check_fits(f"a result of k = {job.k:,}", 24 * len(queries) * job.k, torch.device("cpu"))
     found = np.full((3, len(queries), job.k), -1.0)
     found[0] = np.where(as_array(queries.isnan().any((1, 2))), math.nan, math.inf)[:, None]

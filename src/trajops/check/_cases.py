@@ -99,6 +99,50 @@ def _dtw_path(given: Inputs) -> list[Tensor]:
     return trajops.dtw_path(x, y, **lengths)
 
 
+def _whole_costs(given: Inputs) -> Tensor:
+    rows = given.size(3, 40, 150)
+    return (4 * given.floats(given.size(1, 5, 19), rows, rows + given.size(2, 130, 400))).round()
+
+
+def _dtw_from_cost(given: Inputs) -> list[Tensor]:
+    costs = _whole_costs(given).requires_grad_()
+    return given.with_gradients([trajops.dtw_from_cost(costs, **options) for options in [{}, *_STEPS]], costs)
+
+
+def _warp(given: Inputs) -> list[Tensor]:
+    x, y, lengths = _series(given, hard=True)
+    options: dict[str, Any] = {"x_lengths": lengths["x_lengths"], "onto_lengths": lengths["y_lengths"]}
+    return given.with_gradients([trajops.warp(x, y, gamma=gamma, **options) for gamma in (0, 50)], x)
+
+
+def _walks(given: Inputs, *shape: int) -> Tensor:
+    return given.floats(*shape, 2).round().cumsum(-2)
+
+
+def _nearest_dtw(given: Inputs) -> list[Tensor]:
+    x, y = (
+        _walks(given, count, given.size(3, 20, 40))
+        for count in (given.size(1, 3, 3), given.size(3, 400, 1500))
+    )
+    return list(trajops.nearest_dtw(x, y, k=2, band=3))
+
+
+def _dtw_search(given: Inputs) -> list[Tensor]:
+    query, stream = (
+        _walks(given, given.size(1, 2, 2), given.size(3, 20, 20)),
+        _walks(given, given.size(5, 5000, 20_000)),
+    )
+    return [
+        *trajops.dtw_search(query, stream, k=3),
+        *trajops.dtw_search(query, stream, k=3, fixed_length=True, band=3),
+    ]
+
+
+def _dtw_kmeans(given: Inputs) -> list[Tensor]:
+    x = given.floats(given.size(2, 12, 12), given.size(3, 40, 150), 2)
+    return list(trajops.dtw_kmeans(x, 2, init=x[:2], max_iter=1))
+
+
 def _pairwise_dtw(given: Inputs) -> list[Tensor]:
     x = given.floats(given.size(2, 20, 60), given.size(3, 30, 70), 2)  # More pairs than a GPU runs at once.
     return [trajops.pairwise_dtw(x), trajops.pairwise_dtw(x, x[:5].flip(1), gamma=1, divergence=True)]
@@ -171,6 +215,11 @@ def _run_inflight(given: Inputs) -> list[Tensor]:
     return [state["x"] for _, state in finished]
 
 
+_STEPS: list[dict[str, Any]] = [
+    {"steps": "symmetric2", "penalty": 0.5, "band": 20},
+    {"steps": "asymmetric", "open_begin": True, "open_end": True},
+    {"steps": "monotonic", "penalty": 0.5},
+]
 _SOFT: list[dict[str, Any]] = [
     {"gamma": 0.5},
     {"gamma": 2, "cost": "euclidean", "band": 20},
@@ -185,13 +234,20 @@ CASES: dict[str, Case] = {
     "unroll": _unroll,
     "gae": partial(_returns, trajops.gae, 2),
     "vtrace": partial(_returns, trajops.vtrace, 3),
-    "soft_dtw": partial(_values, trajops.soft_dtw, _SOFT),
+    "soft_dtw": partial(_values, trajops.soft_dtw, _SOFT + _STEPS),
     "soft_dtw_divergence": partial(_values, trajops.soft_dtw_divergence, [{"gamma": 20}]),
     "soft_dtw_from_cost": _from_cost,
     "soft_alignment": _soft_alignment,
     "dtw": partial(_values, trajops.dtw, [{}, {"cost": "manhattan", "band": 20}]),
     "dtw_path": _dtw_path,
+    "dtw_from_cost": _dtw_from_cost,
+    "dtw_path_from_cost": lambda given: trajops.dtw_path_from_cost(_whole_costs(given)),
+    "monotonic_alignment": lambda given: [trajops.monotonic_alignment(_whole_costs(given))],
+    "warp": _warp,
     "pairwise_dtw": _pairwise_dtw,
+    "nearest_dtw": _nearest_dtw,
+    "dtw_search": _dtw_search,
+    "dtw_kmeans": _dtw_kmeans,
     "barycenter": _barycenter,
     "MotionSampler": _motion_sampler,
     "MotionLibrary": _motion_library,

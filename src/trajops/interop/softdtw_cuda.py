@@ -1,6 +1,7 @@
 """The interface of sdtw-cuda-torch's `softdtw_cuda`, on any device."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from trajops import barycenter, soft_dtw, soft_dtw_divergence
 from trajops._runtime.checks import check_choice, check_float, check_float_tensor
 from trajops._runtime.dtypes import compute_dtype
 
-__all__ = ["SoftDTW", "softdtw", "softdtw_barycenter"]
+__all__ = ["SoftDTW", "softdtw", "softdtw_barycenter", "softdtw_barycenter_cpu"]
 
 _SPELLINGS = ("sqeuclidean", "sq_euclidean", "squared_euclidean")
 
@@ -105,12 +106,17 @@ def softdtw_barycenter(
     return barycenter(
         series,
         weights=weights,
-        gamma=gamma,
+        gamma=check_float("gamma", gamma, positive=True),
         init=None if init is None else check_float_tensor("init", init).to(series.device),
         max_iter=max_iter,
         tol=tol if early_stopping else 0,
         progress=bool(verbose),
     )
+
+
+def softdtw_barycenter_cpu(X: Tensor, **options: Any) -> Tensor:
+    """`softdtw_barycenter` on the CPU."""
+    return softdtw_barycenter(X, device="cpu", **options)
 
 
 def _check_bandwidth(bandwidth: float | None) -> float | None:

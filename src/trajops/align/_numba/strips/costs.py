@@ -57,10 +57,13 @@ def fill_chunk(problem: Problem, pair: Pair, strip: Strip, work: Workspace, star
         else:
             _sum_rows(pair, work, problem.channels, strip.last_lane, start, count, MANHATTAN)
         for step in range(0, count, HEIGHT):
-            _transpose(work.square, work.rows + HEIGHT + step, ROW_SIZE - 1)
-            _keep_band(work, work.square, start, step, 1.0)
+            cells = work.cells + step * HEIGHT
+            _transpose(cells, work.rows + HEIGHT + step, ROW_SIZE - 1)
+            if not _is_inside(work, start + step):
+                _keep_band(work, cells, start, step, 1.0, False)
         return
     square, stride = reinterpret(work.square, problem.x), problem.padded_columns - 1
+    sign = -1.0 if problem.scores else 1.0
     first = (pair.number * problem.padded_rows + strip.top) * problem.padded_columns + start
     for step in range(0, count, HEIGHT):
         source, distance = problem.x + first + step, stride
@@ -75,7 +78,11 @@ def fill_chunk(problem: Problem, pair: Pair, strip: Strip, work: Workspace, star
                     )
             source, distance = reinterpret(work.rows, square), HEIGHT
         _transpose(square, source, distance)
-        if not _keep_band(work, square, start, step, -1.0 if problem.scores else 1.0):
+        if _is_inside(work, start + step):
+            passed = _keep_band(work, square, start, step, sign, True)
+        else:
+            passed = _keep_band(work, square, start, step, sign, False)
+        if not passed:
             problem.values[pair.number] = math.nan
 
 
@@ -88,14 +95,21 @@ def _transpose(square: Span, source: Span, stride: int) -> None:
 
 
 @inline
-def _keep_band(work: Workspace, square: Span, start: int, step: int, sign: float) -> bool:
+def _is_inside(work: Workspace, step: int) -> bool:
+    """Whether the square from this step on lies wholly in the band."""
+    limits = reinterpret(work.limits, np.int32)
+    return limits[HEIGHT - 1] <= step and step + HEIGHT - 1 <= min(limits[HEIGHT], limits[2 * HEIGHT - 1])
+
+
+@inline
+def _keep_band(work: Workspace, square: Span, start: int, step: int, sign: float, inside: bool) -> bool:
     """Move a square of costs to the chunk's `step`. Returns whether all in the band are above -inf."""
     limits = reinterpret(work.limits, np.int32)
     first, last = load_wide(limits, 0), load_wide(limits, HEIGHT)
     passed = first >= 0
     for k in range(HEIGHT):
-        now = start + step + k
-        costs = select((first <= now) & (last >= now), load_wide(square, k * HEIGHT) * sign, math.inf)
+        now, costs = start + step + k, load_wide(square, k * HEIGHT) * sign
+        costs = costs if inside else select((first <= now) & (last >= now), costs, math.inf)
         passed &= costs > -math.inf
         store(work.cells, (step + k) * HEIGHT, convert_like(work.cells, costs))
     return not any_lane(~passed)
@@ -106,11 +120,11 @@ def _sum_rows(
     pair: Pair, work: Workspace, channels: int, last_lane: int, start: int, count: int, cost: int
 ) -> None:
     """Compute `count` columns, four rows at a time. The last of the chunk before move in front of them."""
-    for top in range(0, last_lane + 1, 4):
-        rows, x = work.rows + top * ROW_SIZE, work.x + top * channels
-        for row in range(4):
-            store(rows, row * ROW_SIZE, load_wide(rows, row * ROW_SIZE + CHUNK))
-        for column in range(0, count, HEIGHT):
+    for at in range(0, HEIGHT * ROW_SIZE, ROW_SIZE):
+        store(work.rows, at, load_wide(work.rows, at + CHUNK))
+    for column in range(0, count, HEIGHT):
+        for top in range(0, last_lane + 1, 4):
+            rows, x = work.rows + top * ROW_SIZE, work.x + top * channels
             a = b = c = d = full_like(load_wide(rows, 0), 0.0)
             for channel in range(channels):
                 y = load_wide(pair.y, channel * pair.line + start + column)
