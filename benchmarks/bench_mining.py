@@ -236,11 +236,12 @@ def long_stream():
         ):
             search = partial(trajops.dtw_search, stream[None, 70_000_000:70_000_128], k=10, **options)
             assert search(stream)[0][0, 0] < 1e-20
-            # The file's own pages would count as resident, so this stream repeats a short one.
+            # The file's own pages would count as resident, so this stream is one number, repeated.
+            # Every match then ties, and none can be skipped.
             setup = f"""
 import numpy as np, trajops
 query = np.arange(128, dtype=np.float32)[None, :, None]
-stream = np.lib.stride_tricks.as_strided(np.random.default_rng(0).random(1, np.float32), (10**8, 1), (0, 0))
+stream = np.broadcast_to(np.float32(0.5), (10**8, 1))
 trajops.dtw_search(query, stream[:9000], k=10, **{options})
 """
             memory = peak_megabytes(setup, f"trajops.dtw_search(query, stream, k=10, **{options})")

@@ -23,22 +23,17 @@ def token_starts(attention, width=7):
     scaled = (attention - attention.mean(1, keepdim=True)) / attention.std(1, correction=0, keepdim=True)
     smooth = pad(scaled, (width // 2, width // 2), mode="reflect").unfold(2, width, 1).median(3).values
     (path,) = trajops.dtw_path_from_cost(-smooth.mean(0)[None])
-    return (
-        path[torch.searchsorted(path[:, 0].contiguous(), torch.arange(attention.shape[1])), 1] * FRAME_SECONDS
-    )
+    firsts = torch.searchsorted(path[:, 0].contiguous(), torch.arange(attention.shape[1]))
+    return path[firsts, 1] * FRAME_SECONDS
 
 
 def read(path):
     with wave.open(path) as file:
-        if (file.getnchannels(), file.getsampwidth()) != (
-            1,
-            2,
-        ) or file.getnframes() > 30 * file.getframerate():
+        channels, width, rate, count, *_ = file.getparams()
+        if channels != 1 or width != 2 or count > 30 * rate:
             raise SystemExit(f"{path} must be 16-bit mono, and at most 30 seconds long")
-        samples = torch.tensor(np.frombuffer(file.readframes(file.getnframes()), "<i2") / 32768)
-        return interpolate(samples[None, None], scale_factor=RATE / file.getframerate(), mode="linear")[
-            0, 0
-        ].numpy()
+        samples = torch.tensor(np.frombuffer(file.readframes(count), "<i2") / 32768)
+    return interpolate(samples[None, None], scale_factor=RATE / rate, mode="linear").flatten().numpy()
 
 
 @torch.no_grad()

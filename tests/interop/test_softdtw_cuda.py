@@ -8,7 +8,7 @@ import torch
 
 from tests.align.batches import TOLERANCE, assert_near, series
 from tests.oracles import align as oracle
-from trajops.interop.softdtw_cuda import SoftDTW, softdtw, softdtw_barycenter
+from trajops.interop.softdtw_cuda import SoftDTW, softdtw, softdtw_barycenter, softdtw_barycenter_cpu
 
 
 def expected(x, y, gamma, bandwidth):
@@ -108,3 +108,8 @@ def test_the_barycenter_follows_the_scale_and_its_start():
     small, large = (softdtw_barycenter(x * c, gamma=0.1 * c * c, init=x[0, ::2] * c) for c in (1, 100))
     assert small.shape == (15, 1)
     torch.testing.assert_close(large / 100, small, rtol=0, atol=1e-3)
+
+
+def test_the_barycenter_on_the_cpu_takes_the_same_options():
+    options = {"gamma": 0.1, "max_iter": 5, "init": bumps()[0, ::3], "lr": 0.5}
+    assert softdtw_barycenter_cpu(bumps(), **options).equal(softdtw_barycenter(bumps(), **options))

@@ -146,11 +146,8 @@ class _Data:
         return torch.stack(centres)
 
     def moved(self, centres: Tensor, labels: Tensor, distances: Tensor) -> Tensor:
-        gamma, band, counts = (
-            float(self.options.gamma),
-            self.options.band,
-            labels.bincount(minlength=len(centres)),
-        )
+        gamma, band = float(self.options.gamma), self.options.band
+        counts = labels.bincount(minlength=len(centres))
         if gamma:
             centres = centres.clone()
             for label in counts.nonzero()[:, 0].tolist():

@@ -155,11 +155,8 @@ def _scan(
     longest = max(
         min(_PIECE_ELEMENTS // max(count, channels), _PIECE_CELLS // (count * cells * channels)), 16
     )
-    every, column, start = (
-        [Matches(job.k) for _ in queries],
-        queries.new_full((count, 2, length), math.inf),
-        0,
-    )
+    every = [Matches(job.k) for _ in queries]
+    column, start = queries.new_full((count, 2, length), math.inf), 0
     while start < positions:
         stop = min(start + min(max(2 * start, _FIRST_PIECE), longest), positions)
         piece = as_floats("stream", stream[start : stop + job.fixed_length * (length - 1)], queries.device)

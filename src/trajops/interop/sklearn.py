@@ -58,9 +58,7 @@ class _Estimator(base.BaseEstimator):
         check_is_fitted(self)
         (frames, lengths), channels = _read(X), getattr(self, fitted).shape[2]
         if frames.shape[2] != channels:
-            raise ValueError(
-                f"X must be [series, time, {channels}], with the channels seen in fit, got shape {frames.shape}"
-            )
+            raise ValueError(f"X must be [series, time, {channels}], as in fit, got shape {frames.shape}")
         return frames, lengths
 
 
@@ -168,12 +166,8 @@ class KMeans(base.ClusterMixin, base.TransformerMixin, _Estimator):
             max_iter=self.max_iter,
             seed=check_random_state(self.random_state).randint(2**31 - 1),
         )
-        self.cluster_centers_, self.labels_, self.n_features_in_ = (
-            centres.numpy(),
-            labels.numpy(),
-            frames.shape[1],
-        )
-        self.inertia_ = -self.score(frames)
+        self.cluster_centers_, self.labels_ = centres.numpy(), labels.numpy()
+        self.n_features_in_, self.inertia_ = frames.shape[1], -self.score(frames)
         return self
 
     def transform(self, X: Any) -> np.ndarray:
