@@ -7,6 +7,7 @@ from pathlib import Path
 
 import matplotlib
 import pytest
+import torch
 
 import trajops
 
@@ -43,6 +44,7 @@ def test_docstring_examples():
     package = Path(trajops.__file__).parent
     sources = [path for path in package.rglob("*.py") if ">>> " in path.read_text()]
     names = [".".join(path.relative_to(package.parent).with_suffix("").parts) for path in sources]
-    results = [doctest.testmod(import_module(name.removesuffix(".__init__"))) for name in names]
+    modules = [import_module(name.removesuffix(".__init__")) for name in names]
+    results = [doctest.testmod(module, extraglobs={"torch": torch}) for module in modules]
     assert sum(result.attempted for result in results) > 0
     assert sum(result.failed for result in results) == 0

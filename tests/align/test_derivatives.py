@@ -153,6 +153,7 @@ def test_opcheck(backend, want):
         torch.tensor(0.0 if want == "path" else 1.0),
         2,
         want,
+        *("symmetric2", torch.tensor(0.5), False, False),
         backend,
     )
     assert set(torch.library.opcheck(torch.ops.trajops.align, arguments).values()) == {"SUCCESS"}
@@ -161,11 +162,16 @@ def test_opcheck(backend, want):
 def test_opcheck_of_the_cpu_ops():
     pytest.importorskip("numba")
     x, y = (tensor.detach() for tensor in inputs())
-    for op, arguments in (
-        (torch.ops.trajops.alignment_tangent, (x, -x, None, None, torch.tensor(1.0), 2, "numba")),
-        (torch.ops.trajops.hard_block, (x.float(), y.float(), None, None, "manhattan", 2, False, "numba")),
+    column, limits = torch.full((2, 2, x.shape[1]), torch.inf).double(), torch.full((2,), 50.0).double()
+    for name, *arguments in (
+        ("alignment_tangent", x, -x, None, None, torch.tensor(1.0), 2),
+        ("hard_block", x.float(), y.float(), None, None, "manhattan", 2, False, None),
+        ("monotonic_alignment", x.mT.contiguous(), None, None),
+        ("match_ends", x, y.flatten(0, 1), column, 0, "sqeuclidean"),
+        ("score_windows", x, y.flatten(0, 1), limits, 1, True, "sqeuclidean"),
     ):
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+        outcomes = torch.library.opcheck(getattr(torch.ops.trajops, name), (*arguments, "numba"))
+        assert set(outcomes.values()) == {"SUCCESS"}
 
 
 def test_no_value_is_read_on_the_host(bodies_on_meta):

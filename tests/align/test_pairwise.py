@@ -43,7 +43,7 @@ def test_the_all_pairs_kernel_matches_the_portable_path(counts, lengths, channel
             own = torch.randint(1, length + 1, (count,)).tolist() if shape == "ragged" else [length] * count
             options |= {name: ragged(own, channels), f"{name}_lengths": own if shape == "ragged" else None}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_pairwise, "_BLOCK_CELLS", 400 * max(lengths) ** 2)
+        patch.setattr(_pairwise, "BLOCK_CELLS", 400 * max(lengths) ** 2)
         values = trajops.pairwise_dtw(**options)
     with trajops.use_backend("torch"):
         torch.testing.assert_close(values, trajops.pairwise_dtw(**options))
