@@ -4,6 +4,7 @@ import sys
 import tempfile
 import warnings
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import numba
@@ -16,6 +17,7 @@ from benchmarks.harness import duration, headline, peak_megabytes, print_machine
 
 RANDOM = np.random.default_rng(0)
 ALL_THREADS = torch.get_num_threads()
+TORCHDTW = ["torchdtw"] if find_spec("torchdtw") else []  # It needs Python 3.12.
 
 
 def wildboar():
@@ -116,6 +118,15 @@ def path():
     return "`dtw_path_from_cost`, 448 x 1500", ours, "a Numba loop", theirs
 
 
+def path_beside_torchdtw(*shape):
+    import torchdtw
+
+    costs = torch.rand(1, *shape)
+    ours, theirs = partial(trajops.dtw_path_from_cost, costs), partial(torchdtw.dtw_path, costs[0])
+    torch.testing.assert_close(*(costs[0][tuple(cells.T)].sum() for cells in (ours()[0], theirs())))
+    return "`dtw_path_from_cost`, {} x {}".format(*shape), ours, "torchdtw", theirs
+
+
 def monotonic():
     from monotonic_alignment_search import maximum_path
 
@@ -178,6 +189,11 @@ JOBS = {
     "neighbours": neighbours,
     "noise": partial(neighbours, "white noise"),
     "path": path,
+    **{
+        f"path_{rows}": partial(path_beside_torchdtw, rows, columns)
+        for rows, columns in ((448, 1500), (100, 1500), (4000, 4000))
+        if TORCHDTW
+    },
     "monotonic": monotonic,
     "kmeans": partial(kmeans, 3),
     "whole_kmeans": partial(kmeans, 50),
@@ -251,7 +267,8 @@ trajops.dtw_search(query, stream[:9000], k=10, **{options})
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="tslearn|numba|sklearn")
     torch.manual_seed(0)
-    print_machine("dtaidistance", "wildboar", "monotonic-alignment-search", "tslearn", "dtw-python", "ddtw")
+    peers = "dtaidistance", "wildboar", "monotonic-alignment-search", "tslearn", "dtw-python", "ddtw"
+    print_machine(*peers, *TORCHDTW)
     header = ["work", "trajops", "peer", "ratio", f"trajops on {ALL_THREADS} threads"]
     print_table("One thread on each side", header, map(row, sys.argv[1:] or JOBS))
     if len(sys.argv) == 1:
