@@ -42,9 +42,15 @@ def test_warp(gamma, band, backend):
 def test_a_nan_stays_in_its_warp(gamma, backend):
     x, onto = torch.randn(2, 2, 4, 1)
     onto[1, 2] = math.nan
-    assert trajops.warp(x, onto, gamma=gamma).isnan().sum((1, 2)).tolist() == [0, 4]
-    with pytest.raises(ValueError, match="onto_lengths must have shape"):
-        trajops.warp(x, onto, onto_lengths=[1])
+    warped = trajops.warp(x := x.clone().requires_grad_(), onto, gamma=gamma, x_lengths=[4, 3])
+    assert warped.isnan().sum((1, 2)).tolist() == [0, 4]
+    assert torch.autograd.grad(warped.sum(), x)[0].isnan().sum((1, 2)).tolist() == [0, 3]
+
+
+@pytest.mark.parametrize(("channels", "lengths"), [(1, [1]), (1, [1, 5]), (2, None)])
+def test_warp_names_its_own_arguments(channels, lengths):
+    with pytest.raises(ValueError, match=r"^onto(_lengths)? must"):
+        trajops.warp(torch.ones(2, 4, 1), torch.ones(2, 4, channels), onto_lengths=lengths)
 
 
 def test_dba_follows_its_definition(backend):
@@ -80,6 +86,23 @@ def test_kmeans_finds_the_shapes_and_its_labels_are_the_nearest(gamma):
     for max_iter in (0, 1, 9):
         centres, labels = trajops.dtw_kmeans(x, 7, gamma=gamma, max_iter=max_iter, seed=1)
         assert labels.equal(trajops.pairwise_dtw(x, centres, gamma=gamma, divergence=True).argmin(1))
+
+
+@pytest.mark.parametrize("gamma", [0, 1, 10])
+@pytest.mark.parametrize("k", [3, 18])
+def test_no_iteration_raises_the_summed_distance(gamma, k):
+    x = [one.double() for one in three_shapes()]
+    every = (trajops.dtw_kmeans(x, k, gamma=gamma, max_iter=max_iter)[0] for max_iter in range(4))
+    sums = torch.stack(
+        [trajops.pairwise_dtw(x, c, gamma=gamma, divergence=True).amin(1).sum() for c in every]
+    )
+    assert (sums.diff() < 1e-9).all()
+    assert sums[-1] < sums[0]
+
+
+def test_the_centre_of_equal_series_is_that_series():
+    x = torch.linspace(0, 6, 40).sin()[None, :, None].repeat(5, 1, 1)
+    assert_close(trajops.dtw_kmeans(x, 1, gamma=1.0)[0], x[:1])
 
 
 def test_an_iteration_is_a_step_of_dba_and_an_empty_cluster_restarts(backend):

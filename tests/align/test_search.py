@@ -166,3 +166,8 @@ def test_queries_and_streams_with_no_match(fixed_length):
 def test_refusals(arguments, message):
     with pytest.raises(ValueError, match=message):
         trajops.dtw_search(**{"query": torch.zeros(1, 3, 1), "stream": torch.zeros(9, 1)} | arguments)
+
+
+def test_a_recording_of_integers_is_named_as_it_was_given():
+    with pytest.raises(TypeError, match=r"stream must be float.*int16 array of shape \[9, 1\]"):
+        trajops.dtw_search(torch.zeros(1, 3, 1), np.zeros((9, 1), np.int16))

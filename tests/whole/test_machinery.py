@@ -105,6 +105,39 @@ def test_a_trace_and_its_gradients_are_right_or_raise(name, tracer):
         assert_close(gradients, expected_gradients, rtol=1e-4, atol=1e-5)
 
 
+def through_a_trace(function, x):
+    traced, x = make_fx(function)(x), x.clone().requires_grad_()
+    return torch.autograd.grad(traced(x), x)[0].sum()
+
+
+def through_vmap(function, x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(torch.vmap(function)(x[None]), x)[0].sum()
+
+
+def in_forward_mode(function, x):
+    return torch.func.jvp(function, (x,), (torch.ones_like(x),))[1]
+
+
+@pytest.mark.parametrize("name", calls.DIFFERENTIABLE)
+@pytest.mark.parametrize("derivative", [through_a_trace, through_vmap, in_forward_mode])
+def test_a_derivative_that_its_input_does_not_announce_is_right_or_raises(name, derivative):
+    """In each of these, the op sees an x whose `requires_grad` is False."""
+    function, arguments = calls.build()[name]
+
+    def loss(x):
+        outputs = function(**arguments | {"x": x})
+        return x.sum() + sum(output.square().sum() for output in outputs if output.is_floating_point())
+
+    x = arguments["x"].clone().requires_grad_()
+    expected = torch.autograd.grad(loss(x), x)[0].sum()
+    try:
+        found = derivative(loss, x.detach())
+    except (RuntimeError, NotImplementedError):
+        return
+    assert_close(found, expected, rtol=1e-4, atol=1e-3)
+
+
 @pytest.mark.parametrize("name", ["stack_frames", "stack_frames at", "unroll"])
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_trace_of_the_portable_path_trains(name, tracer):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,29 +63,27 @@ def barycenter(
     given = as_series("x", x, "lengths", lengths)
     frames, lengths = check_data(given)
     weights = _check_weights(weights, frames)
-    start = _stretched_mean(frames, lengths, weights) if init is None else _check_init(init, frames)
+    centre = _stretched_mean(frames, lengths, weights) if init is None else _check_init(init, frames)
 
-    real = frames[within(lengths, frames.shape[1]) & (weights > 0)[:, None]]
-    origin = real.mean(0)
-    spread = float((real - origin).square().mean().sqrt()) or gamma**0.5
-    if not gamma:
-        with progress_bar(progress, max_iter, "iteration") as advance:
-            centre = _average(
-                start, Series(frames, given.lengths), weights, options, max_iter, tol * spread**2, advance
-            )
-        return centre.to(given.frames.dtype, copy=True)
-
-    # In units of the data's spread, so that the optimiser's steps and tolerances suit any scale.
-    dtype = compute_dtype(given.frames.dtype)
-    targets = Series(((frames - origin) / spread).to(dtype), given.lengths)
-    centre = ((start - origin) / spread).contiguous()
-    # A smoother problem first steers past the poor minima that lie near the plain mean.
-    smooth = max_iter // 4 if init is None else 0
+    series = Series(frames, given.lengths)
     with progress_bar(progress, max_iter, "iteration") as advance:
-        for factor, iterations in ((_SMOOTHING, smooth), (1, max_iter - smooth)):
-            stage = options._replace(gamma=factor * gamma / spread / spread)
-            _descend(centre, targets, weights, stage, iterations, tol, advance)
-    return (centre * spread + origin).to(given.frames.dtype)
+        if gamma:
+            # A smoother problem first steers past the poor minima that lie near the plain mean.
+            smooth = max_iter // 4 if init is None else 0
+            for factor, iterations in ((_SMOOTHING, smooth), (1, max_iter - smooth)):
+                descent = Descent(iterations, tol, compute_dtype(given.frames.dtype), advance)
+                centre = descended(options._replace(gamma=factor * gamma), series, centre, weights, descent)
+        else:
+            least_gain = tol * _origin_and_spread(series, weights)[1] ** 2
+            centre = _average(centre, series, weights, options, max_iter, least_gain, advance)
+    return centre.to(given.frames.dtype, copy=True)
+
+
+def _origin_and_spread(x: Series, weights: Tensor) -> tuple[Tensor, float]:
+    counted = (weights > 0)[:, None].expand(x.frames.shape[:2])
+    real = x.frames[counted if x.lengths is None else counted & within(x.lengths, x.frames.shape[1])]
+    origin = real.mean(0)
+    return origin, float((real - origin).square().mean().sqrt())
 
 
 def averaged(
@@ -119,22 +118,30 @@ def _average(
     return centre
 
 
-def _descend(
-    centre: Tensor,
-    targets: Series,
-    weights: Tensor,
-    options: Options,
-    iterations: int,
-    tol: float,
-    advance: Callable[[int], object],
-) -> None:
-    """Move `centre` in place."""
+class Descent(NamedTuple):
+    iterations: int
+    tol: float
+    dtype: torch.dtype  # That of the alignments.
+    advance: Callable[[int], object] = lambda _: None
+    divergence: bool = False
+
+
+def descended(options: Options, x: Series, start: Tensor, weights: Tensor, descent: Descent) -> Tensor:
+    """Where L-BFGS gets to from `start`, on the mean of its soft-DTW to x by `weights`, which sum to 1."""
+    if not descent.iterations:
+        return start
+    # In units of the data's spread, so that the optimiser's steps and tolerances suit any scale.
+    origin, spread = _origin_and_spread(x, weights)
+    spread = spread or float(options.gamma) ** 0.5
+    targets = Series(((x.frames - origin) / spread).to(descent.dtype), x.lengths)
+    centre = ((start - origin) / spread).contiguous()
+    options = options._replace(gamma=options.gamma / spread / spread)
     optimiser = torch.optim.LBFGS(
         [centre],
-        max_iter=iterations,
-        max_eval=25 * iterations,
-        tolerance_grad=tol,
-        tolerance_change=tol,
+        max_iter=descent.iterations,
+        max_eval=25 * descent.iterations,
+        tolerance_grad=descent.tol,
+        tolerance_change=descent.tol,
         history_size=20,
         line_search_fn="strong_wolfe",
     )
@@ -142,16 +149,20 @@ def _descend(
 
     def objective() -> Tensor:
         nonlocal shown
-        copies = Series(centre.to(targets.frames.dtype).expand(len(weights), -1, -1), None)
+        copies = Series(centre.to(descent.dtype).expand(len(weights), -1, -1), None)
         values, gradients, _ = options.pairs(copies, targets).run("gradient")
-        centre.grad = (weights[:, None, None] * gradients).sum(0)
-        advance(optimiser.state[centre]["n_iter"] - shown)
+        value, gradient = weights @ values, (weights[:, None, None] * gradients).sum(0)
+        if descent.divergence:  # With itself, both sides have the same gradient.
+            (own,), (own_gradient,), _ = options.pairs(*[copies.select(slice(1))] * 2).run("gradient")
+            value, gradient = value - own / 2, gradient - own_gradient
+        centre.grad = gradient
+        descent.advance(optimiser.state[centre]["n_iter"] - shown)
         shown = optimiser.state[centre]["n_iter"]
-        return weights @ values
+        return value
 
-    if iterations:
-        optimiser.step(objective)
-    advance(iterations - shown)
+    optimiser.step(objective)
+    descent.advance(descent.iterations - shown)
+    return centre * spread + origin
 
 
 def check_data(series: Series) -> tuple[Tensor, Tensor]:

@@ -77,7 +77,7 @@ def soft_dtw_divergence(
 ) -> Tensor:
     """`soft_dtw(x, y) - (soft_dtw(x, x) + soft_dtw(y, y)) / 2`, `[B]` (Blondel, Mensch and Vert 2021).
 
-    It is 0 for equal series. With a band and unequal lengths it can be negative.
+    It is 0 for equal series. It can be negative with a band and unequal lengths, or `"asymmetric"` steps.
     Arguments: see `soft_dtw`; open ends are refused.
     """
     options = soft_options(gamma, band, cost, check_steps(steps, penalty, open_begin, open_end))

@@ -15,16 +15,16 @@ from trajops._runtime.checks import (
     check_seed,
     describe,
 )
-from trajops._runtime.dtypes import compute_dtype
+from trajops._runtime.dtypes import compute_dtype, wide_dtype
 from trajops._runtime.modes import check_not_traced
 from trajops._runtime.progress import progress_bar
-from trajops.align._barycenter import averaged, barycenter, check_data
+from trajops.align._barycenter import Descent, averaged, check_data, descended
 from trajops.align._functions import divergence_of
 from trajops.align._options import Options, check_options
 from trajops.align._pairwise import pairwise_dtw, with_themselves
 from trajops.align._series import Series, SeriesLike, as_floats, as_series
 
-_DESCENT_STEPS = 5
+_DESCENT_STEPS, _DESCENT_TOL = 5, 1e-5
 _LEAST_GAIN = 1e-3  # As a part of the summed distances.
 
 
@@ -42,9 +42,9 @@ def dtw_kmeans(
 ) -> tuple[Tensor, Tensor]:
     """`k` centres `[k, N, D]`, and for each of x's P series the label `[P]` of the nearest.
 
-    An iteration gives each series to its nearest centre, and then moves each centre towards the `barycenter`
-    of its series. An empty cluster restarts at the farthest series. It stops when no label changes and the
-    summed distance falls by less than a thousandth. There is no gradient.
+    An iteration gives each series to its nearest centre, and then moves each centre nearer to its
+    series. An empty cluster restarts at the farthest series. It stops when no label changes and the summed
+    distance falls by less than a thousandth. There is no gradient.
 
     Args:
         x: the series, in any form that `soft_dtw` takes.
@@ -146,20 +146,15 @@ class _Data:
         return torch.stack(centres)
 
     def moved(self, centres: Tensor, labels: Tensor, distances: Tensor) -> Tensor:
-        gamma, band = float(self.options.gamma), self.options.band
         counts = labels.bincount(minlength=len(centres))
-        if gamma:
-            centres = centres.clone()
+        if self.options.gamma:
+            centres, wide = centres.clone(), wide_dtype(centres.device)
+            descent = Descent(_DESCENT_STEPS, _DESCENT_TOL, centres.dtype, divergence=True)
             for label in counts.nonzero()[:, 0].tolist():
                 frames, lengths = self.series.select(labels == label)
-                centres[label] = barycenter(
-                    frames,
-                    lengths=lengths,
-                    gamma=gamma,
-                    band=band,
-                    init=centres[label],
-                    max_iter=_DESCENT_STEPS,
-                )
+                members, start = Series(frames.to(wide), lengths), centres[label].to(wide)
+                weights = start.new_full((len(frames),), 1 / len(frames))
+                centres[label] = descended(self.options, members, start, weights, descent)
         else:
             centres = averaged(self.options, self.series, centres, labels, torch.ones_like(distances))[0]
         if len(empty := (counts == 0).nonzero()[:, 0]):

@@ -10,7 +10,7 @@ from torch import Tensor
 from trajops._runtime.backend import chosen_backend, resolve_backend
 from trajops._runtime.checks import TensorLike, check_bool, check_int
 from trajops._runtime.dtypes import compute_dtype
-from trajops._runtime.modes import needs_gradient, uncompiled
+from trajops._runtime.modes import is_recorded, is_transformed, needs_gradient, uncompiled
 from trajops._runtime.ops import define_op
 from trajops._runtime.progress import progress_bar
 from trajops._runtime.vmap import one_at_a_time
@@ -60,7 +60,9 @@ def nearest_dtw(
     else:
         with torch.no_grad():
             values, indices = uncompiled(_search)(options, first, second, k, progress)
-    if not (needs_gradient(first.frames, second.frames) or (callable(cost) and torch.is_grad_enabled())):
+    # A cost's parameters, a transform's tensors and a trace's later inputs do not say that they need one.
+    unseen = (callable(cost) and torch.is_grad_enabled()) or is_transformed() or is_recorded()
+    if not (needs_gradient(first.frames, second.frames) or unseen):
         return values, indices
     queries = torch.arange(len(indices), device=indices.device).repeat_interleave(k)
     again = options.values(

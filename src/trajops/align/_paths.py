@@ -5,13 +5,22 @@ import math
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike
+from trajops._runtime.checks import TensorLike, describe
 from trajops._runtime.dtypes import without_autocast
-from trajops._runtime.modes import check_not_traced
+from trajops._runtime.modes import check_not_traced, is_eager
 from trajops.align._gamma import check_gamma
 from trajops.align._op import Pairs
 from trajops.align._options import Cost, Options, check_options
-from trajops.align._series import Series, SeriesLike, as_costs, as_series_pair, borrowed, computable, within
+from trajops.align._series import (
+    Series,
+    SeriesLike,
+    as_costs,
+    as_series_pair,
+    borrowed,
+    check_lengths,
+    computable,
+    within,
+)
 from trajops.align._steps import check_steps
 
 
@@ -69,7 +78,7 @@ def _paths_of(name: str, pairs: Pairs) -> list[Tensor]:
     values, rows, _ = pairs.run("path")
     for pair, value in enumerate(values.tolist()):
         if not math.isfinite(value):
-            fault = "a NaN or a length out of range" if math.isnan(value) else "no path of finite cost"
+            fault = "no path of finite cost" if value == math.inf else "a NaN, -inf or a length out of range"
             raise ValueError(f"{name} must have a best path, but pair {pair} has {fault}")
     on_path = rows >= 0
     cells = on_path.nonzero()
@@ -98,6 +107,12 @@ def warp(
     """
     options = check_options(check_gamma(gamma, may_be_zero=True), band)
     first, second = as_series_pair(x, onto, x_lengths, onto_lengths, other="onto")
+    if first.frames.shape[2] != second.frames.shape[2]:
+        raise ValueError(
+            f"onto must have as many channels as x, {first.frames.shape[2]}, got {describe(second.frames)}"
+        )
+    if is_eager(second.lengths):  # The op checks them too, under another name.
+        check_lengths("onto_lengths", second.lengths, second.frames.shape[1])
     if isinstance(options.gamma, Tensor) or options.gamma > 0:
         frames = computable(first.zero_padded())
         weights = options.alignment(options.pairs(first, second)).to(frames.dtype)
@@ -113,8 +128,10 @@ def warp(
 
 def aligned_sums(options: Options, x: Series, onto: Series) -> tuple[Tensor, Tensor, Tensor]:
     """`dtw`, and for each frame of `onto` the sum `[B, M, D]` and the count of x's frames that it meets."""
-    frames = computable(x.zero_padded())
     values, rows, _ = options.pairs(x.detach(), onto.detach()).run("path")
+    frames = computable(x.zero_padded())
+    # A pair with a NaN has no path, yet its gradient must be NaN too.
+    frames = frames * torch.where(values.isnan(), values, 1).to(frames.dtype)[:, None, None]
     rows = rows[..., None]
     batch, length, channels = onto.frames.shape
     # The diagonals that the path passes over add to a spare frame.

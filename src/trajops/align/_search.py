@@ -78,6 +78,8 @@ def dtw_search(
     )
     if lengths is not None and not (lengths == queries.shape[1]).all():
         raise ValueError(f"query must hold series of one length, got {describe(lengths.tolist())}")
+    if isinstance(stream, np.ndarray) and stream.dtype.kind != "f":
+        raise TypeError(f"stream must be float16, float32 or float64, got {describe(stream)}")
     # None of an array is copied here.
     sample = as_floats(
         "stream", stream[:0] if isinstance(stream, np.ndarray) and stream.ndim else stream, queries.device
