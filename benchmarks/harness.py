@@ -61,7 +61,7 @@ print(_kilobytes("VmHWM") - _before)
 
 def duration(seconds):
     for unit, scale in (("s", 1), ("ms", 1e-3)):
-        if seconds >= scale:
+        if seconds >= 0.9995 * scale:  # Or three digits would round to 1e+03.
             return f"{seconds / scale:.3g} {unit}"
     return f"{seconds / 1e-6:.3g} µs"
 

@@ -87,6 +87,15 @@ def fill_chunk(problem: Problem, pair: Pair, strip: Strip, work: Workspace, star
 
 
 @inline
+def next_chunk(problem: Problem, pair: Pair, strip: Strip, start: int) -> Span:
+    """About where the given costs of the chunk after this one begin."""
+    row, column = (
+        (strip.top, start + CHUNK) if start + CHUNK < strip.stop else (strip.top + HEIGHT, strip.start)
+    )
+    return problem.x + ((pair.number * problem.padded_rows + row) * problem.padded_columns + column)
+
+
+@inline
 def _transpose(square: Span, source: Span, stride: int) -> None:
     lanes = lanes_of(source)
     for row in range(0, HEIGHT, lanes):

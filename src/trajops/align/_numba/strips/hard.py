@@ -7,6 +7,7 @@ import numpy as np
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.lanes import behind, lanes_below, mask_bits
 from trajops._runtime.cpu.loops import load_wide
+from trajops._runtime.cpu.moves import prefetch
 from trajops._runtime.cpu.parallel import parallel_for, publish, wait_for
 from trajops._runtime.cpu.pointers import spans
 from trajops._runtime.cpu.span import Span, reinterpret, span, store
@@ -14,7 +15,7 @@ from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import Vector, full_like, minimum, select
 from trajops._runtime.threads import Team
 from trajops.align._numba.layout import ALIGNMENT, EUCLIDEAN, GRADIENT, MANHATTAN, PATH, VALUE
-from trajops.align._numba.strips.costs import fill_chunk, start_pair, start_strip
+from trajops.align._numba.strips.costs import fill_chunk, next_chunk, start_pair, start_strip
 from trajops.align._numba.strips.layout import (
     CHUNK,
     HEIGHT,
@@ -51,7 +52,7 @@ def _align_pair(
     start_pair(problem, pair)
     fill_line(pair.edge, pair, math.inf)
     for column in range(pair.columns if problem.open_begin else 1):
-        pair.edge[column] = 0.0
+        pair.edge[column - problem.scores] = 0.0  # Scores have no step from above, so begin diagonally.
     strips = count_steps(problem, pair)
     parallel_for(team, _sweep_strip, strips, (problem, pair, places, scratch, worker))
     if pair.progress[strips - 1] != _FINISHED or math.isnan(problem.values[pair.number]):
@@ -84,7 +85,8 @@ def _sweep_strip(
         bits = reinterpret(pair.kept, np.uint16) + 2 * (pair.starts[number] + start - strip.start)
         if problem.want == VALUE:
             bits = reinterpret(work.cells, np.uint16)  # Over costs that have been used.
-        state, memory = (sums, diagonal, far), (work.cells, pair.edge + start, bits, work.square)
+        state, ahead = (sums, diagonal, far), next_chunk(problem, pair, strip, start)
+        memory = work.cells, pair.edge + start, bits, work.square, ahead
         if problem.scores:
             sums, diagonal, far = _sweep_chunk(problem, strip, state, memory, count, True, False)
         elif problem.skips or problem.doubles or problem.up_penalty:
@@ -101,28 +103,32 @@ def _sweep_chunk(
     problem: Problem,
     strip: Strip,
     state: tuple[Vector, Vector, Vector],
-    memory: tuple[Span, Span, Span, Span],
+    memory: tuple[Span, Span, Span, Span, Span],
     count: int,
-    stays: bool,
+    scores: bool,
     plain: bool,
 ) -> tuple[Vector, Vector, Vector]:
     """`state` is the sums at (i, j-1), (i-1, j-1) and (i-1, j-2)."""
-    (sums, diagonal, far), (cells, edge, bits, spare) = state, memory
+    (sums, diagonal, far), (cells, edge, bits, spare, ahead) = state, memory
     # A path begins as a step from above that has no penalty, and no other step comes from there.
     first_row = lanes_below(sums, strip.top == 0)
     up_penalty = select(first_row, 0.0, full_like(sums, problem.up_penalty))
     for step in range(count):
         costs, above = load_wide(cells, step * HEIGHT), behind(sums, edge[step])
+        if not problem.channels:  # The processor does not follow so many rows at once.
+            prefetch(ahead + (step % HEIGHT * problem.padded_columns + step // HEIGHT * HEIGHT))
         up, first, third = above, diagonal, sums
-        if stays:
-            up = above + up_penalty
-        elif not plain:
-            up, first = above + up_penalty, diagonal + costs if problem.doubles else diagonal
-            third = (far if problem.skips else sums) + problem.third_penalty
-        bits[2 * step] = mask_bits((up < first) & ~(third < up))
-        bits[2 * step + 1] = mask_bits(third <= first if stays else third < first)
-        sums = minimum(up, minimum(third, first)) + costs  # Up comes last: it is what each step waits for.
-        diagonal, far = select(first_row, math.inf, above), diagonal
+        if scores:
+            bits[2 * step], bits[2 * step + 1] = 0, mask_bits(third <= first)
+            sums, diagonal = minimum(third, first) + costs, above
+        else:
+            if not plain:
+                up, first = above + up_penalty, diagonal + costs if problem.doubles else diagonal
+                third = (far if problem.skips else sums) + problem.third_penalty
+            bits[2 * step] = mask_bits((up < first) & ~(third < up))
+            bits[2 * step + 1] = mask_bits(third < first)
+            sums = minimum(up, minimum(third, first)) + costs  # Up comes last: each step waits for it.
+            diagonal, far = select(first_row, math.inf, above), diagonal
         store(spare, 0, sums)
         edge[step - strip.last_lane] = spare[strip.last_lane]
     return sums, diagonal, far
