@@ -30,15 +30,25 @@ from trajops.batching import (
     run_inflight,
     stream_batches,
 )
-from trajops.episodes import Episodes
+from trajops.episodes import Episodes, EpisodeStats
 from trajops.motion import MotionLibrary, MotionSampler
-from trajops.rollout import FrameStack, gae, stack_frames, unroll, vtrace
+from trajops.rollout import (
+    FrameStack,
+    gae,
+    lambda_returns,
+    linear_scan,
+    n_step_returns,
+    stack_frames,
+    unroll,
+    vtrace,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Batches",
     "BudgetBatchSampler",
+    "EpisodeStats",
     "Episodes",
     "FrameStack",
     "InflightBatch",
@@ -56,7 +66,10 @@ __all__ = [
     "dtw_search",
     "find_budget",
     "gae",
+    "lambda_returns",
+    "linear_scan",
     "monotonic_alignment",
+    "n_step_returns",
     "nearest_dtw",
     "pack_batches",
     "pairwise_dtw",

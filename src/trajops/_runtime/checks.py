@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Collection
 from typing import Any, TypeAlias
 
@@ -9,10 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trajops._runtime.modes import is_eager
+
 # A tensor, a NumPy array, a number, or nested lists of numbers.
 TensorLike: TypeAlias = Any
 
 _FLOATS = torch.float32, torch.float64, torch.float16, torch.bfloat16
+# Built once, and with the plain types first, as an abstract class is slow to test.
+_INTEGERS = int, numbers.Integral, torch.SymInt
+_NUMBERS = float, int, numbers.Real
+_INSPECTED_FLAGS = 4096
 
 
 def describe(value: object) -> str:
@@ -43,9 +50,9 @@ def check_device(name: str, tensor: Tensor, device: torch.device, owner: str) ->
 
 
 def check_int(name: str, value: object, *, minimum: int | None = None, maximum: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral | torch.SymInt):
+    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
         raise TypeError(f"{name} must be an integer, got {describe(value)}")
-    number: Any = value if isinstance(value, int | torch.SymInt) else int(value)
+    number: Any = value if isinstance(value, (int, torch.SymInt)) else int(value)
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {number}")
     if maximum is not None and number > maximum:
@@ -68,7 +75,7 @@ def check_float(
     finite: bool = True,
 ) -> float:
     """A plain number, never NaN. A tensor is refused, as its gradient would be lost."""
-    if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a number, got {describe(value)}")
     number = float(value)
     if number != number or (finite and not -math.inf < number < math.inf):
@@ -115,7 +122,29 @@ def as_tensor(name: str, value: TensorLike, device: torch.device | None = None) 
 def as_flags(name: str, value: TensorLike, device: torch.device | None = None) -> Tensor:
     """A bool tensor that is true where `value` is not zero."""
     tensor = as_tensor(name, value, device)
-    return tensor if tensor.dtype == torch.bool else tensor != 0
+    if tensor.dtype == torch.bool:
+        return tensor
+    warn_of_fractions(name, tensor)
+    return tensor != 0
+
+
+def can_read(*tensors: Tensor) -> bool:
+    """Whether a check may read these detached tensors: that neither waits for a device nor breaks a graph."""
+    return tensors[0].is_cpu and is_eager(*tensors)
+
+
+def warn_of_fractions(name: str, flags: Tensor) -> None:
+    """Catch a discount given as flags. It has fractions everywhere, so a corner of a large tensor will do."""
+    if not flags.is_floating_point() or not can_read(flags := flags.detach()):
+        return
+    if flags.numel() > _INSPECTED_FLAGS:
+        flags = flags[(slice(int((_INSPECTED_FLAGS / 16) ** (1 / flags.ndim))),) * flags.ndim]
+    if not flags.equal(flags.trunc()):
+        warnings.warn(
+            f"{name} holds fractions, and every value but 0 counts as true. If they are discounts or "
+            "probabilities, give them as gamma, or compare them with a threshold first.",
+            stacklevel=2,
+        )
 
 
 def as_integers(name: str, value: TensorLike, device: torch.device | None = None) -> Tensor:

@@ -9,7 +9,14 @@ from torch import Tensor
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The half types compute in float32."""
+    if dtype.is_complex:
+        return torch.complex128 if dtype == torch.complex128 else torch.complex64
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def as_dtype(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    """`Tensor.to` takes a microsecond even if it has nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def wide_dtype(device: torch.device) -> torch.dtype:

@@ -56,6 +56,11 @@ def recycled(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, ())
 
 
+def contiguous(tensor: Tensor) -> Tensor:
+    """A large copy, such as that of a sum's expanded gradient, goes to recycled memory."""
+    return tensor if tensor.is_contiguous() else recycled(tensor.shape, tensor.dtype).copy_(tensor)
+
+
 def _take_block(size: int) -> mmap.mmap:
     for block in reversed(_freed.copy()):
         if size <= len(block) <= 2 * size:

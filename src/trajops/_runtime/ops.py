@@ -34,7 +34,7 @@ def define_op(
     *,
     results: type | None,
     bodies: Mapping[str, Body],
-    fake: Callable[[Job], Any],
+    fake: Callable[[Job], Any] | None,
     vmap: VmapRule | None = None,
     mutates: Collection[str] = (),
     differentiable: bool = False,
@@ -46,7 +46,8 @@ def define_op(
         results: `Tensor`, a NamedTuple of tensors, or None. They are fresh, so a caller may change them.
         bodies: for each backend a function, or `"module:function"` to import at first use. `"torch"` must be
             among them.
-        fake: returns empty results of the right shapes and strides. It must not read the job's floats.
+        fake: returns empty results of the right shapes and strides. It must not read the job's floats. None
+            is for shapes that depend on values: all but eager calls then take the portable body in the open.
         vmap: see `fold_into_batch`.
         mutates: the fields that bodies write to.
         differentiable: whether the portable body, given as a function, is plain torch ops that autograd can
@@ -61,12 +62,16 @@ def define_op(
         backend, tensors = backend or chosen_backend(), tensors_of(job)
         if is_eager(*tensors):  # The dispatcher can take longer than a small kernel.
             return _run(bodies, job, backend, tensors[0])
-        if in_onnx_export() or (
-            differentiable
-            and (
-                needs_gradient(*tensors)
-                or needs_torch_ops()
-                or resolve_backend(backend, bodies, tensors[0]) == "torch"
+        if (
+            fake is None
+            or in_onnx_export()
+            or (
+                differentiable
+                and (
+                    needs_gradient(*tensors)
+                    or needs_torch_ops()
+                    or resolve_backend(backend, bodies, tensors[0]) == "torch"
+                )
             )
         ):
             return (portable if callable(portable) else _load(portable))(job)

@@ -33,7 +33,7 @@ def register(
     *,
     results: Any,
     run: Callable[[Any, str, Tensor], Any],
-    fake: Callable[[Any], Any],
+    fake: Callable[[Any], Any] | None,
     vmap: VmapRule | None,
     mutates: Collection[str],
 ) -> tuple[Callable[[Any], Sequence[Any]], Callable[[Any, str], Any]]:
@@ -90,8 +90,9 @@ def register(
         return tuple(returned) if count > 1 else returned, out_dims
 
     _LIBRARY.impl(name, on_real_tensors, "CompositeExplicitAutograd")
-    # A Meta kernel serves fake tensors too, without the stack inspection that makes register_fake slow.
-    _LIBRARY.impl(name, lambda *arguments: fake(job_of(arguments)), "Meta")
+    if fake is not None:
+        # A Meta kernel serves fake tensors too, without the stack inspection that makes register_fake slow.
+        _LIBRARY.impl(name, lambda *arguments: fake(job_of(arguments)), "Meta")
     _LIBRARY.impl(name, _refuse_derivatives(raw_op, bool(mutates)), "Autograd", with_keyset=True)
     if vmap is not None:
         torch.library.register_vmap(raw_op, on_batched_tensors, lib=_LIBRARY)

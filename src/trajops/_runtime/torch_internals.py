@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,6 +34,9 @@ retains_graph: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_
 backward_pass_id: Callable[[], int] = _find("_C._current_graph_task_id", lambda: -1)
 # The shared library through which torch's C functions can be found.
 EXTENSION_FILE: str | None = _find("_C.__file__", None)
+# Nested containers of tensors. These have no stand-in: every supported version has them, and TensorDict
+# and other libraries register their containers there.
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
 
 def in_forward_mode() -> bool:

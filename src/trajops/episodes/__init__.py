@@ -1,5 +1,6 @@
 """Where the boundaries are."""
 
 from trajops.episodes._episodes import Episodes
+from trajops.episodes._stats import EpisodeStats
 
-__all__ = ["Episodes"]
+__all__ = ["EpisodeStats", "Episodes"]

@@ -1,6 +1,7 @@
 """The `Episodes` class."""
 
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -14,9 +15,12 @@ from trajops._runtime.checks import (
     check_int,
     check_tensor,
     describe,
+    warn_of_fractions,
 )
 from trajops._runtime.memory import check_fits
-from trajops.episodes._layout import check_fill, check_leading, without_time
+from trajops.episodes._index import split_index, take
+from trajops.episodes._layout import around_time, check_fill, check_leading, shifted, without_time
+from trajops.episodes.reduce._reduce import reduce_segments
 
 
 class Marks(NamedTuple):
@@ -44,10 +48,15 @@ class Episodes:
     tensor([0, 1, 0, 1, 2, 0])
     """
 
-    def __init__(self, marks: Marks, time_dim: int, lengths: Tensor | None = None) -> None:
+    _first_is_unknown = False  # True only with starts, whose step 0 is then false for want of `first`.
+    __iter__ = None  # Python would otherwise iterate through `__getitem__`.
+
+    def __init__(
+        self, marks: Marks, time_dim: int, lengths: Tensor | None = None, *, first_is_unknown: bool = False
+    ) -> None:
         if not isinstance(marks, Marks):
-            raise TypeError("build Episodes with Episodes.from_dones, from_starts or from_lengths")
-        self._marks, self._time_dim = marks, time_dim
+            raise TypeError("build Episodes with Episodes.from_dones, from_starts, from_ids or from_lengths")
+        self._marks, self._time_dim, self._first_is_unknown = marks, time_dim, first_is_unknown
         self._lengths = lengths  # Kept where given, as flags cannot show an empty episode.
 
     @classmethod
@@ -60,8 +69,9 @@ class Episodes:
             first: whether step 0 begins an episode: a bool, or one flag a row. Left out, it reads as
                 false, and an op whose result would be wrong without it raises.
         """
-        flags, time_dim, edge = _check_marks("dones", dones, time_dim, "first", first)
-        return cls(Marks(flags, True, edge), time_dim)
+        flags, time_dim = _check_layout("dones", dones, time_dim)
+        warn_of_fractions("dones", flags)
+        return cls(Marks(flags, True, _check_edge("first", first, flags, time_dim)), time_dim)
 
     @classmethod
     def from_starts(cls, starts: TensorLike, *, time_dim: int, last: TensorLike | None = None) -> Self:
@@ -73,8 +83,34 @@ class Episodes:
             last: whether step T-1 ends an episode: a bool, or one flag a row. Left out, it reads as
                 false, and an op whose result would be wrong without it raises.
         """
-        flags, time_dim, edge = _check_marks("starts", starts, time_dim, "last", last)
-        return cls(Marks(flags, False, edge), time_dim)
+        flags, time_dim = _check_layout("starts", starts, time_dim)
+        warn_of_fractions("starts", flags)
+        return cls(Marks(flags, False, _check_edge("last", last, flags, time_dim)), time_dim)
+
+    @classmethod
+    def from_ids(
+        cls,
+        ids: TensorLike,
+        *,
+        time_dim: int,
+        first: TensorLike | None = None,
+        last: TensorLike | None = None,
+    ) -> Self:
+        """Episodes that change wherever the id does. `first` and `last` are as in the other constructors.
+
+        >>> Episodes.from_ids([7, 7, 3, 7], time_dim=0).lengths
+        tensor([2, 1, 1])
+        """
+        ids, time_dim = _check_layout("ids", ids, time_dim)
+        first, last = _check_edge("first", first, ids, time_dim), _check_edge("last", last, ids, time_dim)
+        starts = ids != ids.roll(1, time_dim)
+        if ids.shape[time_dim] == 0:  # With no step between them, the two edges are one.
+            last = first if last is None else last
+        elif first is None:
+            starts.select(time_dim, 0).zero_()
+        else:
+            starts.select(time_dim, 0).copy_(first)
+        return cls(Marks(starts, False, last), time_dim, first_is_unknown=first is None)
 
     @classmethod
     def from_lengths(cls, lengths: TensorLike) -> Self:
@@ -92,6 +128,30 @@ class Episodes:
 
     def __repr__(self) -> str:
         return f"Episodes(shape={list(self.shape)}, time_dim={self.time_dim}, device='{self.device}')"
+
+    def __getitem__(self, index: Any) -> Self:
+        """The episodes of `data[index]`. Their `first` and `last` stay right, or unknown.
+
+        Time takes a slice of step 1. The other axes take integers, slices, and at most one index tensor.
+
+        >>> window = Episodes.from_dones([[0, 1, 0], [0, 0, 0]], time_dim=1)[:, 2:]
+        >>> window.first
+        tensor([ True, False])
+        """
+        (flags, are_dones, edge), axis = self._marks, self.time_dim
+        begin, end, of_rows = split_index(index, self.shape, axis, self.device)
+        if are_dones and begin > 0:
+            edge = flags.select(axis, begin - 1)
+        elif not are_dones and end < self.shape[axis]:
+            edge = None if end == 0 and self._first_is_unknown else flags.select(axis, end)
+        window, time_dim = take(flags.narrow(axis, begin, end - begin), of_rows, axis)
+        edge = None if edge is None else take(edge.unsqueeze(axis), of_rows, axis)[0].squeeze(time_dim).bool()
+        return type(self)(
+            Marks(window, are_dones, edge),
+            time_dim,
+            self._lengths if end - begin == self.shape[axis] else None,
+            first_is_unknown=self._first_is_unknown and begin == 0,
+        )
 
     @property
     def shape(self) -> torch.Size:
@@ -113,7 +173,8 @@ class Episodes:
             return self
         flags, are_dones, edge = self._marks
         marks = Marks(flags.to(device), are_dones, None if edge is None else edge.to(device))
-        return type(self)(marks, self.time_dim, None if self._lengths is None else self._lengths.to(device))
+        lengths = None if self._lengths is None else self._lengths.to(device)
+        return type(self)(marks, self.time_dim, lengths, first_is_unknown=self._first_is_unknown)
 
     @property
     def starts(self) -> Tensor:
@@ -128,6 +189,8 @@ class Episodes:
     @property
     def first(self) -> Tensor | None:
         """Whether step 0 begins an episode, a bool a row; `None` if that is unknown."""
+        if not knows_first(self):
+            return None
         return self._given_edge() if self._marks.are_dones else self._flags_at(0)
 
     @property
@@ -159,6 +222,45 @@ class Episodes:
         begins[..., :1].fill_(1)
         return torch.cat([begins.flatten(), begins.new_ones(1)]).nonzero().squeeze(1)
 
+    @property
+    def complete(self) -> Tensor:
+        """Bool `[S]`: whether each segment is known to be a whole episode."""
+        if self._lengths is not None:
+            return torch.ones_like(self._lengths, dtype=torch.bool)
+        return self.reduce(self.starts, "first") & self.reduce(self.dones, "last")
+
+    def reduce(self, x: Tensor, how: Literal["sum", "mean", "max", "min", "first", "last"]) -> Tensor:
+        """One value for each segment, `[S, ...]`, from `x`, shaped `[*shape, ...]`. Differentiable.
+
+        Integers sum to int64, and their mean has the default float dtype. Steps that tie for the largest or
+        smallest value share its gradient. An empty segment sums to 0, and otherwise raises.
+
+        >>> Episodes.from_lengths([2, 1]).reduce(torch.tensor([1.0, 2.0, 4.0]), "mean")
+        tensor([1.5000, 4.0000])
+        """
+        flags, are_dones, _ = self.to(check_leading("x", x, self.shape).device)._marks
+        lengths = None if self._lengths is None else self._lengths.to(x.device)
+        return reduce_segments(x, how, flags, are_dones, self.time_dim, lengths)
+
+    def attention_mask(self, window: int | None = None) -> Tensor:
+        """Bool `[rows, T, T]`: query t sees the steps s <= t of its own segment, with t - s < `window`.
+
+        True means "attend", as in `scaled_dot_product_attention`. `nn.MultiheadAttention` wants the inverse.
+
+        >>> Episodes.from_lengths([1, 2]).attention_mask().int()
+        tensor([[[1, 0, 0],
+                 [0, 1, 0],
+                 [0, 1, 1]]], dtype=torch.int32)
+        """
+        earliest = self._earliest_seen(window)
+        steps = torch.arange(earliest.shape[1], device=self.device)
+        return (earliest.unsqueeze(2) <= steps) & (steps <= steps.unsqueeze(1))
+
+    def mask_mod(self, window: int | None = None) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
+        """`attention_mask` for FlexAttention. Give `create_block_mask` the number of rows as its B."""
+        earliest = self._earliest_seen(window)
+        return lambda row, head, query, key: (earliest[row, query] <= key) & (key <= query)
+
     def pack(self, x: Tensor) -> PackedSequence:
         """`x`, shaped `[*shape, ...]`, as a `PackedSequence` with one sequence a segment."""
         steps = self._steps_of(x)
@@ -183,12 +285,7 @@ class Episodes:
         ranks = packed.unsorted_indices
         if ranks is None:
             ranks = torch.arange(int(packed.batch_sizes[0]), device=device)
-        lengths = _batch_sizes(batch_sizes)[ranks]
-        if not torch.equal(lengths, offsets.diff()):
-            raise ValueError(
-                f"packed must hold one sequence a segment, of lengths {_listed(offsets.diff())}, "
-                f"got lengths {_listed(lengths)}"
-            )
+        _check_lengths("packed", _batch_sizes(batch_sizes)[ranks], offsets.diff())
         slots = self._packed_slots(offsets, batch_sizes, ranks)
         return packed.data.index_select(0, slots).unflatten(0, self.shape)
 
@@ -223,6 +320,33 @@ class Episodes:
             values, offsets, min_seqlen=shortest, max_seqlen=longest
         )
 
+    def unnest(self, nested: Tensor) -> Tensor:
+        """The inverse of `nested`: a tensor shaped `[*shape, ...]`."""
+        if not isinstance(nested, Tensor) or nested.layout != torch.jagged:
+            raise TypeError(f"nested must be a jagged nested tensor, got {type(nested).__name__}")
+        if isinstance(nested.shape[1], int):
+            raise ValueError(
+                f"nested must be [S, j, ...], with its ragged axis second, got {list(nested.shape)}"
+            )
+        jagged: Any = nested
+        has_gaps = jagged.lengths() is not None
+        lengths = jagged.lengths() if has_gaps else jagged.offsets().diff()
+        _check_lengths("nested", lengths.long(), self.to(nested.device).lengths)
+        values = torch.cat(jagged.unbind()) if has_gaps else jagged.values()[jagged.offsets()[0] :]
+        values = values[: self.shape.numel()]
+        by_row = values.unflatten(0, (*without_time(self.shape, self.time_dim), self.shape[self.time_dim]))
+        return by_row.movedim(len(self.shape) - 1, self.time_dim).clone(memory_format=torch.contiguous_format)
+
+    def _earliest_seen(self, window: int | None) -> Tensor:
+        """Int64 `[rows, T]`: the first step that each step attends to."""
+        outer, count, inner = around_time(self.shape, self.time_dim)
+        starts = self.starts.movedim(self.time_dim, -1).reshape(outer * inner, count)
+        steps = torch.arange(count, device=self.device)
+        earliest = (steps * starts).cummax(1).values
+        if window is None:
+            return earliest
+        return earliest.maximum(steps - (check_int("window", window, minimum=1, maximum=2**62) - 1))
+
     def _given_edge(self) -> Tensor | None:
         return None if self._marks.edge is None else self._marks.edge.clone()
 
@@ -238,12 +362,7 @@ class Episodes:
 
     def _shifted(self, by: int) -> Tensor:
         """The flags one step later (1) or earlier (-1), with the edge in the step that this frees."""
-        flags, axis = self._marks.flags, self.time_dim
-        if flags.shape[axis] == 0:
-            return _fresh_flags(flags)
-        kept = as_flags("flags", flags.narrow(axis, 0 if by > 0 else 1, flags.shape[axis] - 1))
-        edge = self._edge_or_false().unsqueeze(axis)
-        return torch.cat([edge, kept] if by > 0 else [kept, edge], axis)
+        return shifted(self._marks.flags.bool(), by, self.time_dim, self._marks.edge)
 
     def _steps_of(self, x: Tensor) -> Tensor:
         return check_leading("x", x, self.shape).flatten(0, len(self.shape) - 1)
@@ -288,27 +407,45 @@ def marks_of(episodes: Episodes) -> Marks:
     return episodes._marks
 
 
-def _check_marks(
-    name: str, flags: TensorLike, time_dim: int, edge_name: str, edge: TensorLike | None
-) -> tuple[Tensor, int, Tensor | None]:
+def dones_of(episodes: Episodes) -> Tensor:
+    """`episodes.dones`, but the user's own tensor if that will do."""
+    flags, are_dones, _ = episodes._marks
+    return flags.bool() if are_dones else episodes.dones
+
+
+def knows_first(episodes: Episodes) -> bool:
+    return episodes._marks.edge is not None if episodes._marks.are_dones else not episodes._first_is_unknown
+
+
+def check_knows_last(episodes: Episodes) -> None:
+    if not episodes._marks.are_dones and episodes._marks.edge is None:
+        raise ValueError(
+            "episodes must say which rows end an episode at step T-1: give Episodes.from_starts or from_ids "
+            "the starts of the step after as `last`"
+        )
+
+
+def _check_layout(name: str, flags: TensorLike, time_dim: int) -> tuple[Tensor, int]:
     flags = as_tensor(name, flags)
     if flags.ndim == 0:
         raise ValueError(f"{name} must have a time axis, got {describe(flags)}")
     time_dim = check_int("time_dim", time_dim, minimum=-flags.ndim, maximum=flags.ndim - 1) % flags.ndim
+    # An alias, whose shape stays as checked even if the caller reshapes the original in place.
+    return flags.detach(), time_dim
+
+
+def _check_edge(name: str, edge: TensorLike | None, flags: Tensor, time_dim: int) -> Tensor | None:
+    if edge is None:
+        return None
     rows = without_time(flags.shape, time_dim)
     if isinstance(edge, bool):  # jit.trace cannot record `torch.full` of a bool.
-        edge = (torch.ones if edge else torch.zeros)((), dtype=torch.bool, device=flags.device).expand(rows)
-    elif edge is not None:
-        edge = as_flags(edge_name, edge, flags.device)
-        if edge.ndim == 0:
-            edge = edge.expand(rows)
-        elif edge.shape != rows:
-            raise ValueError(
-                f"{edge_name} must be a bool or one flag a row, of shape {list(rows)}, "
-                f"got shape {list(edge.shape)}"
-            )
-    # Aliases, whose shapes stay as checked even if the caller reshapes the originals in place.
-    return flags.detach(), time_dim, None if edge is None else edge.detach()
+        return (torch.ones if edge else torch.zeros)((), dtype=torch.bool, device=flags.device).expand(rows)
+    edge = as_flags(name, edge, flags.device)
+    if edge.ndim and edge.shape != rows:
+        raise ValueError(
+            f"{name} must be a bool or one flag a row, of shape {list(rows)}, got shape {list(edge.shape)}"
+        )
+    return edge.expand(rows)
 
 
 def _fresh_flags(flags: Tensor) -> Tensor:
@@ -324,6 +461,14 @@ def _batch_sizes(lengths: Tensor) -> Tensor:
 def _inverse(permutation: Tensor) -> Tensor:
     places = torch.arange(permutation.shape[0], device=permutation.device)
     return torch.empty_like(permutation).scatter_(0, permutation, places)
+
+
+def _check_lengths(name: str, lengths: Tensor, expected: Tensor) -> None:
+    if not torch.equal(lengths, expected):
+        raise ValueError(
+            f"{name} must hold one sequence a segment, of lengths {_listed(expected)}, "
+            f"got lengths {_listed(lengths)}"
+        )
 
 
 def _listed(lengths: Tensor) -> str:

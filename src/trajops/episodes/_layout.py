@@ -22,6 +22,27 @@ def around_time(shape: Sequence[int], time_dim: int) -> tuple[int, int, int]:
     return math.prod(shape[:time_dim]), shape[time_dim], math.prod(shape[time_dim + 1 :])
 
 
+def over_features(flags: Tensor, data: Tensor) -> Tensor:
+    """A view of `flags` that broadcasts along the axes that `data` has beyond theirs."""
+    return flags if flags.ndim == data.ndim else flags[(..., *(None,) * (data.ndim - flags.ndim))]
+
+
+def shifted(x: Tensor, by: int, time_dim: int, edge: Tensor | None = None) -> Tensor:
+    """`x` one step later (1) or earlier (-1), with `edge` or zeros in the step that this frees."""
+    if x.shape[time_dim] == 0:
+        return x.clone()
+    kept = x.narrow(time_dim, 0 if by > 0 else 1, x.shape[time_dim] - 1)
+    freed = torch.zeros_like(x.narrow(time_dim, 0, 1)) if edge is None else edge.unsqueeze(time_dim)
+    return torch.cat([freed, kept] if by > 0 else [kept, freed], time_dim)
+
+
+def segment_ends(dones: Tensor, time_dim: int) -> Tensor:
+    """A copy of bool `dones` that is also true at step T-1."""
+    ends = dones.clone()
+    ends.movedim(time_dim, 0)[-1:].fill_(1)
+    return ends
+
+
 def check_leading(name: str, value: object, shape: Sequence[int]) -> Tensor:
     """Refuse data whose first axes are not the flags' `shape`."""
     tensor = check_tensor(name, value)

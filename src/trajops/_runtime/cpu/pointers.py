@@ -22,6 +22,8 @@ Pointer: TypeAlias = tuple[int, int, Any]
 _ZEROS = {
     torch.float32: np.float32(0),
     torch.float64: np.float64(0),
+    torch.complex64: np.complex64(0),
+    torch.complex128: np.complex128(0),
     torch.int64: np.int64(0),
     torch.uint8: np.uint8(0),
     torch.bool: np.uint8(0),

@@ -1,25 +1,12 @@
-"""What the samplers of several processes share, and what they must not."""
+"""The counts that the samplers of several processes share."""
 
-import hashlib
-import os
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trajops._runtime.distributed import process_group_place
-
-
-def key_for(seed: int) -> int:
-    """The int64 key of this rank's random numbers."""
-    place = process_group_place()
-    rank = place[0] if place else os.environ.get("RANK", "0")  # torchrun sets it before a group exists.
-    return _digest(f"{seed} {rank}", 8)
-
-
-def _digest(text: str, size: int) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:size], "little", signed=True)
+from trajops._runtime.distributed import digest_of
 
 
 def pool(
@@ -35,7 +22,7 @@ def pool(
         layout: text that all ranks must share.
         group: the process group.
     """
-    digest = _digest(f"{layout} {half_life}", 7)
+    digest = digest_of(f"{layout} {half_life}", 7)
     largest = torch.tensor([steps, digest, -digest], device=counts.device)
     dist.all_reduce(largest, dist.ReduceOp.MAX, group)
     most_steps, highest, negated_lowest = largest.tolist()

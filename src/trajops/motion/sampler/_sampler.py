@@ -17,14 +17,14 @@ from trajops._runtime.checks import (
     check_seed,
     describe,
 )
-from trajops._runtime.distributed import process_group_place
+from trajops._runtime.distributed import key_for, process_group_place
 from trajops._runtime.modes import check_not_replayed, in_fake_mode, in_onnx_export
 from trajops._runtime.state import check_state, fingerprint, seal_state
 from trajops.motion.sampler import _tables as t
 from trajops.motion.sampler._envs import Placement, as_numbers, check_envs, mask_of
 from trajops.motion.sampler._layout import MOST_FRAMES, bin_starts, build_tables, check_lengths, check_weights
 from trajops.motion.sampler._op import place_op, refresh_op, update_op
-from trajops.motion.sampler._ranks import key_for, pool
+from trajops.motion.sampler._ranks import pool
 from trajops.motion.sampler._state import FIELDS, check_fields
 from trajops.motion.sampler._tables import Refresh, Update
 

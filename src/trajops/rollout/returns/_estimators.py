@@ -1,23 +1,21 @@
 """`gae` and `vtrace`."""
 
 import math
-import numbers
 
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import (
-    TensorLike,
-    as_tensor,
-    check_device,
-    check_float,
-    check_float_tensor,
-    check_tensor,
-    describe,
-)
+from trajops._runtime.checks import TensorLike, can_read, check_float, check_float_tensor, check_tensor
 from trajops._runtime.dtypes import compute_dtype
-from trajops.episodes._episodes import Episodes, check_episodes, marks_of
-from trajops.episodes._layout import check_leading, without_time
+from trajops.episodes._episodes import Episodes, marks_of
+from trajops.episodes._layout import without_time
+from trajops.rollout.returns._arguments import (
+    check_factor,
+    check_flags,
+    check_real,
+    check_rollout,
+)
+from trajops.rollout.returns._masked import masked_scan
 from trajops.rollout.returns._op import Scan, scan_returns
 
 
@@ -26,29 +24,35 @@ def gae(
     values: Tensor,
     episodes: Episodes,
     *,
-    last_value: Tensor | float,
+    last_value: Tensor | float | None = None,
     terminated: TensorLike | None = None,
     final_values: Tensor | None = None,
-    gamma: float = 0.99,
-    lam: float = 0.95,
+    gamma: Tensor | float = 0.99,
+    lam: Tensor | float = 0.95,
+    mask: TensorLike | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Generalised advantage estimation (Schulman et al. 2016). Returns `(advantages, returns)`.
 
     Inside an episode, `advantages[t] = rewards[t] + gamma * values[t + 1] - values[t] + gamma * lam *
-    advantages[t + 1]`, and `returns = advantages + values`. Neither carries a gradient.
+    advantages[t + 1]`, and `returns = advantages + values`. Neither carries a gradient: for returns that
+    do, see `lambda_returns`.
 
     Args:
         rewards: `[*episodes.shape, ...]`.
         values: shaped as `rewards`: the value of the state that each step acts in.
         episodes: the boundaries. They must say whether step T-1 ends an episode.
         last_value: the value of the state after step T-1: shaped as `values` less the time axis, or one
-            number for all.
+            number for all. It may be left out if every row ends its last episode.
         terminated: shaped as the flags: which of the episodes' ends are terminal. The others are time
             limits. Without it, all are terminal.
         final_values: shaped as `values`, and read at time limits only: the value of the episode's true last
             observation. `values` itself is the common approximation. It comes with `terminated`.
-        gamma: the discount, from 0 to 1.
-        lam: from 0 (one-step errors) to 1 (whole discounted returns).
+        gamma: the discount, from 0 to 1: a number, a 0-d tensor, or a tensor shaped as the flags or as
+            `rewards`, whose entry t weighs what follows step t.
+        lam: in the same forms, from 0 (one-step errors) to 1 (whole discounted returns).
+        mask: shaped as the flags. False steps are as if cut out, whatever their rewards and values, and get
+            0. The first done from an episode's last true step on ends it, and `terminated` and `final_values`
+            are read there.
 
     >>> episodes = Episodes.from_dones([0, 1, 0], time_dim=0)
     >>> gae(torch.ones(3), torch.zeros(3), episodes, last_value=4.0, gamma=0.5, lam=1.0)[0]
@@ -62,7 +66,8 @@ def gae(
         terminated=terminated,
         final_values=final_values,
         gamma=gamma,
-        lam=check_float("lam", lam, minimum=0, maximum=1),
+        lam=lam,
+        mask=mask,
     )
 
 
@@ -72,25 +77,27 @@ def vtrace(
     log_ratios: Tensor,
     episodes: Episodes,
     *,
-    last_value: Tensor | float,
+    last_value: Tensor | float | None = None,
     terminated: TensorLike | None = None,
     final_values: Tensor | None = None,
-    gamma: float = 0.99,
+    gamma: Tensor | float = 0.99,
     rho_clip: float = 1.0,
     c_clip: float = 1.0,
+    lam: Tensor | float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """V-trace (Espeholt et al. 2018), for steps taken by another policy. Returns `(advantages, targets)`.
 
     With `rho` and `c` the probability ratio cut to `rho_clip` and `c_clip`, inside an episode:
 
         targets[t] = values[t] + rho[t] * (rewards[t] + gamma * values[t + 1] - values[t])
-                               + gamma * c[t] * (targets[t + 1] - values[t + 1])
-        advantages[t] = rho[t] * (rewards[t] + gamma * targets[t + 1] - values[t])
+                               + gamma * lam * c[t] * (targets[t + 1] - values[t + 1])
+        following = lam * targets[t + 1] + (1 - lam) * values[t + 1]
+        advantages[t] = rho[t] * (rewards[t] + gamma * following - values[t])
 
-    Neither carries a gradient.
+    Neither carries a gradient. Where all ratios are 1, they equal `gae`'s.
 
     Args:
-        rewards, values, episodes, last_value, terminated, final_values, gamma: as in `gae`.
+        rewards, values, episodes, last_value, terminated, final_values, gamma, lam: as in `gae`.
         log_ratios: shaped as `values`: each action's log-probability under the policy that learns, less
             that under the policy that acted.
         rho_clip, c_clip: from 0; `math.inf` cuts nothing.
@@ -108,6 +115,7 @@ def vtrace(
         terminated=terminated,
         final_values=final_values,
         gamma=gamma,
+        lam=lam,
         log_ratios=check_tensor("log_ratios", log_ratios),
         rho_clip=check_float("rho_clip", rho_clip, minimum=0, finite=False),
         c_clip=check_float("c_clip", c_clip, minimum=0, finite=False),
@@ -119,62 +127,47 @@ def _estimate(
     values: Tensor,
     episodes: Episodes,
     *,
-    last_value: Tensor | float,
+    last_value: Tensor | float | None,
     terminated: TensorLike | None,
     final_values: Tensor | None,
-    gamma: float,
-    lam: float = 1.0,
+    gamma: Tensor | float,
+    lam: Tensor | float,
+    mask: TensorLike | None = None,
     log_ratios: Tensor | None = None,
     rho_clip: float = math.inf,
     c_clip: float = math.inf,
 ) -> tuple[Tensor, Tensor]:
-    gamma = check_float("gamma", gamma, minimum=0, maximum=1)
-    time_dim = check_episodes(episodes).time_dim
-    shape = check_leading("rewards", rewards, episodes.shape).shape
     device = check_float_tensor("values", values).device
-    flags, are_dones, edge = marks_of(episodes.to(device))
-    if not are_dones and edge is None:
-        raise ValueError(
-            "episodes must say which rows end an episode at step T-1: give Episodes.from_starts the starts "
-            "of the step after as `last`"
-        )
+    episodes = check_rollout(rewards, episodes, device, "values")
+    shape, time_dim = rewards.shape, episodes.time_dim
     if (terminated is None) != (final_values is None):
         raise ValueError(
             "terminated and final_values must come together, got only "
             f"{'terminated' if final_values is None else 'final_values'}; "
             "final_values=values is the common approximation"
         )
-    if terminated is not None:
-        terminated = as_tensor("terminated", terminated, device).detach()
-        if terminated.shape != flags.shape:
-            raise ValueError(
-                f"terminated must have the episodes' shape {list(flags.shape)}, got {describe(terminated)}"
-            )
+    mask = None if mask is None else check_flags("mask", mask, episodes).bool()
+    if last_value is None:
+        _check_rows_end(episodes, mask)
     rows = without_time(shape, time_dim)
-    if isinstance(last_value, int | float | numbers.Real):
-        number = check_float("last_value", last_value, finite=False)
+    if not isinstance(last_value, Tensor):
+        number = math.nan if last_value is None else check_float("last_value", last_value, finite=False)
         dtype = compute_dtype(torch.promote_types(rewards.dtype, values.dtype))
         # A product, as torch.compile would compile `torch.full` again for each number.
         last_value = (values.new_ones((), dtype=dtype) * number).expand(rows)
+    gamma, gammas = check_factor("gamma", gamma, rewards, episodes)
+    lam, lams = check_factor("lam", lam, rewards, episodes)
+    flags, are_dones, edge = marks_of(episodes)
 
     def checked(name: str, value: object, shape: tuple[int, ...]) -> Tensor:
-        tensor = check_tensor(name, value)
-        if tensor.shape != shape:
-            raise ValueError(
-                f"{name} must have shape {list(shape)}, as rewards has {list(rewards.shape)}, "
-                f"got shape {list(tensor.shape)}"
-            )
-        if tensor.is_complex():
-            raise TypeError(f"{name} must be real, got {describe(tensor)}")
-        check_device(name, tensor, device, "values")
-        return tensor.detach()
+        return check_real(name, value, shape, rewards).detach()
 
     scan = Scan(
-        rewards=checked("rewards", rewards, shape),
+        rewards=rewards.detach(),
         values=checked("values", values, shape),
         last_value=checked("last_value", last_value, rows),
         log_ratios=None if log_ratios is None else checked("log_ratios", log_ratios, shape),
-        terminated=terminated,
+        terminated=None if terminated is None else check_flags("terminated", terminated, episodes),
         final_values=None if final_values is None else checked("final_values", final_values, shape),
         flags=flags,
         are_dones=are_dones,
@@ -182,8 +175,25 @@ def _estimate(
         time_dim=time_dim,
         gamma=gamma,
         lam=lam,
+        gammas=None if gammas is None else gammas.detach(),
+        lams=None if lams is None else lams.detach(),
         rho_clip=rho_clip,
         c_clip=c_clip,
     )
-    advantages, targets = scan_returns(scan)
+    advantages, targets = scan_returns(scan) if mask is None else masked_scan(scan, mask)
     return advantages, targets
+
+
+def _check_rows_end(episodes: Episodes, mask: Tensor | None) -> None:
+    """Refuse a row that needs `last_value`. Where the flags cannot be read, its NaN shows in the results."""
+    axis, last = episodes.time_dim, episodes.last
+    if last is None or episodes.shape[axis] == 0 or not can_read(last, last if mask is None else mask):
+        return
+    unfinished = ~last
+    if mask is not None:
+        steps = torch.arange(1, episodes.shape[axis] + 1, dtype=torch.int32, device=mask.device)
+        last_true, last_done = ((f.movedim(axis, -1) * steps).amax(-1) for f in (mask, episodes.dones))
+        unfinished = last_true > last_done
+    if unfinished.any():
+        row = int(unfinished.flatten().nonzero()[0])
+        raise ValueError(f"last_value must be given, as row {row} ends inside an episode")

@@ -28,16 +28,18 @@ from trajops._runtime.cpu.span import (
     store_first,
 )
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
-from trajops._runtime.cpu.vector import Vector, fma, maximum, minimum, select
+from trajops._runtime.cpu.vector import Vector, any_lane, fma, maximum, minimum, select
 from trajops._runtime.dtypes import compute_dtype
 from trajops._runtime.threads import Team, team_for
 from trajops.episodes._layout import around_time
+from trajops.rollout.returns._arguments import warn_of_stray_terminals
 from trajops.rollout.returns._op import Estimates, Scan
 
 _STEPS_PER_MICROSECOND = 2500
 _TILE = 2048  # The most columns that a task carries through time.
 _NARROWEST_TILE = 256  # With narrower tiles, threads would fetch each other's cache lines.
 _TASKS_PER_THREAD = 4
+_LINE = memory.CACHE_LINE
 
 
 class _Rollout(NamedTuple):
@@ -48,16 +50,20 @@ class _Rollout(NamedTuple):
     last_value: Span
     log_ratios: Span
     final_values: Span
+    gammas: Span
+    lams: Span
     dones: Span
     terminated: Span
     advantages: Span
     targets: Span
-    scratch: Span  # A tile of gains for each thread.
+    scratch: Span  # A cache line whose first byte reports a terminal step that is not done, then the gains.
     outer: int
     steps: int
     width: int
     off_policy: bool
     has_time_limits: bool
+    has_gammas: bool
+    has_lams: bool
     gamma: float
     lam: float
     rho_clip: float
@@ -71,6 +77,7 @@ class _Terms(NamedTuple):
     value: Vector
     error: Vector
     rho: Vector
+    trace: Vector  # gamma * lam
     decay: Vector  # gamma * lam * c
 
 
@@ -87,22 +94,27 @@ def scan_returns(scan: Scan) -> Estimates:
             last_value=pointers.to(scan.last_value, dtype),
             log_ratios=pointers.to(scan.log_ratios, dtype),
             final_values=pointers.to(scan.final_values, dtype),
+            gammas=pointers.to(scan.gammas, dtype),
+            lams=pointers.to(scan.lams, dtype),
             dones=pointers.to(_one_for_each_value(scan.dones(), size), torch.bool),
             terminated=pointers.to(_one_for_each_value(scan.terminated, size), torch.bool),
             advantages=pointers.to(advantages),
             targets=pointers.to(targets),
-            scratch=memory.scratch(team.size * _TILE * dtype.itemsize),
+            scratch=memory.scratch(_LINE + team.size * _TILE * dtype.itemsize),
             outer=outer,
             steps=steps,
             width=width,
             off_policy=scan.log_ratios is not None,
             has_time_limits=scan.final_values is not None,
+            has_gammas=scan.gammas is not None,
+            has_lams=scan.lams is not None,
             gamma=scan.gamma,
             lam=scan.lam,
             rho_clip=scan.rho_clip,
             c_clip=scan.c_clip,
         )
-        _scan(team, data)
+        if _scan(team, data) and scan.terminated is not None:
+            warn_of_stray_terminals(scan.terminated, scan.dones())
     if dtype == result_dtype:
         return Estimates(advantages, targets)
     return Estimates(advantages.to(result_dtype), targets.to(result_dtype))
@@ -116,18 +128,20 @@ def _one_for_each_value(flags: Tensor | None, size: int) -> Tensor | None:
 
 
 @kernel
-def _scan(team: Team, data: _Rollout) -> None:
+def _scan(team: Team, data: _Rollout) -> bool:
     """A strip is one tile of columns through all the steps, and each task takes a run of strips."""
     tile = min(max(-(-data.width // (team.size * 16)) * 16, _NARROWEST_TILE), _TILE)
     strips = data.outer * -(-data.width // tile)
     tasks = min(strips, team.size * _TASKS_PER_THREAD)
+    data.scratch[0] = 0
     parallel_for(team, _scan_strips, tasks, (tasks, strips, tile, spans(data)))
+    return data.scratch[0] != 0
 
 
 @routine
 def _scan_strips(task: int, worker: int, tasks: int, strips: int, tile: int, data: _Rollout) -> None:
     mode = flush_denormals()  # A lone reward decays into denormals, which are slow.
-    tiles, gains = -(-data.width // tile), reinterpret(data.scratch, data.values) + worker * _TILE
+    tiles, gains = -(-data.width // tile), reinterpret(data.scratch + _LINE, data.values) + worker * _TILE
     # Strips run from the end, as steps do, so that the processor prefetches in one direction.
     for strip in range(strips * (task + 1) // tasks - 1, strips * task // tasks - 1, -1):
         if data.width == 1:
@@ -203,16 +217,20 @@ def _terms(data: _Rollout, at: int, next_value: Vector, count: int) -> _Terms:
     at_end = splat(data.values, 0)
     if data.has_time_limits:
         terminated = load_flags(data.terminated, at, data.values, count)
+        if any_lane(terminated & ~done):
+            data.scratch[0] = 1
         at_end = select(terminated, 0, load_first(data.final_values, at, count))
     value = load_first(data.values, at, count)
-    error = fma(select(done, at_end, next_value), data.gamma, load_first(data.rewards, at, count)) - value
-    rho, decay = splat(data.values, 1), splat(data.values, data.lam) * data.gamma
+    gamma = load_first(data.gammas, at, count) if data.has_gammas else splat(data.values, data.gamma)
+    lam = load_first(data.lams, at, count) if data.has_lams else splat(data.values, data.lam)
+    error = fma(select(done, at_end, next_value), gamma, load_first(data.rewards, at, count)) - value
+    rho, decay = splat(data.values, 1), lam * gamma
     if data.off_policy:
         ratio = _exp(
             load_first(data.log_ratios, at, count), 100.0 if itemsize_of(data.values) == 4 else 1000.0
         )
         rho, decay = minimum(data.rho_clip, ratio), minimum(data.c_clip, ratio) * decay
-    return _Terms(done, value, error, rho, decay)
+    return _Terms(done, value, error, rho, lam * gamma, decay)
 
 
 @inline
@@ -225,6 +243,6 @@ def _exp(x: Vector, limit: float) -> Vector:
 
 @inline
 def _store_results(data: _Rollout, at: int, count: int, terms: _Terms, later: Vector, gain: Vector) -> None:
-    advantage = terms.rho * fma(later, data.gamma, terms.error) if data.off_policy else gain
+    advantage = terms.rho * fma(later, terms.trace, terms.error) if data.off_policy else gain
     store_first(data.advantages, at, advantage, count)
     store_first(data.targets, at, terms.value + gain, count)

@@ -6,8 +6,8 @@
     gain[t]      = rho[t] * error[t] + gamma * lam * c[t] * later[t]
     target[t]    = values[t] + gain[t]
 
-GAE has rho = c = 1, and its advantage is the gain. V-trace has lam = 1, clips exp(log_ratios) to get rho and
-c, and its advantage is rho[t] * (error[t] + gamma * later[t]).
+GAE has rho = c = 1, and its advantage is the gain. V-trace clips exp(log_ratios) to get rho and c, and its
+advantage is rho[t] * (error[t] + gamma * lam * later[t]).
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from trajops._runtime.ops import define_op
 from trajops._runtime.vmap import mapped_first
-from trajops.episodes._episodes import Episodes, Marks
+from trajops.episodes._layout import shifted
 
 
 class Scan(NamedTuple):
@@ -34,6 +34,8 @@ class Scan(NamedTuple):
     time_dim: int
     gamma: float
     lam: float
+    gammas: Tensor | None  # Shaped as the values. If given, these two replace the numbers above.
+    lams: Tensor | None
     rho_clip: float
     c_clip: float
 
@@ -42,9 +44,9 @@ class Scan(NamedTuple):
         return dtype if self.rewards.dtype == dtype else torch.promote_types(self.rewards.dtype, dtype)
 
     def dones(self) -> Tensor:
-        if self.are_dones and self.flags.dtype == torch.bool:
-            return self.flags
-        return Episodes(Marks(self.flags, self.are_dones, self.edge), self.time_dim).dones
+        if self.are_dones:
+            return self.flags.bool()
+        return shifted(self.flags.bool(), -1, self.time_dim, self.edge)
 
 
 class Estimates(NamedTuple):

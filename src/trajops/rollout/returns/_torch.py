@@ -4,37 +4,42 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.dtypes import compute_dtype
+from trajops.episodes._layout import over_features
+from trajops.rollout.returns._arguments import warn_of_stray_terminals
 from trajops.rollout.returns._op import Estimates, Scan
 
 
 def scan_returns(scan: Scan) -> Estimates:
-    dtype, gamma = compute_dtype(scan.result_dtype()), scan.gamma
+    dtype = compute_dtype(scan.result_dtype())
 
     def time_first(tensor: Tensor) -> Tensor:
         return tensor.to(dtype).movedim(scan.time_dim, 0)
 
     def mask(flags: Tensor) -> Tensor:
-        return flags.bool()[(..., *(None,) * (scan.values.ndim - flags.ndim))].movedim(scan.time_dim, 0)
+        return over_features(flags.bool(), scan.values).movedim(scan.time_dim, 0)
 
     def as_result(tensor: Tensor) -> Tensor:
         return tensor.movedim(0, scan.time_dim).to(scan.result_dtype()).contiguous()
 
     values, dones = time_first(scan.values), mask(scan.dones())
+    gamma = scan.gamma if scan.gammas is None else time_first(scan.gammas)
+    decay = gamma * (scan.lam if scan.lams is None else time_first(scan.lams))
     at_end = values.new_zeros(())
     if scan.terminated is not None and scan.final_values is not None:
+        warn_of_stray_terminals(scan.terminated, scan.dones())
         at_end = torch.where(mask(scan.terminated), 0, time_first(scan.final_values))
     following = torch.where(dones, at_end, torch.cat([values, scan.last_value.to(dtype)[None]])[1:])
     error = time_first(scan.rewards) + gamma * following - values
 
     if scan.log_ratios is None:
-        advantages = gain = _discounted_sums(error, (~dones).to(dtype) * (gamma * scan.lam))
+        advantages = gain = _discounted_sums(error, torch.where(dones, values.new_zeros(()), decay))
     else:
         ratios = time_first(scan.log_ratios).exp()
         # Not `clamp`, which refuses a limit that the dtype cannot hold.
         rho, c = (ratios.minimum(ratios.new_ones(()) * clip) for clip in (scan.rho_clip, scan.c_clip))
-        gain = _discounted_sums(rho * error, torch.where(dones, 0, gamma * scan.lam * c))
+        gain = _discounted_sums(rho * error, torch.where(dones, 0, decay * c))
         later = torch.where(dones, 0, torch.cat([gain[1:], torch.zeros_like(gain[:1])]))
-        advantages = rho * (error + gamma * later)
+        advantages = rho * (error + decay * later)
     return Estimates(as_result(advantages), as_result(values + gain))
 
 

@@ -43,6 +43,8 @@ def scan_returns(scan: Scan) -> Estimates:
         log_ratios=scan.log_ratios,
         terminated=terminated,
         final_values=scan.final_values,
+        gammas=scan.gammas,
+        lams=scan.lams,
         flags=flags,
         last=None if scan.are_dones else scan.edge,
         advantages=results.advantages,
@@ -79,6 +81,8 @@ def _scan(
     log_ratios: tl.tensor,
     terminated: tl.tensor,
     final_values: tl.tensor,
+    gammas: tl.tensor,
+    lams: tl.tensor,
     flags: tl.tensor,
     last: tl.tensor,  # None if the flags are dones.
     advantages: tl.tensor,
@@ -96,7 +100,6 @@ def _scan(
     STEPS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    discount = tl.full((), gamma, FLOAT)
     column = tl.expand_dims(tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS), TIME)
     back = tl.expand_dims(tl.arange(0, STEPS), 1 - TIME)  # A tile lies in reverse, to be scanned forward.
     exists = column < columns
@@ -123,13 +126,15 @@ def _scan(
         if final_values is not None:
             timed_out = done & used & ~_is_set(terminated + flag_at, used)
             at_end = tl.load(final_values + at, timed_out, 0).to(FLOAT)
+        discount = tl.full((), gamma, FLOAT) if gammas is None else tl.load(gammas + at, used, 0).to(FLOAT)
+        mix = tl.full((), lam, FLOAT) if lams is None else tl.load(lams + at, used, 0).to(FLOAT)
         value = tl.load(values + at, used, 0).to(FLOAT)
         next_value = tl.where(inner, tl.load(values + at + width, inner, 0).to(FLOAT), after_last)
         error = (
             tl.load(rewards + at, used, 0).to(FLOAT) + discount * tl.where(done, at_end, next_value) - value
         )
 
-        rho, trace = tl.full((), 1, FLOAT), tl.full((), lam, FLOAT)
+        rho, trace = tl.full((), 1, FLOAT), mix
         if log_ratios is not None:
             ratio = tl.exp(tl.load(log_ratios + at, used, 0).to(FLOAT))
             rho = _at_most(ratio, tl.full((), rho_clip, FLOAT))
@@ -140,7 +145,8 @@ def _scan(
         advantage = gain
         if log_ratios is not None:
             later = tl.gather(gain, tl.broadcast_to(tl.maximum(back - 1, 0), gain.shape), TIME)
-            advantage = rho * (error + discount * tl.where(done, 0, tl.where(back == 0, next_gain, later)))
+            later = tl.where(done, 0, tl.where(back == 0, next_gain, later))
+            advantage = rho * (error + discount * mix * later)
         tl.store(advantages + at, advantage, used)
         tl.store(targets + at, value + gain, used)
         next_gain = tl.sum(tl.where(back == STEPS - 1, gain, 0), TIME, keep_dims=True)

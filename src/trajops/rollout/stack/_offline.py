@@ -10,7 +10,7 @@ from torch import Tensor
 from trajops._runtime.checks import TensorLike, as_integers, check_bool, check_choice, check_int, describe
 from trajops._runtime.memory import check_fits
 from trajops._runtime.modes import is_transformed, needs_gradient
-from trajops.episodes._episodes import Episodes, check_episodes, marks_of
+from trajops.episodes._episodes import Episodes, check_episodes, knows_first, marks_of
 from trajops.episodes._layout import check_fill, check_leading, check_like, without_time
 from trajops.rollout.stack._autograd import stacks_of
 from trajops.rollout.stack._job import Job, check_dim, common_dtype, stack_shape
@@ -69,10 +69,10 @@ def stack_frames(
     if history is not None:
         if circular:
             raise ValueError("history cannot be used with circular=True, where step T-1 precedes step 0")
-        if are_dones and edge is None:
+        if not knows_first(episodes):
             raise ValueError(
                 "history needs to know which rows start an episode at step 0: give Episodes.from_dones "
-                "the dones of the step before as `first`"
+                "or from_ids the dones of the step before as `first`"
             )
         check_like("history", history, without_time(shape, time_dim) + stack_shape(frame, n, dim), x, "x")
     if next_frames is not None:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from trajops._runtime.cpu.pointers import Pointers
 from trajops._runtime.cpu.target import VECTOR_BYTES
-from trajops._runtime.memory import CACHE_LINE, empty, recycled, scratch
+from trajops._runtime.memory import CACHE_LINE, contiguous, empty, recycled, scratch
 from trajops._runtime.threads import run_interruptibly, team_for
 from trajops.rollout.recurrent import _torch
 from trajops.rollout.recurrent._numba.backward import BAND, BackwardBuffers, run_backward
@@ -43,7 +43,7 @@ def forward(job: ForwardJob) -> Results:
         bias_ih = bias_hh = job.x.new_zeros(len(job.weight_hh))
     units, lines = plan.gates * plan.padded_hidden, team.size * plan.chunk * plan.block
     buffers = ForwardBuffers(
-        x=pointers.to(_contiguous(job.x)),
+        x=pointers.to(contiguous(job.x)),
         starts=pointers.to(job.starts),
         state=pointers.to(job.state),
         weight_ih=pointers.to(job.weight_ih),
@@ -83,13 +83,13 @@ def backward(job: BackwardJob) -> Gradients:
     units, lines = plan.gates * plan.hidden, plan.chunk * plan.slab
     features, hidden = plan.padded_features, plan.padded_hidden
     buffers = BackwardBuffers(
-        x=pointers.to(_contiguous(job.x)),
+        x=pointers.to(contiguous(job.x)),
         starts=pointers.to(job.starts),
         state=pointers.to(job.state),
         weight_ih=pointers.to(job.weight_ih),
         weight_hh=pointers.to(job.weight_hh),
         tape=pointers.to(job.tape),
-        grad_output=pointers.to(_contiguous(job.grad_output)),
+        grad_output=pointers.to(contiguous(job.grad_output)),
         grad_last=pointers.to(job.grad_last),
         grad_x=pointers.to(padded.x),
         grad_state=pointers.to(padded.state),
@@ -175,11 +175,6 @@ def _ceil_div(total: int, size: int) -> int:
 
 def _round_up(count: int, multiple: int) -> int:
     return _ceil_div(count, multiple) * multiple
-
-
-def _contiguous(tensor: Tensor) -> Tensor:
-    """A large copy, such as that of a sum's expanded gradient, goes to recycled memory."""
-    return tensor if tensor.is_contiguous() else recycled(tensor.shape, tensor.dtype).copy_(tensor)
 
 
 def _in_whole_vectors(tensor: Tensor) -> Tensor:

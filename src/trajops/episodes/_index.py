@@ -1,0 +1,71 @@
+"""The index of `episodes[index]`."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from trajops._runtime.checks import as_integers, as_tensor, can_read, describe
+
+Pick: TypeAlias = int | slice | Tensor
+
+
+def split_index(
+    index: Any, shape: Sequence[int], time_dim: int, device: torch.device
+) -> tuple[int, int, list[Pick]]:
+    """Where the window begins and ends in time, and what to pick on each axis, with all of time."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    gaps = [place for place, part in enumerate(parts) if part is Ellipsis]
+    if len(gaps) > 1 or len(parts) - len(gaps) > len(shape):
+        raise ValueError(f"index must fit the episodes' shape {list(shape)}, got {describe(index)}")
+    gap = gaps[0] if gaps else len(parts)
+    parts[gap : gap + 1] = [slice(None)] * (len(shape) - len(parts) + len(gaps))
+
+    in_time, parts[time_dim] = parts[time_dim], slice(None)
+    if not isinstance(in_time, slice) or in_time.step not in (None, 1):
+        raise ValueError(
+            f"index must take a slice of step 1 on the time axis, {time_dim}, so that the steps follow "
+            f"one another, got {describe(in_time)}"
+        )
+    picks = [_check_pick(part, size, device) for part, size in zip(parts, shape, strict=True)]
+    if sum(isinstance(pick, Tensor) and pick.ndim > 0 for pick in picks) > 1:
+        raise ValueError("index must hold at most one index tensor, got several")
+    begin, end, _ = in_time.indices(shape[time_dim])
+    return begin, max(begin, end), picks
+
+
+def take(flags: Tensor, picks: Sequence[Pick], time_dim: int) -> tuple[Tensor, int]:
+    """`flags[picks]`, and where that leaves the time axis."""
+    before = sum(
+        pick.ndim if isinstance(pick, Tensor) else isinstance(pick, slice) for pick in picks[:time_dim]
+    )
+    return flags[tuple(picks)], before
+
+
+def _check_pick(part: Any, size: int, device: torch.device) -> Pick:
+    if isinstance(part, slice):
+        return part
+    if part is None or isinstance(part, bool):
+        raise TypeError(f"index must hold integers, slices or an index tensor, got {part}")
+    if isinstance(part, numbers.Integral):
+        _check_range(int(part), int(part), size)
+        return int(part)
+    tensor = as_tensor("index", part, device)
+    if tensor.dtype == torch.bool:
+        if tensor.shape != (size,):
+            raise ValueError(f"a mask in index must have its axis' shape [{size}], got {describe(tensor)}")
+        return tensor
+    if tensor.dtype == torch.uint8:  # torch would read it as a mask, and NumPy as integers.
+        raise TypeError(f"index must be bool or of a wider integer dtype, got {describe(tensor)}")
+    tensor = as_integers("index", tensor)
+    if tensor.numel() and can_read(tensor):
+        _check_range(int(tensor.min()), int(tensor.max()), size)
+    return tensor
+
+
+def _check_range(lowest: int, highest: int, size: int) -> None:
+    if lowest < -size or highest >= size:
+        wrong = lowest if lowest < -size else highest
+        raise ValueError(f"index must lie within an axis of size {size}, got {wrong}")

@@ -1,0 +1,1 @@
+"""`lambda_returns`: a linear scan, fused with the few ops around it."""

@@ -1,0 +1,1 @@
+"""The linear recurrence over a rollout with resets."""
