@@ -11,6 +11,7 @@ from torchrl.envs import Compose, GymEnv, InitTracker, SerialEnv, StepCounter, T
 from torchrl.envs.utils import check_env_specs
 from torchrl.objectives.value import functional
 
+import trajops
 from trajops import gae, vtrace
 from trajops.interop.torchrl import CatFrames, episodes_of
 
@@ -169,3 +170,33 @@ def test_episodes_of():
     assert (episodes_of(data).lengths.tolist(), episodes_of(data).first.tolist()) == ([1, 2, 1], [True])
     with pytest.raises(ValueError, match=r"'ended'.* one flag a step"):
         episodes_of(data, "ended")
+
+
+@pytest.mark.parametrize("name", ["GRU", "LSTM", "GRUCell", "LSTMCell"])
+def test_its_own_recurrent_modules_run_through_unroll_cell(name):
+    from torchrl import modules
+
+    stock, is_lstm = getattr(torch.nn, name)(3, 5), "LSTM" in name
+    theirs = getattr(modules, name)(3, 5, **({} if "Cell" in name else {"batch_first": True}))
+    theirs.load_state_dict(stock.state_dict())
+
+    def cell(x, state):
+        if "Cell" in name:
+            state = theirs(x, state)
+            return state[0] if is_lstm else state, state
+        output, state = theirs(x[:, None], tuple(part[None] for part in state) if is_lstm else state[None])
+        return output[:, 0], tuple(part[0] for part in state) if is_lstm else state[0]
+
+    x, episodes = torch.randn(4, 9, 3), trajops.Episodes.from_dones(torch.rand(4, 9) < 0.3, time_dim=1)
+    with pytest.raises(TypeError, match="unroll_cell"):
+        trajops.unroll(theirs, x, episodes)
+    initial = (torch.zeros(1, 5),) * 2 if is_lstm else torch.zeros(1, 5)
+    found, expected = (
+        trajops.unroll_cell(cell, x, episodes, initial=initial)[0],
+        trajops.unroll(stock, x, episodes)[0],
+    )
+    torch.testing.assert_close(found, expected)
+    gradients = (
+        torch.autograd.grad(y.sum(), [*m.parameters()]) for y, m in ((found, theirs), (expected, stock))
+    )
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)

@@ -34,12 +34,15 @@ from trajops.episodes import Episodes, EpisodeStats
 from trajops.motion import MotionLibrary, MotionSampler
 from trajops.rollout import (
     FrameStack,
+    ReplayBatch,
+    ReplaySampler,
     gae,
     lambda_returns,
     linear_scan,
     n_step_returns,
     stack_frames,
     unroll,
+    unroll_cell,
     vtrace,
 )
 
@@ -55,6 +58,8 @@ __all__ = [
     "InflightScheduler",
     "MotionLibrary",
     "MotionSampler",
+    "ReplayBatch",
+    "ReplaySampler",
     "SoftDTWLoss",
     "barycenter",
     "collate_packed",
@@ -82,6 +87,7 @@ __all__ = [
     "stack_frames",
     "stream_batches",
     "unroll",
+    "unroll_cell",
     "use_backend",
     "vtrace",
     "warp",

@@ -24,17 +24,17 @@ def _step(rnn, suffix, x, h, c):
     return (torch.tanh(a + b) if rnn.nonlinearity == "tanh" else torch.relu(a + b)), c
 
 
-def _scan(rnn, suffix, inputs, resets, h, c):
+def _scan(rnn, suffix, inputs, resets, h, c, at_start):
     outputs = []
     for x, reset in zip(inputs, resets, strict=True):
         if reset:
-            h, c = torch.zeros_like(h), torch.zeros_like(c)
+            h, c = at_start
         h, c = _step(rnn, suffix, x, h, c)
         outputs.append(h)
     return outputs, h, c
 
 
-def unroll(rnn, x, starts, dones, time_dim, state=None):
+def unroll(rnn, x, starts, dones, time_dim, state=None, initial=None):
     """The output and the next window's state, with no dropout."""
     is_cell, is_lstm = isinstance(rnn, nn.RNNCellBase), isinstance(rnn, nn.LSTM | nn.LSTMCell)
     suffixes = [""] if is_cell else [f"_l{layer}" for layer in range(rnn.num_layers)]
@@ -44,23 +44,27 @@ def unroll(rnn, x, starts, dones, time_dim, state=None):
         x.new_zeros(getattr(rnn, "proj_size", 0) or rnn.hidden_size),
         x.new_zeros(rnn.hidden_size),
     )
-    parts = [] if state is None else list(state) if is_lstm else [state]
-    parts = [part.double()[None] if is_cell else part.double() for part in parts]
+
+    def h_and_c(given, layer, row, default):
+        if given is None:
+            return default
+        parts = [(part if is_cell else part[layer])[row].double() for part in (given if is_lstm else [given])]
+        return parts if is_lstm else (parts[0], zero_c)
 
     rows, last_h, last_c = [], [], []
     for row, index in enumerate(itertools.product(*map(range, starts.shape[:-1]))):
         values = list(x[index])
         for layer, suffix in enumerate(suffixes):
-            h = parts[0][layer, row] if parts else zero_h
-            c = parts[1][layer, row] if len(parts) == 2 else zero_c
-            outputs, h, c = _scan(rnn, suffix, values, starts[index].tolist(), h, c)
+            at_start = h_and_c(initial, layer, 0, (zero_h, zero_c))
+            h, c = h_and_c(state, layer, row, at_start)
+            outputs, h, c = _scan(rnn, suffix, values, starts[index].tolist(), h, c, at_start)
             if both_ways:
                 ends = dones[index].tolist()[::-1]
-                behind, _, _ = _scan(rnn, f"{suffix}_reverse", values[::-1], ends, zero_h, zero_c)
+                behind, _, _ = _scan(rnn, f"{suffix}_reverse", values[::-1], ends, zero_h, zero_c, at_start)
                 outputs = [torch.cat(pair) for pair in zip(outputs, behind[::-1], strict=True)]
             values = outputs
-            last_h.append(zero_h if dones[index][-1] else h)
-            last_c.append(zero_c if dones[index][-1] else c)
+            last_h.append(at_start[0] if dones[index][-1] else h)
+            last_c.append(at_start[1] if dones[index][-1] else c)
         rows.append(torch.stack(values))
 
     output = torch.stack(rows).reshape(*starts.shape, -1).movedim(-2, time_dim)

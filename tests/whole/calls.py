@@ -32,17 +32,43 @@ def frame_stack(n, dim, first_frame, frame, starts):
     return stack.push(first_frame), stack.push(frame, starts), stack.peek()
 
 
-def unroll(rnn, x, dones, state):
-    output, state = trajops.unroll(rnn, x, Episodes.from_dones(dones, time_dim=0), state)
-    return output, state
+def segments(ids, last, x, how, rows):
+    episodes = Episodes.from_ids(ids, time_dim=0, last=last)
+    return episodes.reduce(x, how), episodes.complete, episodes[1:, rows].lengths
 
 
-def gae(dones, **arguments):
-    return trajops.gae(episodes=Episodes.from_dones(dones, time_dim=0), **arguments)
+def attention_mask(dones, window):
+    return (Episodes.from_dones(dones, time_dim=0)[1:].attention_mask(window),)
 
 
-def vtrace(dones, **arguments):
-    return trajops.vtrace(episodes=Episodes.from_dones(dones, time_dim=0), **arguments)
+def episode_stats(rewards, dones):
+    stats, episodes = trajops.EpisodeStats(), Episodes.from_dones(dones, time_dim=0)
+    return *stats.update(rewards, episodes), *stats.update(rewards, episodes)
+
+
+def replay(dones, priorities, count, beta, **options):
+    sampler = trajops.ReplaySampler(**options, device="cpu")
+    for _ in range(7):
+        sampler.add(dones)
+    sampler.update(sampler.sample(count), priorities)
+    batch = sampler.sample(count, beta=beta)
+    return *batch.at, batch.weights, batch.episodes.starts
+
+
+def with_episodes(function, dones, **arguments):
+    found = function(episodes=Episodes.from_dones(dones, time_dim=0), **arguments)
+    return found if isinstance(found, tuple) else (found,)
+
+
+def lambda_returns(x, **arguments):
+    return with_episodes(trajops.lambda_returns, next_values=x, **arguments)
+
+
+def leaky_sum(x, state):
+    if x.ndim != 2 or state.ndim != 1 or not x.dtype == state.dtype == torch.float32:
+        return state, state  # Spoiled arguments are for `unroll_cell` to meet, and not for this cell.
+    state = (x.sum(-1) + state / 2).tanh()
+    return state, state
 
 
 def motion_sampler(failed, active, envs, clip, frame, **options):
@@ -130,12 +156,15 @@ def build(scale=1, seed=0):
     gru.load_state_dict({name: floats(*value.shape) / 3 for name, value in gru.state_dict().items()})
     rollout = {"x": floats(steps, rows, 4), "dones": flags(steps, rows)}
     returns = {name: floats(steps, rows) for name in ("rewards", "values", "final_values")}
+    dones = flags(steps, rows)
     returns |= {
-        "dones": flags(steps, rows),
-        "terminated": flags(steps, rows),
+        "dones": dones,
+        "terminated": dones & flags(steps, rows),
         "last_value": floats(rows),
         "gamma": 0.9,
     }
+    ends = {key: returns[key] for key in ("rewards", "dones", "terminated")}
+    ends["gamma"] = floats(steps, rows).sigmoid()
     lengths = {"x_lengths": integers(1, 8, rows), "y_lengths": integers(1, 10, rows), "band": 2}
     pair = {"x": floats(rows, 7, 2), "y": floats(rows, 9, 2), **lengths}
     soft = pair | {"gamma": 0.5}
@@ -180,9 +209,41 @@ def build(scale=1, seed=0):
                 "starts": flags(rows),
             },
         ),
-        "unroll": (unroll, rollout | {"rnn": gru, "state": floats(1, rows, 5)}),
-        "gae": (gae, returns | {"lam": 0.8}),
-        "vtrace": (vtrace, returns | {"log_ratios": floats(steps, rows), "rho_clip": 1.5}),
+        "unroll": (
+            partial(with_episodes, trajops.unroll),
+            rollout | {"rnn": gru, "state": floats(1, rows, 5), "initial": floats(1, 1, 5)},
+        ),
+        "unroll_cell": (
+            partial(with_episodes, partial(trajops.unroll_cell, leaky_sum)),
+            rollout | {"state": floats(rows), "initial": floats(1)},
+        ),
+        "linear_scan": (
+            partial(with_episodes, trajops.linear_scan),
+            rollout | {"gates": floats(steps, rows, 4).sigmoid(), "state": floats(rows, 4), "reverse": False},
+        ),
+        "gae": (partial(with_episodes, trajops.gae), returns | {"lam": 0.8}),
+        "gae with a mask": (
+            partial(with_episodes, trajops.gae),
+            returns | {"mask": ~flags(steps, rows), "lam": floats(steps, rows).sigmoid()},
+        ),
+        "vtrace": (
+            partial(with_episodes, trajops.vtrace),
+            returns | {"log_ratios": floats(steps, rows), "rho_clip": 1.5, "lam": 0.9},
+        ),
+        "lambda_returns": (lambda_returns, ends | {"x": floats(steps, rows), "lam": 0.8}),
+        "n_step_returns": (partial(with_episodes, trajops.n_step_returns), ends | {"n": 3}),
+        "reduce": (
+            segments,
+            {"ids": integers(0, 2, steps, rows), "last": flags(rows), "x": rollout["x"], "how": "mean"}
+            | {"rows": integers(0, rows, 2)},
+        ),
+        "attention_mask": (attention_mask, {"dones": rollout["dones"], "window": 3}),
+        "EpisodeStats": (episode_stats, {"rewards": returns["rewards"], "dones": rollout["dones"]}),
+        "ReplaySampler": (
+            replay,
+            {"capacity": 5, "num_envs": rows, "length": 2, "history": 1, "alpha": 0.5, "seed": 1}
+            | {"dones": flags(rows), "priorities": floats(4).exp(), "count": 4, "beta": 0.5},
+        ),
         "soft_dtw": (_one(trajops.soft_dtw), soft),
         "soft_dtw_divergence": (_one(trajops.soft_dtw_divergence), soft | {"cost": "cosine"}),
         "soft_alignment": (_one(trajops.soft_alignment), soft),
@@ -282,6 +343,9 @@ IN_CHUNKS = {"pairwise_dtw"}
 ON_THE_HOST = {  # They read values to decide on shapes, or on what to do next.
     "Episodes",
     "from_lengths",
+    "reduce",
+    "EpisodeStats",
+    "ReplaySampler",
     "FrameStack",
     "dtw_path",
     "dtw_path_from_cost",

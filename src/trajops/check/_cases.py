@@ -3,63 +3,14 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import trajops
-from trajops.check._inputs import Inputs
-
-Case: TypeAlias = Callable[[Inputs], list[Tensor]]
-
-
-def _episodes(given: Inputs) -> list[Tensor]:
-    episodes, x = given.episodes(40, 9), given.floats(40, 9, 3)
-    padded = episodes.pad(x)
-    derived = [episodes.starts, episodes.position, episodes.segment_ids, episodes.offsets]
-    return [*derived, padded, episodes.unpad(padded), episodes.unpack(episodes.pack(x))]
-
-
-def _stack_frames(given: Inputs) -> list[Tensor]:
-    steps, rows = given.size(9, 50, 100), given.size(7, 33, 300)
-    episodes, x = given.episodes(steps, rows), given.floats(steps, rows, 7).requires_grad_()
-    images, at = given.integers(256, steps, rows, 6, 5, 1).byte(), given.integers(rows * steps, 50)
-    return [
-        *given.with_gradients([trajops.stack_frames(x, episodes, 4, history=given.floats(rows, 4, 7))], x),
-        trajops.stack_frames(x, episodes, 3, dim=-1, padding="constant", value=2, next_frames=-x),
-        trajops.stack_frames(images, episodes, 4, dim=-1),
-        trajops.stack_frames(images, episodes, 4, at=(at // rows, at % rows), circular=True),
-    ]
-
-
-def _frame_stack(given: Inputs) -> list[Tensor]:
-    stack, rows = trajops.FrameStack(4), given.size(40, 200, 4100)
-    return [stack.push(given.floats(rows, 13), given.flags(4, rows)) for _ in range(6)]
-
-
-def _unroll(given: Inputs) -> list[Tensor]:
-    steps, rows, hidden = given.size(3, 30, 50), given.size(17, 19, 530), given.size(5, 40, 100)
-    results = []
-    for kind in (nn.GRU, nn.LSTM):
-        rnn = kind(11, hidden, given.size(1, 2, 2), device=given.device, dtype=given.dtype)
-        rnn.load_state_dict({name: given.floats(*p.shape) / 16 for name, p in rnn.named_parameters()})
-        x = given.floats(steps, rows, 11).requires_grad_()
-        state = given.floats(2, rnn.num_layers, rows, hidden).requires_grad_()
-        parts = state[0] if kind is nn.GRU else state.unbind()
-        output, last = trajops.unroll(rnn, x, given.episodes(steps, rows), parts)
-        results += given.with_gradients([output, torch.stack(tuple(last))], x, state, *rnn.parameters())
-    return results
-
-
-def _returns(estimator: Callable[..., Any], arrays: int, given: Inputs) -> list[Tensor]:
-    steps, rows = given.size(5, 130, 300), given.size(17, 515, 4100)
-    results: list[Tensor] = []
-    for time_dim, shape in enumerate([(steps, rows), (rows, steps)]):
-        arguments = *given.floats(arrays, *shape), given.episodes(*shape, time_dim=time_dim)
-        ends = {"terminated": given.flags(2, *shape), "final_values": given.floats(*shape)}
-        results += estimator(*arguments, last_value=given.floats(rows), **({} if time_dim else ends))
-    return results
+from trajops.check._inputs import Case, Inputs
+from trajops.check._rollout_cases import ROLLOUT_CASES
 
 
 def _series(given: Inputs, hard: bool, wide: bool = False) -> tuple[Tensor, Tensor, dict[str, Any]]:
@@ -228,12 +179,7 @@ _SOFT: list[dict[str, Any]] = [
 ]
 
 CASES: dict[str, Case] = {
-    "Episodes": _episodes,
-    "stack_frames": _stack_frames,
-    "FrameStack": _frame_stack,
-    "unroll": _unroll,
-    "gae": partial(_returns, trajops.gae, 2),
-    "vtrace": partial(_returns, trajops.vtrace, 3),
+    **ROLLOUT_CASES,
     "soft_dtw": partial(_values, trajops.soft_dtw, _SOFT + _STEPS),
     "soft_dtw_divergence": partial(_values, trajops.soft_dtw_divergence, [{"gamma": 20}]),
     "soft_dtw_from_cost": _from_cost,

@@ -1,5 +1,6 @@
 """Seeded inputs that hold the same numbers in every dtype and on every device."""
 
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from trajops import Episodes
 
 Scale: TypeAlias = Literal["interpreter", "cpu", "gpu"]
+Case: TypeAlias = Callable[["Inputs"], list[Tensor]]
 
 
 class Inputs:

@@ -413,6 +413,12 @@ def dones_of(episodes: Episodes) -> Tensor:
     return flags.bool() if are_dones else episodes.dones
 
 
+def starts_of(episodes: Episodes) -> Tensor:
+    """`episodes.starts`, but the user's own tensor if that will do."""
+    flags, are_dones, _ = episodes._marks
+    return episodes.starts if are_dones else flags.bool()
+
+
 def knows_first(episodes: Episodes) -> bool:
     return episodes._marks.edge is not None if episodes._marks.are_dones else not episodes._first_is_unknown
 

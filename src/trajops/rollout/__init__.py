@@ -1,6 +1,8 @@
 """Frame stacks, replay, memory models and returns over rollouts with resets."""
 
+from trajops.rollout.recurrent._cell import unroll_cell
 from trajops.rollout.recurrent._unroll import unroll
+from trajops.rollout.replay._sampler import ReplayBatch, ReplaySampler
 from trajops.rollout.returns._estimators import gae, vtrace
 from trajops.rollout.returns._n_step import n_step_returns
 from trajops.rollout.returns.lambdas._returns import lambda_returns
@@ -10,11 +12,14 @@ from trajops.rollout.stack._online import FrameStack
 
 __all__ = [
     "FrameStack",
+    "ReplayBatch",
+    "ReplaySampler",
     "gae",
     "lambda_returns",
     "linear_scan",
     "n_step_returns",
     "stack_frames",
     "unroll",
+    "unroll_cell",
     "vtrace",
 ]

@@ -34,53 +34,54 @@ def random_episodes(*shape, time_dim=0, chance=0.25):
     return Episodes.from_dones(torch.rand(shape) < chance, time_dim=time_dim)
 
 
-def results_and_gradients(function, rnn, x, state):
-    """What `function(rnn, x, state)` returns, then the gradients of a fixed random projection of it."""
+def results_and_gradients(function, rnn, x, *states):
+    """What `function(rnn, x, *states)` returns, then the gradients of a fixed random projection of it."""
     x = x.detach().requires_grad_()
-    state = map_state(lambda part: part.detach().requires_grad_(), state)
-    output, final = function(rnn, x, state)
+    states = [map_state(lambda part: part.detach().requires_grad_(), state) for state in states]
+    output, final = function(rnn, x, *states)
     results = [output, *parts_of(final)]
     generator = torch.Generator().manual_seed(1)
     loss = sum(
         (result * torch.randn(result.shape, generator=generator).to(result)).sum() for result in results
     )
-    inputs = [x, *parts_of(state), *rnn.parameters()]
+    inputs = [x, *(part for state in states for part in parts_of(state)), *rnn.parameters()]
     return [*results, *torch.autograd.grad(loss, inputs, materialize_grads=True)]
 
 
 def assert_matches_oracle(rnn, episodes, device="cpu", **options):
-    def reference(rnn, x, state):
-        return oracle.unroll(rnn, x, episodes.starts, episodes.dones, episodes.time_dim, state)
+    def reference(rnn, x, state, initial):
+        return oracle.unroll(rnn, x, episodes.starts, episodes.dones, episodes.time_dim, state, initial)
 
     _assert_matches(reference, rnn, episodes, device, **options)
 
 
-def assert_matches_portable(rnn, episodes, device="cpu"):
+def assert_matches_portable(rnn, episodes, device="cpu", **options):
     """For sizes at which the oracle is too slow. Forward mode selects the plain torch ops, and autograd."""
 
-    def reference(rnn, x, state):
+    def reference(rnn, x, state, initial):
         with forward_ad.dual_level():
-            return unroll(rnn, x, episodes, state)
+            return unroll(rnn, x, episodes, state, initial=initial)
 
-    _assert_matches(reference, rnn, episodes, device)
+    _assert_matches(reference, rnn, episodes, device, **options)
 
 
-def _assert_matches(reference, rnn, episodes, device, *, with_state=True, scale=1.0):
+def _assert_matches(reference, rnn, episodes, device, *, with_state=True, with_initial=False, scale=1.0):
     dtype = next(rnn.parameters()).dtype
     x = scale * torch.randn(*episodes.shape, rnn.input_size, dtype=dtype)
     rows = episodes.shape.numel() // episodes.shape[episodes.time_dim]
     state = random_state(rnn, rows) if with_state else None
+    initial = random_state(rnn, 1) if with_initial else None
     expected = results_and_gradients(
         reference,
         copy.deepcopy(rnn).double(),
         x.double(),
-        map_state(torch.Tensor.double, state),
+        *(map_state(torch.Tensor.double, given) for given in (state, initial)),
     )
     found = results_and_gradients(
-        lambda rnn, x, state: unroll(rnn, x, episodes, state),
+        lambda rnn, x, state, initial: unroll(rnn, x, episodes, state, initial=initial),
         copy.deepcopy(rnn).to(device),
         x.to(device),
-        map_state(lambda part: part.to(device), state),
+        *(map_state(lambda part: part.to(device), given) for given in (state, initial)),
     )
     tolerance = 1e-12 if dtype == torch.float64 else 1e-5
     for got, wanted in zip(found, expected, strict=True):

@@ -47,9 +47,10 @@ def _poisoned_memory(monkeypatch):
     block=st.sampled_from([2, 7, 48]),
     lines=st.sampled_from([1, 20, 256]),
     shared=st.booleans(),
+    with_initial=st.booleans(),
 )
 def test_any_cut_of_the_work(
-    kind, monkeypatch, threads, shape, features, hidden, count, block, lines, shared
+    kind, monkeypatch, threads, shape, features, hidden, count, block, lines, shared, with_initial
 ):
     threads(count)
     monkeypatch.setattr(runtime_threads, "_MICROSECONDS_PER_THREAD", 1e-9)
@@ -57,7 +58,9 @@ def test_any_cut_of_the_work(
     monkeypatch.setattr(bodies, "_FORWARD_LINES", lines)
     monkeypatch.setattr(bodies, "_BACKWARD_LINES", lines)
     monkeypatch.setattr(bodies, "_SHARED_FROM_BYTES", 0 if shared else 1 << 40)
-    assert_matches_portable(kind(features, hidden), random_episodes(*shape, time_dim=1))
+    assert_matches_portable(
+        kind(features, hidden), random_episodes(*shape, time_dim=1), with_initial=with_initial
+    )
 
 
 @gated

@@ -40,7 +40,9 @@ def launched(monkeypatch):
 @gated
 @pytest.mark.parametrize(("shape", "time_dim"), [((3, 18), 0), ((17, 2), 1), ((2, 3, 3), 1)])
 def test_several_tiles_of_rows_units_and_depth(kind, shape, time_dim, launched):
-    assert_matches_oracle(kind(3, 20), random_episodes(*shape, time_dim=time_dim), DEVICE)
+    assert_matches_oracle(
+        kind(3, 20), random_episodes(*shape, time_dim=time_dim), DEVICE, with_initial=len(shape) == 2
+    )
     assert launched == ["forward_steps", "backward_steps"]
 
 
@@ -85,8 +87,8 @@ def launches():
                 weights = [weight.detach() for weight in kind(7, hidden).parameters()]
                 state = torch.empty(1 + (kind is nn.LSTM), outer * inner, hidden)
                 x, starts = torch.empty(outer, steps, inner, 7), torch.empty(outer, steps, inner).bool()
-            output, last, tape = bodies.forward(ForwardJob(x, starts, state, *weights, taped))
-            bodies.backward(BackwardJob(x, starts, state, *weights[:2], tape, output, last, True, True))
+            output, last, tape = bodies.forward(ForwardJob(x, starts, state, None, *weights, taped))
+            bodies.backward(BackwardJob(x, starts, state, None, *weights[:2], tape, output, last, True, True))
 
 
 def test_the_kernels_compile_once_for_all_sizes_and_do_not_spill():

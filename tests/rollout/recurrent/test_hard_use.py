@@ -111,11 +111,12 @@ def test_compile_with_its_defaults(backend):
 def test_the_ops_match_their_fakes(wanted, backend):
     forward_op, backward_op = torch.ops.trajops.recurrent_forward, torch.ops.trajops.recurrent_backward
     weights = [weight.detach() for weight in nn.LSTM(3, 5).parameters()]
-    inputs = (torch.randn(2, 4, 3, 3), torch.rand(2, 4, 3) < 0.3, torch.randn(2, 6, 5), *weights)
+    initial = torch.randn(2, 1, 5) if wanted else None
+    inputs = (torch.randn(2, 4, 3, 3), torch.rand(2, 4, 3) < 0.3, torch.randn(2, 6, 5), initial, *weights)
     output, last, tape = forward_op(*inputs, True, backend)
     checks = ("test_schema", "test_faketensor")
     torch.library.opcheck(forward_op, (*inputs, wanted, backend), test_utils=checks)
-    arguments = (*inputs[:5], tape, output, last, wanted, not wanted, backend)
+    arguments = (*inputs[:6], tape, output, last, wanted, not wanted, backend)
     torch.library.opcheck(backward_op, arguments, test_utils=checks)
 
 

@@ -18,18 +18,28 @@ _INPUTS = tuple(name for name in ForwardJob._fields if name != "taped")
 
 
 def layer(
-    kind: str, x: Tensor, starts: Tensor, state: Sequence[Tensor], weights: Weights
+    kind: str,
+    x: Tensor,
+    starts: Tensor,
+    state: Sequence[Tensor],
+    initial: Sequence[Tensor] | None,
+    weights: Weights,
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """`plain_layer`, through the ops if they cover it."""
     if kind not in ("gru", "lstm") or weights.weight_hr is not None or x.numel() == 0 or needs_torch_ops():
-        return plain_layer(kind, x, starts, state, weights)
-    weight_ih, weight_hh, bias_ih, bias_hh, _ = weights
-    inputs = x, starts, torch.stack(tuple(state)), weight_ih, weight_hh, bias_ih, bias_hh
-    if needs_gradient(*inputs) and not in_export():
-        output, last = _Layer.apply(*inputs)
+        return plain_layer(kind, x, starts, state, initial, weights)
+    at_start = None if initial is None else torch.cat(tuple(initial))
+    if needs_gradient(x, *state, at_start, *weights) and not in_export():
+        # `cat` copies even one part, so the caller may overwrite the state before the backward pass.
+        output, last = _Layer.apply(x, starts, torch.cat(tuple(state)), at_start, *weights[:4])
     else:
-        output, last, _ = forward_op(ForwardJob(*inputs, taped=False))
-    return output, last.unbind()
+        output, last, _ = forward_op(ForwardJob(x, starts, joined(state), at_start, *weights[:4], False))
+    # Copies, as autograd lets nobody change one of several views in place.
+    return output, (last,) if kind == "gru" else (last[:1].clone(), last[1:].clone())
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts))
 
 
 class _Layer(torch.autograd.Function):
@@ -60,6 +70,8 @@ class _Layer(torch.autograd.Function):
                 for_weights=any(name in Weights._fields for name in wanted),
             )
             gradients = backward_op(job, ctx.backend)._asdict()
+            if "initial" in wanted:
+                gradients["initial"] = gradients["initial"].sum(1, keepdim=True)
         return tuple(gradients[name] if name in wanted else None for name in _INPUTS)
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -11,6 +12,7 @@ from trajops._runtime.checks import describe
 from trajops._runtime.torch_internals import forward_pre_hooks
 
 _CLASSES = (nn.GRU, nn.LSTM, nn.RNN, nn.GRUCell, nn.LSTMCell, nn.RNNCell)
+_FORWARDS = tuple(known.forward for known in _CLASSES)
 _GATES = {"gru": 3, "lstm": 4, "tanh": 1, "relu": 1}
 
 
@@ -30,6 +32,7 @@ class Network(NamedTuple):
     widths: tuple[int, ...]  # Of the state's parts: h, and for an LSTM c.
     dropout: float
     is_cell: bool
+    device: torch.device
 
     @property
     def bidirectional(self) -> bool:
@@ -37,44 +40,45 @@ class Network(NamedTuple):
 
 
 def read_network(rnn: object) -> Network:
-    if not isinstance(rnn, nn.RNNBase | nn.RNNCellBase) or not isinstance(rnn, _CLASSES):
-        raise TypeError(f"rnn must be an nn.RNN, nn.GRU, nn.LSTM or one of their cells, got {describe(rnn)}")
-    if not any(type(rnn).forward is known.forward for known in _CLASSES):
+    if not isinstance(rnn, _CLASSES):
+        raise TypeError(
+            f"rnn must be an nn.RNN, nn.GRU, nn.LSTM or one of their cells, got {describe(rnn)}. "
+            "Any other memory model runs through unroll_cell"
+        )
+    if type(rnn).forward not in _FORWARDS:
         raise TypeError(
             f"rnn must keep torch's own forward, as unroll reads its weights and never calls it, "
-            f"got a {type(rnn).__name__} that overrides it"
+            f"got a {type(rnn).__name__} that overrides it. unroll_cell calls it"
         )
     _derive_weights(rnn)
 
-    widths: tuple[int, ...] = (getattr(rnn, "proj_size", 0) or rnn.hidden_size,)
-    if isinstance(rnn, nn.LSTM | nn.LSTMCell):
+    if isinstance(rnn, nn.RNNCellBase):
+        is_cell, depth, ways, dropout, projected = True, 1, 1, 0.0, 0
+    else:
+        is_cell, depth, ways, projected = False, rnn.num_layers, 1 + rnn.bidirectional, rnn.proj_size
+        dropout = rnn.dropout if rnn.training else 0.0
+    widths: tuple[int, ...] = (projected or rnn.hidden_size,)
+    if isinstance(rnn, (nn.LSTM, nn.LSTMCell)):
         kind, widths = "lstm", (*widths, rnn.hidden_size)
     else:
-        kind = "gru" if isinstance(rnn, nn.GRU | nn.GRUCell) else rnn.nonlinearity
+        kind = "gru" if isinstance(rnn, (nn.GRU, nn.GRUCell)) else rnn.nonlinearity
     if kind not in _GATES:
         raise ValueError(f"rnn.nonlinearity must be 'tanh' or 'relu', got {describe(kind)}")
-    if isinstance(rnn, nn.RNNCellBase):
-        suffixes, dropout = [[""]], 0.0
-    else:
-        ways = ("", "_reverse") if rnn.bidirectional else ("",)
-        suffixes = [[f"_l{layer}{way}" for way in ways] for layer in range(rnn.num_layers)]
-        dropout = rnn.dropout if rnn.training else 0.0
     units = _GATES[kind] * rnn.hidden_size
+    bias = (units,) if rnn.bias else None
     layers: list[list[Weights]] = []
-    for names in suffixes:
-        features = len(names) * widths[0] if layers else rnn.input_size
-        bias = (units,) if rnn.bias else None
-        projection = widths if getattr(rnn, "proj_size", 0) else None
-        shapes = ((units, features), (units, widths[0]), bias, bias, projection)
-        layers.append([_read_weights(rnn, suffix, shapes) for suffix in names])
-    devices = {
-        weight.device for layer in layers for weights in layer for weight in weights if weight is not None
-    }
+    devices: set[torch.device] = set()
+    for layer in range(depth):
+        features = ways * widths[0] if layer else rnn.input_size
+        shapes = ((units, features), (units, widths[0]), bias, bias, widths if projected else None)
+        layers.append([_read_weights(rnn, "" if is_cell else f"_l{layer}", shapes, devices)])
+        if ways == 2:
+            layers[-1].append(_read_weights(rnn, f"_l{layer}_reverse", shapes, devices))
     if len(devices) > 1:
         raise ValueError(
             f"rnn must be on one device, got weights on {' and '.join(sorted(map(str, devices)))}"
         )
-    return Network(kind, layers, widths, dropout, isinstance(rnn, nn.RNNCellBase))
+    return Network(kind, layers, widths, dropout, is_cell, layers[0][0].weight_ih.device)
 
 
 def _derive_weights(rnn: nn.Module) -> None:
@@ -90,17 +94,23 @@ def _derive_weights(rnn: nn.Module) -> None:
             hook(rnn, ())
 
 
-def _read_weights(rnn: nn.Module, suffix: str, shapes: tuple[tuple[int, ...] | None, ...]) -> Weights:
+def _read_weights(
+    rnn: nn.Module, suffix: str, shapes: tuple[tuple[int, ...] | None, ...], devices: set[torch.device]
+) -> Weights:
     """Checks each shape, as a user may have replaced a parameter and the kernels do not check bounds."""
     found: list = []
     for name, shape in zip(Weights._fields, shapes, strict=True):
-        weight = None if shape is None else getattr(rnn, name + suffix, None)
-        if shape is not None and (not isinstance(weight, Tensor) or weight.shape != shape):
+        if shape is None:
+            found.append(None)
+            continue
+        weight = getattr(rnn, name + suffix, None)
+        if not isinstance(weight, Tensor) or weight.shape != shape:
             raise ValueError(f"rnn.{name}{suffix} must have shape {list(shape)}, got {describe(weight)}")
         if type(weight).__name__ == "DTensor":  # Importing the class would take a second.
             raise TypeError(
                 f"rnn.{name}{suffix} must be a whole tensor, got a DTensor. unroll never calls rnn, so FSDP "
                 "does not gather it: apply fully_shard to the module whose forward calls unroll, not to rnn"
             )
+        devices.add(weight.device)
         found.append(weight)
-    return Weights(*found)
+    return Weights._make(found)

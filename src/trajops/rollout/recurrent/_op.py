@@ -24,6 +24,7 @@ class ForwardJob(NamedTuple):
     x: Tensor  # [outer, T, inner, features], not empty. There are outer * inner rows.
     starts: Tensor  # [outer, T, inner]
     state: Tensor  # [parts, rows, hidden]: h, and for an LSTM c.
+    initial: Tensor | None  # [parts, 1, hidden]: the state at a start. None is zero.
     weight_ih: Tensor
     weight_hh: Tensor
     bias_ih: Tensor | None
@@ -41,6 +42,7 @@ class BackwardJob(NamedTuple):
     x: Tensor
     starts: Tensor
     state: Tensor
+    initial: Tensor | None
     weight_ih: Tensor
     weight_hh: Tensor
     tape: Tensor
@@ -55,6 +57,7 @@ class Gradients(NamedTuple):
 
     x: Tensor
     state: Tensor
+    initial: Tensor  # Each row's share, shaped as the state.
     weight_ih: Tensor
     weight_hh: Tensor
     bias_ih: Tensor
@@ -64,13 +67,17 @@ class Gradients(NamedTuple):
 def new_results(job: ForwardJob, empty: Allocator | None = None) -> Results:
     """Contiguous, and from `empty` if it is given."""
     outer, steps, inner, _ = job.x.shape
-    _, rows, hidden = job.state.shape
-    shapes = (
-        (outer, steps, inner, hidden),
-        job.state.shape,
-        (rows, steps if job.taped else 0, TAPE_SLOTS, hidden),
+    parts, rows, hidden = job.state.shape
+    empty, dtype = empty or _like(job.x), job.x.dtype
+    return Results(
+        empty((outer, steps, inner, hidden), dtype),
+        empty((parts, rows, hidden), dtype),
+        empty((rows, steps if job.taped else 0, TAPE_SLOTS, hidden), dtype),
     )
-    return Results._make(empty(shape, job.x.dtype) if empty else job.x.new_empty(shape) for shape in shapes)
+
+
+def _like(x: Tensor) -> Allocator:
+    return lambda shape, _: x.new_empty(shape)
 
 
 def new_gradients(job: BackwardJob, empty: Allocator | None = None) -> Gradients:
@@ -79,12 +86,13 @@ def new_gradients(job: BackwardJob, empty: Allocator | None = None) -> Gradients
     shapes = (
         job.x.shape if job.for_x else (0,),
         job.state.shape,
+        (0,) if job.initial is None else job.state.shape,
         (units, job.weight_ih.shape[1]),
         (units, job.weight_hh.shape[1]),
         (units,),
         (units,),
     )
-    return Gradients._make(empty(shape, job.x.dtype) if empty else job.x.new_empty(shape) for shape in shapes)
+    return Gradients._make((empty or _like(job.x))(shape, job.x.dtype) for shape in shapes)
 
 
 def _bodies(function: str) -> dict[str, str]:

@@ -24,22 +24,26 @@ def plain_layer(
     x: Tensor,
     starts: Tensor,
     state: Sequence[Tensor],
+    initial: Sequence[Tensor] | None,
     weights: Weights,
     tape: Tensor | None = None,
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    """The output and the last state, for `x` `[outer, T, inner, features]` and states `[rows, width]`."""
+    """The output and the last state, for `x` `[outer, T, inner, features]` and states `[1, rows, width]`."""
     outer, _, inner, _ = x.shape
     resets = starts.transpose(0, 1).flatten(1).unsqueeze(-1)
+    state = [part[0] for part in state]
+    at_start = [part.new_zeros(()) for part in state] if initial is None else [part[0] for part in initial]
     outputs = []
     with without_autocast(x):
         inputs = linear(x.transpose(0, 1).flatten(1, 2), weights.weight_ih, weights.bias_ih)
         # Indexing by step would fill a whole gradient with zeros at each step; `unbind` does not.
         for step, (from_input, reset) in enumerate(zip(inputs.unbind(), resets.unbind(), strict=True)):
-            state, record = _step(kind, from_input, [torch.where(reset, 0, part) for part in state], weights)
+            state = [torch.where(reset, *pair) for pair in zip(at_start, state, strict=True)]
+            state, record = _step(kind, from_input, state, weights)
             outputs.append(state[0].unflatten(0, (outer, inner)))
             if tape is not None:
                 tape[:, step] = torch.stack(record, 1)
-        return torch.stack(outputs, 1), state
+        return torch.stack(outputs, 1), [part[None].clone() for part in state]
 
 
 def _step(
@@ -66,8 +70,9 @@ def plain_forward(job: ForwardJob, tape: Tensor | None = None) -> tuple[Tensor, 
     """A job's output and last state."""
     kind = "lstm" if len(job.state) == 2 else "gru"
     weights = Weights(job.weight_ih, job.weight_hh, job.bias_ih, job.bias_hh)
-    output, last = plain_layer(kind, job.x, job.starts, job.state.unbind(), weights, tape)
-    return output, torch.stack(tuple(last))
+    initial = None if job.initial is None else job.initial.split(1)
+    output, last = plain_layer(kind, job.x, job.starts, job.state.split(1), initial, weights, tape)
+    return output, torch.cat(tuple(last))
 
 
 def forward(job: ForwardJob) -> Results:
@@ -84,19 +89,25 @@ def backward(job: BackwardJob) -> Gradients:
     resets = job.starts.unsqueeze(-1)
     deltas = job.x.new_empty(outer, steps, inner, SLOTS * hidden)
     grad_state = list(job.grad_last.unflatten(1, (outer, inner)))
+    grad_initial = job.x.new_zeros(parts, outer, inner, hidden)
     step_backward = _lstm_backward if parts == 2 else _gru_backward
     with without_autocast(job.x):
         for step in reversed(range(steps)):
             grad_state[0] = grad_state[0] + job.grad_output[:, step]
             deltas[:, step], grad_state = step_backward(tape[:, step].unbind(-2), grad_state, job.weight_hh)
+            if job.initial is not None:
+                grad_initial += torch.where(resets[:, step], torch.stack(grad_state), 0)
             grad_state = [torch.where(resets[:, step], 0, part) for part in grad_state]
 
         *_, o, previous = tape.unbind(-2)
         if parts == 2:  # The previous h is not on an LSTM's tape, but its o and its c are.
             first = job.state[0].reshape(outer, 1, inner, hidden)
-            previous = torch.where(resets, 0, torch.cat([first, o[:, :-1] * previous[:, 1:].tanh()], 1))
+            previous = torch.cat([first, o[:, :-1] * previous[:, 1:].tanh()], 1)
+            previous = torch.where(resets, 0 if job.initial is None else job.initial[0], previous)
         grad_first = torch.stack(grad_state).flatten(1, 2)
-    return gradients_from_deltas(job, deltas.flatten(0, 2), previous.flatten(0, 2), grad_first)
+    return gradients_from_deltas(
+        job, deltas.flatten(0, 2), previous.flatten(0, 2), grad_first, grad_initial.flatten(1, 2)
+    )
 
 
 def _gru_backward(
@@ -121,7 +132,7 @@ def _lstm_backward(
 
 
 def gradients_from_deltas(
-    job: BackwardJob, deltas: Tensor, previous_h: Tensor, grad_state: Tensor
+    job: BackwardJob, deltas: Tensor, previous_h: Tensor, grad_state: Tensor, grad_initial: Tensor
 ) -> Gradients:
     """The part of a backward pass that needs no loop over time.
 
@@ -131,6 +142,8 @@ def gradients_from_deltas(
     gradients = new_gradients(job)
     units, hidden = job.weight_hh.shape
     gradients.state.copy_(grad_state)
+    if job.initial is not None:
+        gradients.initial.copy_(grad_initial)
     # With `out`, a product ignores autocast.
     if job.for_x:
         torch.mm(deltas[:, :units], job.weight_ih, out=gradients.x.flatten(0, 2))

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from trajops._runtime.checks import check_device, check_float_tensor, describe
-from trajops._runtime.dtypes import autocasts, compute_dtype
+from trajops._runtime.dtypes import as_dtype, autocasts, compute_dtype
 from trajops._runtime.modes import savable
-from trajops.episodes._episodes import Episodes, check_episodes
+from trajops.episodes._episodes import Episodes, check_episodes, starts_of
 from trajops.episodes._layout import around_time, check_leading
-from trajops.rollout.recurrent._autograd import layer
+from trajops.rollout.recurrent._autograd import joined, layer
 from trajops.rollout.recurrent._modules import Network, Weights, read_network
 
 
@@ -20,25 +20,28 @@ def unroll(
     x: Tensor,
     episodes: Episodes,
     state: Tensor | Sequence[Tensor] | None = None,
+    *,
+    initial: Tensor | Sequence[Tensor] | None = None,
 ) -> tuple[Tensor, Any]:
-    """Run a recurrent module over a rollout, with its state zeroed at the start of every episode.
+    """Run a recurrent module over a rollout, with its state reset at the start of every episode.
 
-        state = 0 where episodes.starts[t]
+        state = initial where episodes.starts[t]
         output[t], state = rnn(x[t], state)
 
-    Gradients reach `x`, `state` and the module's parameters, and never cross a boundary.
+    Gradients reach `x`, `state`, `initial` and the module's parameters, and never cross a boundary.
 
     Args:
         rnn: an `nn.RNN`, `nn.GRU` or `nn.LSTM`, or one of their cells. Its `batch_first` is ignored. A
             bidirectional module runs each segment on its own, and has no state.
         x: `[*episodes.shape, features]`.
         episodes: the boundaries and the layout.
-        state: the state before step 0, zero by default. It is in the module's own format, with the rows
-            flattened: `[layers, rows, hidden]`, a pair `(h, c)` for an LSTM, no layer axis for a cell.
+        state: the state before step 0, `initial` by default. It is in the module's own format, with the
+            rows flattened: `[layers, rows, hidden]`, a pair `(h, c)` for an LSTM, no layer axis for a cell.
+        initial: the state at a start, in the same format with one row. Zero by default.
 
     Returns:
         The last layer's output, `[*episodes.shape, hidden]`, and the state for the next window, which is
-        zero in rows whose last step is done. Mixed float dtypes promote.
+        `initial` in rows whose last step is done. Mixed float dtypes promote.
 
     >>> episodes = Episodes.from_dones([[0, 0], [1, 0], [0, 1]], time_dim=0)
     >>> output, state = unroll(nn.GRU(4, 8), torch.randn(3, 2, 4), episodes)
@@ -46,98 +49,115 @@ def unroll(
     (torch.Size([3, 2, 8]), tensor([[ True, False]]))
     """
     network = read_network(rnn)
-    episodes = check_episodes(episodes)
-    _check_input(network, x, episodes.shape)
-    episodes = episodes.to(x.device)
-    outer, _, inner = around_time(episodes.shape, episodes.time_dim)
-    given = _check_state(network, state, outer * inner)
+    shape = check_episodes(episodes).shape
+    _check_input(network, x, shape)
+    episodes = episodes.to(network.device)
+    outer, _, inner = layout = around_time(shape, episodes.time_dim)
+    given = _check_state(network, "state", state, outer * inner)
+    at_start = _check_state(network, "initial", initial, 1)
 
     dtype = network.layers[0][0].weight_ih.dtype
-    for tensor in (x, *given):
+    for tensor in (x, *given, *at_start):
         dtype = dtype if tensor.dtype == dtype else torch.promote_types(dtype, tensor.dtype)
     # Autocast means the activations to be narrower than the weights, so each result keeps its input's dtype.
     promotes = dtype == torch.float64 or not autocasts(x)
+    dtypes = (
+        [part.dtype for part in given] if given and not promotes else [dtype if promotes else x.dtype] * 2
+    )
 
-    output, final = _run(network, _as(compute_dtype(dtype), x), episodes, given)
-    output = _as(dtype if promotes else x.dtype, output).view(*episodes.shape, output.shape[-1])
+    wide = compute_dtype(dtype)
+    at_start = [savable(as_dtype(wide, part)) for part in at_start]
+    given = [savable(as_dtype(wide, part)) for part in given]
+    given = given or [part.expand(-1, outer * inner, -1) for part in at_start]
+    output, final = _run(
+        network, savable(as_dtype(wide, x)).reshape(*layout, x.shape[-1]), episodes, given, at_start
+    )
+    output = as_dtype(dtype if promotes else x.dtype, output).view(*shape, output.shape[-1])
     if network.bidirectional:
         return output, None
-    last = episodes.last
-    parts = []
+    last, parts = episodes.last, []
     for index, by_layer in enumerate(zip(*final, strict=True)):
-        part = torch.stack(by_layer)
+        part = joined(by_layer)
         if last is not None:
-            part = torch.where(last.reshape(outer * inner, 1), 0, part)
-        part = part[0] if network.is_cell else part
-        parts.append(_as(given[index].dtype if given and not promotes else output.dtype, part))
+            ended = last.reshape(outer * inner, 1)
+            part = torch.where(ended, at_start[index], part) if at_start else part.masked_fill(ended, 0)
+        parts.append(as_dtype(dtypes[index], part[0] if network.is_cell else part))
     return output, tuple(parts) if network.kind == "lstm" else parts[0]
 
 
 def _run(
-    network: Network, x: Tensor, episodes: Episodes, given: list[Tensor]
+    network: Network, x: Tensor, episodes: Episodes, given: list[Tensor], initial: list[Tensor]
 ) -> tuple[Tensor, list[Sequence[Tensor]]]:
-    """The output as `[outer, T, inner, width]`, and each layer's last state, all in `x`'s dtype."""
-    layout, dtype = around_time(episodes.shape, episodes.time_dim), x.dtype
-    x = savable(x).reshape(*layout, x.shape[-1])
-    starts = episodes.starts.view(layout)
-    zeros = [] if given else [x.new_zeros(layout[0] * layout[2], width) for width in network.widths]
+    """From `x` as `[outer, T, inner, features]`: the output in that layout, and each layer's last state."""
+    outer, steps, inner, _ = x.shape
+    # A backward pass needs flags that the user cannot have changed since.
+    starts = (episodes.starts if torch.is_grad_enabled() else starts_of(episodes)).reshape(
+        outer, steps, inner
+    )
+    zeros = [] if given else [x.new_zeros(1, outer * inner, width) for width in network.widths]
     final = []
-    for depth, directions in enumerate(network.layers):
+    for depth, (onward, *reverse) in enumerate(network.layers):
         if depth and network.dropout:
             x = nn.functional.dropout(x, network.dropout)
-        onward, *reverse = (_converted(weights, dtype) for weights in directions)
-        state: Sequence[Tensor] = zeros or [savable(_as(dtype, part[depth])) for part in given]
-        if layout[1] == 0:
-            x = x.sum(-1, keepdim=True).expand(*layout, len(directions) * network.widths[0])
+        state: Sequence[Tensor] = zeros or _of_layer(given, depth)
+        at_start, onward = _of_layer(initial, depth) or None, _converted(onward, x.dtype)
+        if steps == 0:
+            x = x.sum(-1, keepdim=True).expand(outer, 0, inner, (1 + len(reverse)) * network.widths[0])
+            state = [part.clone() for part in state]
         elif reverse:
-            ahead, _ = layer(network.kind, x, starts, state, onward)
-            behind, _ = layer(network.kind, x.flip(1), episodes.dones.view(layout).flip(1), state, *reverse)
+            ends, backward = episodes.dones.view(starts.shape).flip(1), _converted(reverse[0], x.dtype)
+            ahead, _ = layer(network.kind, x, starts, state, None, onward)
+            behind, _ = layer(network.kind, x.flip(1), ends, state, None, backward)
             x = torch.cat([ahead, behind.flip(1)], -1)
         else:
-            x, state = layer(network.kind, x, starts, state, onward)
+            x, state = layer(network.kind, x, starts, state, at_start, onward)
         final.append(state)
     return x, final
 
 
+def _of_layer(parts: list[Tensor], depth: int) -> list[Tensor]:
+    return [part if part.shape[0] == 1 else part[depth : depth + 1] for part in parts]
+
+
 def _converted(weights: Weights, dtype: torch.dtype) -> Weights:
-    converted: list = [None if weight is None else _as(dtype, weight) for weight in weights]
-    return Weights(*converted)
-
-
-def _as(dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+    converted: list = [
+        weight if weight is None or weight.dtype == dtype else weight.to(dtype) for weight in weights
+    ]
+    return Weights._make(converted)
 
 
 def _check_beside_weights(name: str, value: object, network: Network) -> Tensor:
     tensor = check_float_tensor(name, value)
-    check_device(name, tensor, network.layers[0][0].weight_ih.device, "rnn")
+    check_device(name, tensor, network.device, "rnn")
     return tensor
 
 
 def _check_input(network: Network, x: Tensor, shape: torch.Size) -> None:
-    check_leading("x", _check_beside_weights("x", x, network), shape)
-    expected = [*shape, network.layers[0][0].weight_ih.shape[1]]
-    if list(x.shape) != expected:
-        raise ValueError(f"x must be [*episodes.shape, input_size] = {expected}, got shape {list(x.shape)}")
+    expected = (*shape, network.layers[0][0].weight_ih.shape[1])
+    if _check_beside_weights("x", x, network).shape != expected:
+        check_leading("x", x, shape)
+        raise ValueError(
+            f"x must be [*episodes.shape, input_size] = {list(expected)}, got shape {list(x.shape)}"
+        )
 
 
-def _check_state(network: Network, state: object, rows: int) -> list[Tensor]:
+def _check_state(network: Network, label: str, state: object, rows: int) -> list[Tensor]:
     """The state's parts, each with a layer axis; none if there is no state."""
     if state is None:
         return []
     if network.bidirectional:
-        raise ValueError("state must be None for a bidirectional rnn, which runs each segment on its own")
+        raise ValueError(f"{label} must be None for a bidirectional rnn, which runs each segment on its own")
     if network.kind != "lstm":
-        named = {"state": state}
+        named = {label: state}
     elif isinstance(state, tuple | list) and len(state) == 2:
-        named = {"state[0]": state[0], "state[1]": state[1]}
+        named = {f"{label}[0]": state[0], f"{label}[1]": state[1]}
     else:
-        raise TypeError(f"state must be a pair (h, c) for an LSTM, got {describe(state)}")
-    axes, leading = ("rows", [rows]) if network.is_cell else ("layers, rows", [len(network.layers), rows])
+        raise TypeError(f"{label} must be a pair (h, c) for an LSTM, got {describe(state)}")
+    axes, leading = ("rows", (rows,)) if network.is_cell else ("layers, rows", (len(network.layers), rows))
     parts = []
     for (name, value), width in zip(named.items(), network.widths, strict=True):
         part = _check_beside_weights(name, value, network)
-        if list(part.shape) != [*leading, width]:
+        if part.shape != (*leading, width):
             raise ValueError(
                 f"{name} must be [{axes}, hidden] = {[*leading, width]}, got shape {list(part.shape)}"
             )

@@ -23,15 +23,28 @@ from trajops.rollout.recurrent._numba.matmul import (
     pack_transposed,
     panel_width,
 )
-from trajops.rollout.recurrent._numba.plan import Part, Plan, on_tape, part_of, place_of, state_slot
+from trajops.rollout.recurrent._numba.plan import (
+    Part,
+    Plan,
+    Sizes,
+    buffer_in,
+    bytes_before,
+    make_plan,
+    on_tape,
+    part_of,
+    place_of,
+    state_slot,
+)
+from trajops.rollout.recurrent._op import SLOTS
 
 
-class ForwardBuffers(NamedTuple):
-    """A body gives pointers and arrays, and the kernel turns them into spans."""
+class ForwardTensors(NamedTuple):
+    """A body gives pointers, and the kernel turns them into spans."""
 
     x: Span
     starts: Span
     state: Span
+    initial: Span
     weight_ih: Span
     weight_hh: Span
     bias_ih: Span
@@ -39,6 +52,11 @@ class ForwardBuffers(NamedTuple):
     output: Span
     last: Span
     tape: Span
+    has_initial: bool
+    taped: bool
+
+
+class Workspace(NamedTuple):
     bias: Span  # By slot.
     panels_ih: Span  # By gate.
     panels_hh: Span
@@ -60,47 +78,72 @@ class Row(NamedTuple):
 
 
 @kernel
-def run_forward(team: Team, plan: Plan, buffers: ForwardBuffers, taped: bool) -> None:
+def forward_scratch(sizes: Sizes) -> int:
+    """The bytes that `run_forward` needs."""
+    counts = _workspace_counts(make_plan(sizes, False), sizes.threads)
+    return bytes_before(counts, len(counts), sizes.itemsize)
+
+
+@inline
+def _workspace_counts(plan: Plan, threads: int) -> tuple[int, ...]:
+    units, lines = plan.gates * plan.padded_hidden, threads * plan.chunk * plan.block
+    panels_ih, panels_hh = units * plan.features, units * plan.hidden
+    inputs, sums, carried = lines * plan.features, lines * plan.stride, threads * plan.block * plan.stride
+    return SLOTS * plan.padded_hidden, panels_ih, panels_hh, inputs, sums, carried
+
+
+@kernel
+def run_forward(team: Team, sizes: Sizes, given: ForwardTensors, scratch: np.ndarray) -> None:
+    plan, tensors = make_plan(sizes, False), spans(given)
+    counts = _workspace_counts(plan, sizes.threads)
+    work = Workspace(
+        bias=buffer_in(scratch, counts, 0, tensors.x),
+        panels_ih=buffer_in(scratch, counts, 1, tensors.x),
+        panels_hh=buffer_in(scratch, counts, 2, tensors.x),
+        inputs=buffer_in(scratch, counts, 3, tensors.x),
+        sums=buffer_in(scratch, counts, 4, tensors.x),
+        carried=buffer_in(scratch, counts, 5, tensors.x),
+    )
     # One stage packs the weights. Then one takes all steps, or one loads the state and one takes each step.
     stages = 2 if plan.shares == 1 else 2 + plan.steps
-    parallel_stages(team, _task, stages, plan.stage_tasks, (team, plan, spans(buffers), taped))
+    parallel_stages(team, _task, stages, plan.stage_tasks, (team, plan, tensors, work))
 
 
 @routine
-def _task(number: int, worker: int, team: Team, plan: Plan, buffers: ForwardBuffers, taped: bool) -> None:
+def _task(number: int, worker: int, team: Team, plan: Plan, tensors: ForwardTensors, work: Workspace) -> None:
     stage, index = divmod(number, plan.stage_tasks)
     if stage == 0:
         for panel in range(
-            index, plan.gates * plan.padded_hidden // panel_width(buffers.x), plan.stage_tasks
+            index, plan.gates * plan.padded_hidden // panel_width(tensors.x), plan.stage_tasks
         ):
-            _pack(plan, buffers, panel)
+            _pack(plan, tensors, work, panel)
         return
     mode = flush_denormals()
     part = part_of(plan, index, ZERO, plan.rows)
     for step in range(stage - 2, plan.steps if plan.shares == 1 else stage - 1):
         if team.cancelled and span_at(team.cancelled, 1, np.int64)[0]:  # Ctrl-C: one task may last seconds.
             break
-        _step(plan, buffers, part, step, worker, taped)
+        _step(plan, tensors, work, part, step, worker)
     restore_denormals(mode)
 
 
 @routine
-def _pack(plan: Plan, buffers: ForwardBuffers, index: int) -> None:
+def _pack(plan: Plan, tensors: ForwardTensors, work: Workspace, index: int) -> None:
     """One panel of each weight, and the biases of its units."""
-    width = panel_width(buffers.x)
+    width = panel_width(tensors.x)
     gate, unit = divmod(index * width, plan.padded_hidden)
     row, rows = gate * plan.hidden + unit, min(width, plan.hidden - unit)
     for panels, weight, depth in (
-        (buffers.panels_ih, buffers.weight_ih, plan.features),
-        (buffers.panels_hh, buffers.weight_hh, plan.hidden),
+        (work.panels_ih, tensors.weight_ih, plan.features),
+        (work.panels_hh, tensors.weight_hh, plan.hidden),
     ):
         pack_transposed(panels + index * width * depth, weight + row * depth, rows, depth)
-    for j in range(0, rows, lanes_of(buffers.x)):
+    for j in range(0, rows, lanes_of(tensors.x)):
         of_input, of_state = (
-            load_upto(buffers.bias_ih + row, j, rows),
-            load_upto(buffers.bias_hh + row, j, rows),
+            load_upto(tensors.bias_ih + row, j, rows),
+            load_upto(tensors.bias_hh + row, j, rows),
         )
-        bias = buffers.bias + unit + j
+        bias = work.bias + unit + j
         store(bias, state_slot(plan, gate) * plan.padded_hidden, of_state)
         store(
             bias,
@@ -110,22 +153,22 @@ def _pack(plan: Plan, buffers: ForwardBuffers, index: int) -> None:
 
 
 @inline
-def _step(plan: Plan, buffers: ForwardBuffers, part: Part, step: int, worker: int, taped: bool) -> None:
+def _step(plan: Plan, tensors: ForwardTensors, work: Workspace, part: Part, step: int, worker: int) -> None:
     """Step -1 only loads the given state."""
     first, rows, low, high = part
     hidden, padded, stride = plan.hidden, plan.padded_hidden, plan.stride
     owner = worker if plan.shares == 1 else first // plan.block
-    sums = buffers.sums + (owner * plan.chunk * plan.block + step % plan.chunk * rows) * stride
-    carried = buffers.carried + owner * plan.block * stride
+    sums = work.sums + (owner * plan.chunk * plan.block + step % plan.chunk * rows) * stride
+    carried = work.carried + owner * plan.block * stride
     before, after = carried + (step & 1) * padded, carried + (~step & 1) * padded
     if step >= 0:
         if step % plan.chunk == 0:
-            _project_inputs(plan, buffers, part, step, worker, sums)
+            _project_inputs(plan, tensors, work, part, step, worker, sums)
         for gate in range(plan.gates):
             slot = state_slot(plan, gate)
             result = Rows(sums + slot * padded + low, stride)
-            addend = result if slot == gate else Rows(buffers.bias + slot * padded + low, ZERO)
-            panels = Panels(buffers.panels_hh + (gate * padded + low) * hidden, hidden)
+            addend = result if slot == gate else Rows(work.bias + slot * padded + low, ZERO)
+            panels = Panels(work.panels_hh + (gate * padded + low) * hidden, hidden)
             multiply(result, addend, Strided(before, stride, ONE), panels, rows, high - low, hidden)
 
     for i in range(rows):
@@ -134,39 +177,41 @@ def _step(plan: Plan, buffers: ForwardBuffers, part: Part, step: int, worker: in
         if step < 0:
             _clear(h, c, low, high)
             for is_c in range(plan.gates - 2):
-                given = buffers.state + (is_c * plan.rows + row) * hidden
+                given = tensors.state + (is_c * plan.rows + row) * hidden
                 copy_elements((c if is_c else h) + low, given + low, high - low)
         else:
-            output = buffers.output + place_of(plan, step, row) * hidden
-            tape = buffers.tape + on_tape(plan, step, row)
+            output = tensors.output + place_of(plan, step, row) * hidden
+            tape = tensors.tape + on_tape(plan, step, row)
             places = Row(sums=sums + at, previous_h=before + at, h=h, c=c, output=output, tape=tape)
             if plan.gates == 3:
-                _gru(plan, places, low, high, taped)
+                _gru(plan, places, low, high, tensors.taped)
             else:
-                _lstm(plan, places, low, high, taped)
+                _lstm(plan, places, low, high, tensors.taped)
         if step + 1 == plan.steps:
             for is_c in range(plan.gates - 2):
-                last = buffers.last + (is_c * plan.rows + row) * hidden
+                last = tensors.last + (is_c * plan.rows + row) * hidden
                 copy_elements(last + low, (c if is_c else h) + low, high - low)
-        elif buffers.starts[place_of(plan, step + 1, row)]:
+        elif tensors.starts[place_of(plan, step + 1, row)]:
             _clear(h, c, low, high)
+            for is_c in range(plan.gates - 2 if tensors.has_initial else 0):
+                copy_elements((c if is_c else h) + low, tensors.initial + is_c * hidden + low, high - low)
 
 
 @inline
 def _project_inputs(
-    plan: Plan, buffers: ForwardBuffers, part: Part, step: int, worker: int, sums: Span
+    plan: Plan, tensors: ForwardTensors, work: Workspace, part: Part, step: int, worker: int, sums: Span
 ) -> None:
     """Start a chunk's sums with the bias and the input's share."""
     first, rows, low, high = part
     features, lines = plan.features, min(plan.chunk, plan.steps - step) * rows
-    inputs = buffers.inputs + worker * plan.chunk * plan.block * features
+    inputs = work.inputs + worker * plan.chunk * plan.block * features
     for i in range(lines):
         place = place_of(plan, step + i // rows, first + i % rows)
-        copy_elements(inputs + i * features, buffers.x + place * features, features)
+        copy_elements(inputs + i * features, tensors.x + place * features, features)
     for gate in range(plan.gates):
         column = gate * plan.padded_hidden + low
-        result, bias = Rows(sums + column, plan.stride), Rows(buffers.bias + column, ZERO)
-        panels = Panels(buffers.panels_ih + column * features, features)
+        result, bias = Rows(sums + column, plan.stride), Rows(work.bias + column, ZERO)
+        panels = Panels(work.panels_ih + column * features, features)
         multiply(result, bias, Strided(inputs, features, ONE), panels, lines, high - low, features)
 
 

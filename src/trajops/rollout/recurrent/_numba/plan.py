@@ -10,8 +10,34 @@ would wait for every thread of the pool, even one that has lost its core to anot
 
 from typing import NamedTuple
 
-from trajops._runtime.cpu.jit import inline
-from trajops.rollout.recurrent._op import TAPE_SLOTS
+import numpy as np
+
+from trajops._runtime.cpu.jit import inline, routine
+from trajops._runtime.cpu.loops import ceil_div
+from trajops._runtime.cpu.span import Span, itemsize_of, reinterpret, span
+from trajops._runtime.cpu.target import VECTOR_BYTES
+from trajops._runtime.memory import CACHE_LINE
+from trajops.rollout.recurrent._numba.tile import PANEL_VECTORS, TILE_ROWS
+from trajops.rollout.recurrent._op import SLOTS, TAPE_SLOTS
+
+# Rows of the result in a task of the gradients of x and the weights: whole tiles and whole vectors.
+BAND = 48
+
+
+class Sizes(NamedTuple):
+    """What a plan is made from. Kernels make it, as Python would take longer than a small step."""
+
+    steps: int
+    rows: int
+    inner: int
+    features: int
+    hidden: int
+    gates: int
+    itemsize: int
+    threads: int
+    block_rows: int  # At most.
+    lines: int  # Rows times steps in a chunk.
+    shared_from_bytes: int  # From this size of weight_hh on, threads may share out the hidden units.
 
 
 class Plan(NamedTuple):
@@ -39,6 +65,65 @@ class Part(NamedTuple):
     rows: int
     low: int
     high: int
+
+
+@routine
+def make_plan(sizes: Sizes, backward: bool) -> Plan:
+    steps, rows, inner, features, hidden, gates, size, threads, block_rows, lines, shared_from_bytes = sizes
+    panel = PANEL_VECTORS * VECTOR_BYTES // size
+    shares = 1
+    if gates * hidden * hidden * size >= shared_from_bytes:
+        shares = min(threads, ceil_div(2 * TILE_ROWS * threads, rows))
+    share = round_up(ceil_div(hidden, shares), panel)
+    shares = ceil_div(hidden, share)
+    # Equal blocks: as many for each thread, or one for each group of threads that share its units.
+    block = ceil_div(rows, threads // shares if shares > 1 else round_up(ceil_div(rows, block_rows), threads))
+    if rows > threads * block_rows:
+        block = round_up(block, TILE_ROWS)
+    slab = min(rows, block * threads)
+    chunk = min(steps, ceil_div(lines, slab if backward else block))
+    stage_tasks = ceil_div(slab if backward else rows, block) * shares
+    if backward and shares == 1:
+        # A task for each band evens out the load. With a stage for each step, idle tasks would cost too much.
+        stage_tasks = max(stage_tasks, gates * ceil_div(hidden, BAND) + ceil_div(chunk * slab, BAND))
+    return Plan(
+        steps=steps,
+        rows=rows,
+        inner=inner,
+        features=features,
+        hidden=hidden,
+        gates=gates,
+        padded_features=round_up(features, panel),
+        padded_hidden=round_up(hidden, panel),
+        # An odd number of cache lines, so that the rows of a column fall in different sets of the cache.
+        stride=SLOTS * round_up(hidden, panel) + CACHE_LINE // size,
+        block=block,
+        share=share,
+        shares=shares,
+        chunk=chunk,
+        slab=slab,
+        stage_tasks=stage_tasks,
+    )
+
+
+@inline
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+@inline
+def bytes_before(counts: tuple[int, ...], index: int, itemsize: int) -> int:
+    """Of buffers of that many floats, laid end to end with each on a cache line."""
+    total = 0
+    for earlier in range(index):
+        total += round_up(counts[earlier] * itemsize, CACHE_LINE)
+    return total
+
+
+@routine
+def buffer_in(scratch: np.ndarray, counts: tuple[int, ...], index: int, like: Span) -> Span:
+    start = bytes_before(counts, index, itemsize_of(like))
+    return reinterpret(span(scratch[start : start + counts[index] * itemsize_of(like)]), like)
 
 
 @inline

@@ -27,7 +27,7 @@ def forward(job: ForwardJob) -> Results:
     results = new_results(job)
     with without_autocast(job.x):
         sums = torch.nn.functional.linear(job.x.flatten(0, 2), job.weight_ih, job.bias_ih)
-    carried = torch.stack([job.state, job.state]).contiguous()
+    carried = torch.stack([job.state, job.state, _at_start(job)]).contiguous()
     _launch(
         forward_steps,
         job,
@@ -48,19 +48,25 @@ def backward(job: BackwardJob) -> Gradients:
         return _torch.backward(job)
     lines, hidden = job.starts.numel(), job.state.shape[2]
     deltas, previous_h = job.x.new_empty(lines, SLOTS * hidden), job.x.new_empty(lines, hidden)
-    carried = torch.stack([job.grad_last, job.grad_last]).contiguous()
+    carried = torch.stack([job.grad_last, job.grad_last, torch.zeros_like(job.grad_last)]).contiguous()
     _launch(
         backward_steps,
         job,
         tape=job.tape.contiguous(),
-        state=job.state.contiguous(),
+        first_h=torch.stack([job.state[0], _at_start(job)[0]]).contiguous(),
         weight=job.weight_hh.contiguous(),
         grad_output=job.grad_output.contiguous(),
         carried=carried,
         deltas=deltas,
         previous_h=previous_h,
     )
-    return _torch.gradients_from_deltas(job, deltas, previous_h, grad_state=carried[1])
+    return _torch.gradients_from_deltas(
+        job, deltas, previous_h, grad_state=carried[1], grad_initial=carried[2]
+    )
+
+
+def _at_start(job: ForwardJob | BackwardJob) -> Tensor:
+    return torch.zeros_like(job.state) if job.initial is None else job.initial.expand_as(job.state)
 
 
 def _fits(state: Tensor) -> bool:

@@ -2,7 +2,8 @@
 
 A program takes a block of rows through all of time, a tile of hidden units after another. Rows are
 independent, so no program reads what another writes. What a step hands to the next goes through `carried`,
-`[2, parts, rows, hidden]`: a step reads one half and writes the other.
+`[3, parts, rows, hidden]`: a step reads one of the first two slabs and writes the other. The third is for the
+state at a start, or for its gradient.
 """
 
 import triton
@@ -74,8 +75,8 @@ def forward_steps(
     step = tl.full((), 0, tl.int64)
     while step < steps:
         place = origin + step * inner
-        continues = exists & (tl.load(starts + place, exists, 1) == 0)
-        before = carried + step % 2 * (GATES - 2) * part + row * HIDDEN
+        slab = tl.where(tl.load(starts + place, exists, 1) == 0, step % 2, 2)
+        before = carried + slab * (GATES - 2) * part + row * HIDDEN
         after = carried + (step + 1) % 2 * (GATES - 2) * part + row * HIDDEN
         for first in range(0, HIDDEN, UNITS):
             unit = first + tl.arange(0, UNITS)[None, :]
@@ -88,9 +89,9 @@ def forward_steps(
                     (ROWS, UNITS), tl.float32
                 )
                 columns = weight + gate * HIDDEN * HIDDEN + unit
-                from_state += (_add_product(total, before, continues, columns, inside, HIDDEN, DEPTH),)
+                from_state += (_add_product(total, before, exists, columns, inside, HIDDEN, DEPTH),)
                 from_input += (tl.load(sums + (place * GATES + gate) * HIDDEN + unit, valid, 0.0),)
-            previous = tl.load(before + (GATES - 3) * part + unit, continues & inside, 0.0)
+            previous = tl.load(before + (GATES - 3) * part + unit, valid, 0.0)
             if GATES == 3:
                 r = tl.sigmoid(from_input[0] + from_state[0])
                 z = tl.sigmoid(from_input[1] + from_state[1])
@@ -124,7 +125,7 @@ def forward_steps(
 def backward_steps(
     tape: tl.tensor,
     starts: tl.tensor,
-    state: tl.tensor,
+    first_h: tl.tensor,  # `[2, rows, hidden]`: h before step 0, and h at a start.
     weight: tl.tensor,
     grad_output: tl.tensor,
     carried: tl.tensor,  # The state's gradient, less the part that reaches h through weight_hh.
@@ -139,27 +140,35 @@ def backward_steps(
     UNITS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """From the last state's gradient in half T % 2 of `carried`, to the first state's in half 1."""
+    """From the last state's gradient in slab T % 2 of `carried`, to the first state's in slab 1."""
     row, exists, origin = _rows_of_program(steps, rows, inner, ROWS)
     part = rows.to(tl.int64) * HIDDEN
     later = steps.to(tl.int64)
     while later >= 0:
         step = later - 1
         place = origin + step * inner
-        passes = exists & (tl.load(starts + place + inner, exists & (later < steps), 0) == 0)
+        restarts = tl.load(starts + place + inner, exists & (later < steps), 0) != 0
         arriving = carried + later % 2 * (GATES - 2) * part + row * HIDDEN
         leaving = carried + (later + 1) % 2 * (GATES - 2) * part + row * HIDDEN
         for first in range(0, HIDDEN, UNITS):
             unit = first + tl.arange(0, UNITS)[None, :]
             inside = unit < HIDDEN
             valid = exists & inside
-            dh = tl.load(arriving + unit, passes & inside, 0.0)
-            dc = tl.load(arriving + (GATES - 3) * part + unit, passes & inside, 0.0)
+            dh = tl.load(arriving + unit, valid, 0.0)
+            dc = tl.load(arriving + (GATES - 3) * part + unit, valid, 0.0)
             if later < steps:
                 for gate in tl.static_range(GATES):
                     left = deltas + ((place + inner) * _SLOTS + gate + (GATES == 3 and gate == 2)) * HIDDEN
                     columns = weight + gate * HIDDEN * HIDDEN + unit
-                    dh = _add_product(dh, left, passes, columns, inside, HIDDEN, DEPTH)
+                    dh = _add_product(dh, left, exists, columns, inside, HIDDEN, DEPTH)
+                of_initial, diverted = (
+                    carried + 2 * (GATES - 2) * part + row * HIDDEN + unit,
+                    restarts & inside,
+                )
+                tl.store(of_initial, tl.load(of_initial, diverted, 0.0) + dh, diverted)
+                if GATES == 4:
+                    tl.store(of_initial + part, tl.load(of_initial + part, diverted, 0.0) + dc, diverted)
+                dh, dc = tl.where(restarts, 0.0, dh), tl.where(restarts, 0.0, dc)
             if step >= 0:
                 dh += tl.load(grad_output + place * HIDDEN + unit, valid, 0.0)
                 record = tape + (row * steps + step) * _TAPE_SLOTS * HIDDEN + unit
@@ -169,9 +178,12 @@ def backward_steps(
                 else:
                     # The previous h is not on the tape, but its o and its c are.
                     c = tl.load(record + 4 * HIDDEN, valid, 0.0)
-                    continues = valid & (tl.load(starts + place, exists, 1) == 0)
-                    h = tl.load(record + (3 - _TAPE_SLOTS) * HIDDEN, continues & (step > 0), 0.0) * _tanh(c)
-                    h += tl.load(state + row * HIDDEN + unit, continues & (step == 0), 0.0)
+                    begins = tl.load(starts + place, exists, 1) != 0
+                    given = begins | (step == 0)
+                    h = tl.load(record + (3 - _TAPE_SLOTS) * HIDDEN, valid & ~given, 0.0) * _tanh(c)
+                    h += tl.load(
+                        first_h + tl.where(begins, part, 0) + row * HIDDEN + unit, valid & given, 0.0
+                    )
                     found, dc = _lstm_deltas(record, valid, dh, dc, c, HIDDEN)
                     dh = tl.zeros_like(dh)
                 tl.store(previous_h + place * HIDDEN + unit, h, valid)

@@ -1,0 +1,172 @@
+"""`unroll_cell`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trajops._runtime.checks import can_read, check_device, describe
+from trajops._runtime.modes import savable
+from trajops._runtime.torch_internals import tree_flatten, tree_unflatten
+from trajops.episodes._episodes import Episodes, check_episodes
+from trajops.episodes._layout import around_time, check_leading, over_features
+
+
+class _Tree(NamedTuple):
+    """Tensors in nested tuples, lists, dicts or other pytrees. A leaf may also be None."""
+
+    leaves: list[Any]
+    structure: Any
+
+    def whole(self) -> Any:
+        return self.leaves[0] if self.structure is None else tree_unflatten(self.leaves, self.structure)
+
+
+def unroll_cell(
+    cell: Callable[[Any, Any], tuple[Any, Any]],
+    x: Any,
+    episodes: Episodes,
+    state: Any = None,
+    *,
+    initial: Any = None,
+) -> tuple[Any, Any]:
+    """Run any recurrent cell over a rollout, with its state reset at the start of every episode.
+
+        state = initial where episodes.starts[t]
+        output[t], state = cell(x[t], state)
+
+    `x`, the state and the output may each be a tensor, or tuples, lists and dicts of them. The cell sees and
+    returns tensors with the rows, flattened, on axis 0. For torch's own modules, `unroll` is much faster.
+
+    Args:
+        cell: called once for each step. The state that it returns must keep its structure and shapes.
+        x: `[*episodes.shape, ...]`.
+        episodes: the boundaries and the layout.
+        state: the state before step 0, `initial` by default. Give at least one of the two.
+        initial: the state at a start, with one row. Zero by default.
+
+    Returns:
+        The outputs, `[*episodes.shape, ...]`, and the state for the next window, which is `initial` in rows
+        whose last step is done.
+
+    >>> running_sum = lambda x, total: (total + x, total + x)
+    >>> episodes = Episodes.from_dones([0, 1, 0], time_dim=0)
+    >>> unroll_cell(running_sum, torch.ones(3), episodes, initial=torch.tensor([10.0]))
+    (tensor([11., 12., 11.]), tensor([11.]))
+    """
+    if not callable(cell):
+        raise TypeError(f"cell must be a function of (x_t, state), got {describe(cell)}")
+    shape, axis = check_episodes(episodes).shape, episodes.time_dim
+    outer, steps, inner = around_time(shape, axis)
+    rows, inputs = outer * inner, _flatten("x", x)
+    tensors = [check_leading("x", leaf, shape) for leaf in inputs.leaves if leaf is not None]
+    if not tensors:
+        raise TypeError(f"x must hold a tensor, got {describe(x)}")
+    episodes = episodes.to(tensors[0].device)
+    current, at_start = _check_states(state, initial, rows, episodes.device)
+
+    def by_step(tensor: Tensor) -> tuple[Tensor, ...]:
+        # Indexing by step would fill a whole gradient with zeros at each step; `unbind` does not.
+        return savable(tensor).movedim(axis, 0).reshape(steps, rows, *tensor.shape[len(shape) :]).unbind()
+
+    starts = episodes.starts.movedim(axis, 0).reshape(steps, rows)
+    resets = starts.any(1).tolist() if can_read(starts) else [True] * steps
+    columns = [[None] * steps if leaf is None else by_step(leaf) for leaf in inputs.leaves]
+    outputs = []
+    for t, (flags, *leaves) in enumerate(zip(starts.unbind(), *columns, strict=True)):
+        if resets[t] or t == 0:  # Step 0 always reads `initial`, so that it always gets a gradient.
+            current = _reset(flags, at_start, current)
+        output, current = _call(cell, _Tree(leaves, inputs.structure), current, rows)
+        outputs.append(output)
+    if steps == 0:  # Only a call can tell the outputs' shapes.
+        zeros = [
+            None if leaf is None else leaf.new_zeros(rows, *leaf.shape[len(shape) :])
+            for leaf in inputs.leaves
+        ]
+        outputs.append(_call(cell, _Tree(zeros, inputs.structure), current, rows)[0])
+    for output in outputs[1:]:
+        _check_alike("each output of cell", output, outputs[0], "the first")
+
+    def in_layout(*parts: Tensor) -> Tensor:
+        whole = torch.stack(
+            [part.unflatten(0, (outer, inner)) for part in parts] if axis else parts, min(axis, 1)
+        )
+        return (whole if steps else whole[:, :0] if axis else whole[:0]).reshape(*shape, *parts[0].shape[1:])
+
+    stacked = [
+        None if parts[0] is None else in_layout(*parts)
+        for parts in zip(*(o.leaves for o in outputs), strict=True)
+    ]
+    if (last := episodes.last) is not None:
+        current = _reset(last.reshape(rows), at_start, current)
+    return _Tree(stacked, outputs[0].structure).whole(), current.whole()
+
+
+def _flatten(name: str, value: Any) -> _Tree:
+    if isinstance(value, Tensor):
+        return _Tree([value], None)
+    leaves, structure = tree_flatten(value)
+    for leaf in leaves:
+        if leaf is not None and not isinstance(leaf, Tensor):
+            raise TypeError(f"{name} must hold only tensors, got {describe(leaf)}")
+    return _Tree(leaves, structure)
+
+
+def _check_rows(name: str, value: Any, rows: int) -> _Tree:
+    tree = _flatten(name, value)
+    for leaf in tree.leaves:
+        if leaf is not None and leaf.shape[:1] != (rows,):
+            raise ValueError(f"{name} must have {rows} on axis 0, its number of rows, got {describe(leaf)}")
+    return tree
+
+
+def _check_alike(name: str, tree: _Tree, model: _Tree, owner: str) -> None:
+    found, expected = (
+        [None if leaf is None else list(leaf.shape[1:]) for leaf in t.leaves] for t in (tree, model)
+    )
+    if tree.structure != model.structure or found != expected:
+        raise ValueError(
+            f"{name} must have the structure of {owner} and its shapes after the rows, "
+            f"{_Tree(expected, model.structure).whole()}, got {_Tree(found, tree.structure).whole()}"
+        )
+
+
+def _check_states(state: Any, initial: Any, rows: int, device: torch.device) -> tuple[_Tree, list[Any]]:
+    """The state before step 0, and for each of its leaves the value at a start."""
+    if state is None and initial is None:
+        raise TypeError("unroll_cell needs state or initial, to know the shape of the cell's state")
+    given = None if state is None else _check_rows("state", state, rows)
+    at_start = None if initial is None else _check_rows("initial", initial, 1)
+    for name, tree in ("state", given), ("initial", at_start):
+        for leaf in tree.leaves if tree else ():
+            if leaf is not None:
+                check_device(name, leaf, device, "x")
+    if at_start is None:
+        assert given is not None
+        return given, [None if leaf is None else leaf.new_zeros(()) for leaf in given.leaves]
+    if given is None:
+        leaves = [None if leaf is None else leaf.expand(rows, *leaf.shape[1:]) for leaf in at_start.leaves]
+        return _Tree(leaves, at_start.structure), at_start.leaves
+    _check_alike("initial", at_start, given, "state")
+    return given, at_start.leaves
+
+
+def _reset(flags: Tensor, at_start: list[Any], state: _Tree) -> _Tree:
+    leaves = [
+        None if leaf is None else torch.where(over_features(flags, leaf), start, leaf)
+        for start, leaf in zip(at_start, state.leaves, strict=True)
+    ]
+    return _Tree(leaves, state.structure)
+
+
+def _call(cell: Callable[[Any, Any], Any], x: _Tree, state: _Tree, rows: int) -> tuple[_Tree, _Tree]:
+    returned = cell(x.whole(), state.whole())
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        raise TypeError(
+            f"cell must return a pair (output, state), got {describe(returned)}. If its state is its output, "
+            "as with a GRUCell, wrap it in a function that returns that twice"
+        )
+    following = _check_rows("the state from cell", returned[1], rows)
+    _check_alike("the state from cell", following, state, "the state before")
+    return _check_rows("the output of cell", returned[0], rows), following

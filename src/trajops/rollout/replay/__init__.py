@@ -1,0 +1,1 @@
+"""Which steps of a replay ring to read."""

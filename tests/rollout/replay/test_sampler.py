@@ -1,0 +1,198 @@
+import collections
+import copy
+import io
+import math
+import pickle
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import trajops
+from tests.oracles.replay import Replay
+from trajops import FrameStack, ReplaySampler, stack_frames
+
+
+def filled(steps, capacity, num_envs, chance=0.2, **options):
+    """A sampler, and a ring that holds each step's number."""
+    sampler, numbers = ReplaySampler(capacity, num_envs, **options), torch.zeros(capacity, num_envs).long()
+    for step in range(steps):
+        numbers[sampler.add(torch.rand(num_envs) < chance)] = step
+    return sampler, numbers
+
+
+def keys_of(batch, numbers):
+    return list(zip(numbers[batch.at][0].tolist(), batch.at[1][0].tolist(), strict=True))
+
+
+def parts_of(batch):
+    return *batch.at, batch.weights, batch.episodes.dones, batch.episodes.first
+
+
+@settings(max_examples=40)
+@given(
+    sizes=st.tuples(st.integers(1, 4), st.integers(0, 2), st.integers(0, 4), st.sampled_from([1, 3, 40])),
+    cross_episodes=st.booleans(),
+    alpha=st.sampled_from([0, 0.6, 2]),
+    seed=st.integers(0, 99),
+)
+def test_against_the_oracle(every_backend, device, sizes, cross_episodes, alpha, seed):
+    torch.manual_seed(seed)
+    length, history, spare, num_envs = sizes
+    capacity = length + history + spare
+    options = {"length": length, "history": history, "cross_episodes": cross_episodes, "alpha": alpha}
+    sampler, model = (
+        ReplaySampler(capacity, num_envs, device=device, **options),
+        Replay(capacity, num_envs, **options),
+    )
+    numbers, pending = torch.zeros(capacity, num_envs, dtype=torch.int64, device=device), []
+    for step in range(3 * capacity + 2):
+        dones = torch.rand(num_envs) < 0.3
+        numbers[sampler.add(dones)] = step
+        model.add(dones.tolist())
+        assert len(sampler) == min(step + 1, capacity)
+        if pending and torch.rand(()) < 0.5:  # Often late, so that some of its slices are gone.
+            batch, keys = pending.pop(0)
+            priorities = 4 * torch.rand(len(keys), dtype=torch.float64) + 0.1
+            sampler.update(batch, priorities)
+            model.update(keys, priorities.tolist())
+        chances = model.chances()
+        leaves = sampler.state_dict()["leaves"].cpu()
+        assert leaves.count_nonzero() == len(chances)
+        if not chances:
+            if device.type == "cpu":
+                with pytest.raises(ValueError, match="no slice"):
+                    sampler.sample(1)
+            continue
+        assert [float(leaves[s % capacity, env] / leaves.sum()) for s, env in chances] == pytest.approx(
+            [*chances.values()]
+        )
+
+        batch = sampler.sample(6, beta=0.7)
+        keys, flags = keys_of(batch, numbers), [[True] * num_envs, *model.dones]
+        pending.append((batch, keys))
+        assert (numbers[batch.at].diff(dim=0) == 1).all()
+        assert (batch.at[1] == batch.at[1][0]).all()
+        weights = torch.tensor([chances[key] ** -0.7 for key in keys])
+        assert_close(batch.weights.cpu(), weights / weights.max())
+        found = torch.cat([batch.episodes.first[None], batch.episodes.dones]).T.tolist()
+        assert found == [[row[env] for row in flags[s : s + length + 1]] for s, env in keys]
+
+
+def test_a_slice_never_passes_the_write_position(backend):
+    sampler, numbers = filled(6, 4, 1, length=3)
+    assert {tuple(steps) for steps in numbers[sampler.sample(100).at].T.tolist()} == {(2, 3, 4), (3, 4, 5)}
+
+
+def test_draws_follow_the_priorities(backend):
+    sampler, numbers = filled(130, 100, 3, alpha=0.5)
+    batch = sampler.sample(5000)
+    sampler.update(batch, (1.0 + numbers[batch.at][0] % 7 + batch.at[1][0]) ** 2)
+    counts = collections.Counter(key for _ in range(300) for key in keys_of(sampler.sample(500), numbers))
+    shares = {(step, env): 1 + step % 7 + env for step in range(30, 130) for env in range(3)}
+    expected = {key: 150_000 * share / sum(shares.values()) for key, share in shares.items()}
+    assert counts.keys() == expected.keys()
+    assert 200 < sum((counts[key] - mean) ** 2 / mean for key, mean in expected.items()) < 400  # Chi-square.
+
+
+def test_stacks_from_the_ring_are_those_that_the_policy_saw(backend):
+    sampler, online = ReplaySampler(7, 3, length=2, history=3), FrameStack(4)
+    frames, seen, starts = torch.zeros(7, 3, 2), torch.zeros(7, 3, 4, 2), torch.ones(3)
+    for step in range(40):
+        frame, dones = torch.randn(3, 2), torch.rand(3) < 0.15
+        slot = sampler.add(dones)
+        frames[slot], seen[slot], starts = frame, online.push(frame, starts), dones
+        assert sampler.episodes.starts[0 if step < 7 else (step + 1) % 7].all()
+        if step:
+            at = sampler.sample(50).at
+            assert torch.equal(stack_frames(frames, sampler.episodes, 4, at=at, circular=True), seen[at])
+
+
+def test_sums_stay_exact_through_priorities_of_any_size(backend):
+    sampler, _ = filled(40, 40, 30, alpha=2)
+    for _ in range(50):
+        sampler.update(sampler.sample(200), 10 ** (400 * torch.rand(200, dtype=torch.float64) - 200))
+    resummed = ReplaySampler(40, 30, alpha=2)
+    resummed.load_state_dict(sampler.state_dict())
+    assert torch.equal(sampler._ring.tree, resummed._ring.tree)
+    assert sampler.state_dict()["leaves"].all()
+    assert sampler.sample(10).weights.isfinite().all()
+
+
+@pytest.mark.parametrize("uniform", [0, 1 - 2**-53])
+def test_the_extreme_draws_are_valid(backend, monkeypatch, uniform):
+    sampler, numbers = filled(70, 50, 7, length=3, history=2, cross_episodes=False, alpha=1)
+    sampler.update(sampler.sample(300), torch.rand(300) + 1e-3)
+    monkeypatch.setattr(torch, "rand", lambda count, **_: torch.full((count,), uniform, dtype=torch.float64))
+    batch = sampler.sample(1)
+    assert 22 <= numbers[batch.at][0] <= 67
+    assert not batch.episodes.dones[:-1].any()
+
+
+@pytest.mark.parametrize("num_envs", [1, 64])
+def test_a_step_costs_at_most_16_bytes(num_envs):
+    assert sum(tensor.nbytes for tensor in ReplaySampler(10_000, num_envs)._ring) <= 16 * 10_000 * num_envs
+
+
+def test_a_saved_or_copied_sampler_continues_bit_for_bit(backend):
+    options = {"length": 2, "history": 1, "cross_episodes": False, "alpha": 0.7}
+    sampler, _ = filled(30, 20, 17, seed=5, **options)
+    sampler.update(sampler.sample(100), torch.rand(100) + 0.5)
+    file, loaded = io.BytesIO(), ReplaySampler(20, 17, **options)
+    torch.save(sampler.state_dict(), file)
+    loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    samplers = sampler, loaded, copy.deepcopy(sampler), pickle.loads(pickle.dumps(sampler))
+    for _ in range(25):
+        dones, priorities, batches = torch.rand(17) < 0.2, torch.rand(9) + 0.5, []
+        for each in samplers:
+            each.add(dones)
+            batches.append(each.sample(9))
+            each.update(batches[-1], priorities)
+        assert_close([*map(parts_of, batches)], [parts_of(batches[0])] * 4, rtol=0, atol=0)
+
+
+def test_seeds_and_ranks_draw_differently(monkeypatch):
+    def draw(seed):
+        return tuple(filled(50, 50, 1, seed=seed)[0].sample(20).at[0].flatten().tolist())
+
+    draws = [draw(0), draw(0), draw(1)]
+    monkeypatch.setenv("RANK", "1")
+    assert draws[0] == draws[1]
+    assert len({*draws, draw(0)}) == 3
+
+
+def test_refused_calls_change_nothing(backend):
+    sampler, _ = filled(9, 8, 2, alpha=1)
+    batch, before = sampler.sample(3), sampler.state_dict()
+    for call, message in [
+        *(
+            (lambda wrong=wrong: sampler.update(batch, [5, 5, wrong]), "positive and finite")
+            for wrong in (0, -1, math.nan, math.inf)
+        ),
+        (lambda: sampler.update(batch, torch.ones(3, 1)), r"of shape \[3\]"),
+        (lambda: sampler.update(filled(9, 9, 2)[0].sample(3), torch.ones(3)), "from this sampler"),
+        (lambda: sampler.add([0, 0, 0]), "num_envs"),
+        (lambda: sampler.load_state_dict(ReplaySampler(8, 2).state_dict()), "alpha"),
+        (lambda: sampler.load_state_dict(before | {"added": 0, "largest": torch.ones(2)}), "largest"),
+        (lambda: sampler.load_state_dict(before | {"leaves": -before["leaves"]}), "leaves"),
+        (lambda: ReplaySampler(4, 1, length=3, history=2), r"length \+ history"),
+        (lambda: ReplaySampler(10**9, 10**6), "GB"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    after = sampler.state_dict()
+    assert all(torch.equal(v, before[k]) if torch.is_tensor(v) else v == before[k] for k, v in after.items())
+    assert sampler.sample(0).at[0].shape == (1, 0)
+
+
+def test_the_portable_path_reads_no_value_on_the_host(bodies_on_meta, monkeypatch):
+    monkeypatch.setattr(torch, "Generator", lambda _, make=torch.Generator: make())
+    with trajops.use_backend("torch"):
+        sampler = ReplaySampler(4, 3, length=2, cross_episodes=False, alpha=1, device="meta")
+        for _ in range(6):
+            sampler.add(torch.empty(3, dtype=torch.bool, device="meta"))
+        batch = sampler.sample(5)
+        sampler.update(batch, batch.weights)
+    assert all(part.is_meta for part in parts_of(batch))
