@@ -33,7 +33,7 @@ def test_every_op_passes_on_every_backend_with_no_race(capsys):
 
 
 def test_no_public_op_is_left_out():
-    results = {"Batches", "InflightBatch"}
+    results = {"Batches", "InflightBatch", "ReplayBatch"}
     reached_through_others = {"set_backend", "use_backend", "SoftDTWLoss", "InflightScheduler"}
     public = {name for name in dir(trajops) if callable(getattr(trajops, name)) and name[0] != "_"}
     assert public - results - reached_through_others - {"find_budget"} == set(check.CASES)

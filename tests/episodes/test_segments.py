@@ -4,11 +4,13 @@ import io
 import itertools
 import math
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 from torch.testing import assert_close
 
@@ -275,3 +277,23 @@ def test_a_discount_given_as_flags_gets_one_warning(shape):
         FrameStack(2).push(torch.ones(3), [0.001] * 3)
     with warnings.catch_warnings(action="error"):
         Episodes.from_starts(2 * continues.round(), time_dim=0)
+
+
+@pytest.mark.parametrize("other", [[0, 0, 0, 0, 1, 0], [1, 1, 0, 1, 1, 0], [0, 0, 0, 1, 1, 0]])
+def test_make_fx_follows_the_number_of_segments_or_refuses(other):
+    x, traced_on, other = torch.arange(6.0), torch.tensor([0, 1, 0, 0, 1, 0]), torch.tensor(other)
+
+    def views(dones):
+        episodes = Episodes.from_dones(dones, time_dim=0)
+        return episodes.lengths, episodes.complete, *(episodes.reduce(x, how) for how in HOWS)
+
+    assert_close(make_fx(views)(traced_on)(other), views(other))
+    with pytest.raises(RuntimeError, match="would freeze"):
+        make_fx(lambda dones: Episodes.from_dones(dones, time_dim=0).pad(x))(traced_on)
+
+
+def test_statistics_of_version_1_continue():
+    stats = EpisodeStats()
+    stats.load_state_dict(torch.load(Path(__file__).parents[1] / "fixtures/episode_stats_v1.pt"))
+    found = stats.update(torch.ones(1, 2), Episodes.from_dones([[1, 1]], time_dim=0))
+    assert [part.tolist() for part in found] == [[6, 9], [3, 2], [0, 1]]

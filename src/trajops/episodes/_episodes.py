@@ -18,6 +18,7 @@ from trajops._runtime.checks import (
     warn_of_fractions,
 )
 from trajops._runtime.memory import check_fits
+from trajops._runtime.modes import check_not_traced
 from trajops.episodes._index import split_index, take
 from trajops.episodes._layout import around_time, check_fill, check_leading, shifted, without_time
 from trajops.episodes.reduce._reduce import reduce_segments
@@ -211,7 +212,8 @@ class Episodes:
     @property
     def lengths(self) -> Tensor:
         """Int64 `[S]`: the steps in each segment."""
-        return self.offsets.diff()
+        offsets = self.offsets
+        return offsets[1:] - offsets[:-1]  # make_fx would freeze the size in `diff`.
 
     @property
     def offsets(self) -> Tensor:
@@ -390,6 +392,8 @@ class Episodes:
         offsets = self.offsets
         # Both are sizes of tensors, which jit.trace follows. It would freeze an `int` or a `len`.
         count, longest = offsets.shape[0] - 1, _batch_sizes(offsets.diff()).shape[0]
+        if isinstance(longest, int):  # make_fx freezes even these.
+            check_not_traced("padding")
         segments, positions = self._places(offsets)
         return self._from_rows(segments * longest + positions).flatten(), count, longest
 

@@ -3,6 +3,7 @@ import copy
 import io
 import math
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -196,3 +197,18 @@ def test_the_portable_path_reads_no_value_on_the_host(bodies_on_meta, monkeypatc
         batch = sampler.sample(5)
         sampler.update(batch, batch.weights)
     assert all(part.is_meta for part in parts_of(batch))
+
+
+def test_a_state_of_version_1_continues():
+    sampler = ReplaySampler(4, 2, length=2, history=1, cross_episodes=False, alpha=1.0)
+    sampler.load_state_dict(torch.load(Path(__file__).parents[2] / "fixtures/replay_sampler_v1.pt"))
+    assert sampler.add([0, 0]) == 1
+    batch = sampler.sample(200, beta=1)
+    found = dict(
+        zip(
+            keys_of(batch, torch.tensor([[4, 4], [5, 5], [2, 2], [3, 3]])),
+            batch.weights.tolist(),
+            strict=True,
+        )
+    )
+    assert found == pytest.approx({(3, 0): 1, (3, 1): 4 / 6, (4, 1): 4 / 6})

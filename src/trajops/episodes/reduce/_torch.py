@@ -16,14 +16,15 @@ def reduce(job: Reduction) -> Tensor:
     begins = job.flags.bool().movedim(job.time_dim, -1).roll(int(job.are_dones), -1)
     begins[..., :1].fill_(1)
     begins = begins.flatten()
+    # One step of each segment. A trace follows this tensor's size, where it would freeze a number.
+    picked = x.index_select(0, (begins.roll(-1) if job.how == "last" else begins).nonzero()[:, 0])
     if job.how in ("first", "last"):
-        return x.index_select(0, (begins if job.how == "first" else begins.roll(-1)).nonzero()[:, 0])
-    segments, shape = begins.cumsum(0) - 1, (begins.nonzero().shape[0], *x.shape[1:])
-    is_exact = not (x.is_floating_point() or x.is_complex())
+        return picked
+    segments, is_exact = begins.cumsum(0) - 1, not (x.is_floating_point() or x.is_complex())
     if job.how == "sum":
-        x = x.to(torch.int64 if is_exact else torch.promote_types(dtype, wide_dtype(x.device)))
-        return x.new_zeros(shape).index_add(0, segments, x).to(dtype)
+        wide = torch.int64 if is_exact else torch.promote_types(dtype, wide_dtype(x.device))
+        return torch.zeros_like(picked, dtype=wide).index_add(0, segments, x.to(wide)).to(dtype)
     # The start is left out of the result, but would share the gradient if it tied. NaN ties with nothing.
-    start = x.new_zeros(shape, dtype=torch.int64) if is_exact else x.new_full(shape, math.nan)
+    start = picked.long() if is_exact else torch.full_like(picked, math.nan)
     segments = over_features(segments, x).expand_as(x)
     return start.scatter_reduce(0, segments, x.to(start.dtype), f"a{job.how}", include_self=False).to(dtype)

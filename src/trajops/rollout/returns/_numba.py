@@ -77,7 +77,7 @@ class _Terms(NamedTuple):
     value: Vector
     error: Vector
     rho: Vector
-    trace: Vector  # gamma * lam
+    trace: Vector  # gamma * lam, or 0 at a done.
     decay: Vector  # gamma * lam * c
 
 
@@ -224,13 +224,14 @@ def _terms(data: _Rollout, at: int, next_value: Vector, count: int) -> _Terms:
     gamma = load_first(data.gammas, at, count) if data.has_gammas else splat(data.values, data.gamma)
     lam = load_first(data.lams, at, count) if data.has_lams else splat(data.values, data.lam)
     error = fma(select(done, at_end, next_value), gamma, load_first(data.rewards, at, count)) - value
-    rho, decay = splat(data.values, 1), lam * gamma
+    trace = select(done, 0, lam * gamma)
+    rho, decay = splat(data.values, 1), trace
     if data.off_policy:
         ratio = _exp(
             load_first(data.log_ratios, at, count), 100.0 if itemsize_of(data.values) == 4 else 1000.0
         )
         rho, decay = minimum(data.rho_clip, ratio), minimum(data.c_clip, ratio) * decay
-    return _Terms(done, value, error, rho, lam * gamma, decay)
+    return _Terms(done, value, error, rho, trace, decay)
 
 
 @inline

@@ -38,17 +38,18 @@ def returns_of(job: Job) -> Tensor:
         or in_export()
     ):
         return _forward_op(job)
-    return _Returns.apply(job.x, job.next_values, job[2:])
+    return _Returns.apply(*job)
 
 
 class _Returns(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rewards: Tensor, next_values: Tensor, constants: tuple[Any, ...]) -> Tensor:
-        job = Job(rewards, next_values, *constants)
+    def forward(ctx: Any, *fields: Any) -> Tensor:
+        job = Job._make(fields)
         ctx.backend, ctx.numbers = chosen_backend(), (job.time_dim, job.gamma, job.lam)
         ctx.save_for_backward(job.gammas, job.lams, job.dones, job.terminated)
         return _forward_op(job)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward_op(Job(grad, None, *ctx.saved_tensors, *ctx.numbers), ctx.backend), None
+        grads = _backward_op(Job(grad, None, *ctx.saved_tensors, *ctx.numbers), ctx.backend)
+        return *grads, *[None] * (len(Job._fields) - len(grads))
