@@ -288,8 +288,16 @@ def test_make_fx_follows_the_number_of_segments_or_refuses(other):
         return episodes.lengths, episodes.complete, *(episodes.reduce(x, how) for how in HOWS)
 
     assert_close(make_fx(views)(traced_on)(other), views(other))
-    with pytest.raises(RuntimeError, match="would freeze"):
-        make_fx(lambda dones: Episodes.from_dones(dones, time_dim=0).pad(x))(traced_on)
+    padding = make_fx(lambda dones: Episodes.from_dones(dones, time_dim=0).pad(x))(traced_on)
+    assert_close(padding(traced_on), Episodes.from_dones(traced_on, time_dim=0).pad(x))
+    with pytest.raises(RuntimeError):
+        padding(other)
+
+
+def test_a_mean_is_narrowed_last(backend):
+    episodes = Episodes.from_lengths([2])
+    assert episodes.reduce(torch.tensor([2**24 + 1, -(2**24)]), "mean") == 0.5
+    assert episodes.reduce(torch.tensor([3e38, 3e38]), "mean") == 3e38
 
 
 def test_statistics_of_version_1_continue():

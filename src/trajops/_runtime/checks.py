@@ -135,7 +135,7 @@ def can_read(*tensors: Tensor) -> bool:
 
 def warn_of_fractions(name: str, flags: Tensor) -> None:
     """Catch a discount given as flags. It has fractions everywhere, so a corner of a large tensor will do."""
-    if not flags.is_floating_point() or not can_read(flags := flags.detach()):
+    if flags.dtype not in _FLOATS or not can_read(flags := flags.detach()):
         return
     if flags.numel() > _INSPECTED_FLAGS:
         flags = flags[(slice(int((_INSPECTED_FLAGS / 16) ** (1 / flags.ndim))),) * flags.ndim]

@@ -105,6 +105,17 @@ def _is_recomputing() -> bool:
     return torch.is_grad_enabled() or "torch.utils.checkpoint" in modules
 
 
+def at_this_size(tensor: Tensor, axis: int) -> Tensor:
+    """For code that reads this axis' size. `jit.trace` freezes what it read, so its graph refuses another."""
+    size = tensor.shape[axis]  # A tensor only under jit.trace.
+    return tensor.unflatten(axis, (int(size),)) if isinstance(size, Tensor) else tensor
+
+
+def distinct(tensor: Tensor, other: Tensor) -> Tensor:
+    """torch.compile refuses an `autograd.Function` that is given one tensor twice."""
+    return tensor.view_as(tensor) if tensor is other else tensor
+
+
 def in_fake_mode() -> bool:
     return not torch.compiler.is_compiling() and has_dispatch_mode() and type(torch.empty(0)) is not Tensor
 

@@ -18,7 +18,7 @@ from trajops._runtime.checks import (
     warn_of_fractions,
 )
 from trajops._runtime.memory import check_fits
-from trajops._runtime.modes import check_not_traced
+from trajops._runtime.modes import at_this_size
 from trajops.episodes._index import split_index, take
 from trajops.episodes._layout import around_time, check_fill, check_leading, shifted, without_time
 from trajops.episodes.reduce._reduce import reduce_segments
@@ -140,6 +140,7 @@ class Episodes:
         tensor([ True, False])
         """
         (flags, are_dones, edge), axis = self._marks, self.time_dim
+        flags = at_this_size(flags, axis)
         begin, end, of_rows = split_index(index, self.shape, axis, self.device)
         if are_dones and begin > 0:
             edge = flags.select(axis, begin - 1)
@@ -391,9 +392,9 @@ class Episodes:
         """Where each step lies in the flattened `[S, longest]`, and those two sizes."""
         offsets = self.offsets
         # Both are sizes of tensors, which jit.trace follows. It would freeze an `int` or a `len`.
-        count, longest = offsets.shape[0] - 1, _batch_sizes(offsets.diff()).shape[0]
-        if isinstance(longest, int):  # make_fx freezes even these.
-            check_not_traced("padding")
+        batch_sizes = _batch_sizes(offsets.diff())
+        count, longest = offsets.shape[0] - 1, batch_sizes.shape[0]
+        batch_sizes.view(longest)  # make_fx freezes even these, and this makes its graph raise at another.
         segments, positions = self._places(offsets)
         return self._from_rows(segments * longest + positions).flatten(), count, longest
 

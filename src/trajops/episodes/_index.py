@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import as_integers, as_tensor, can_read, describe
+from trajops._runtime.checks import as_integers, as_tensor, can_read, check_int, describe
 
 Pick: TypeAlias = int | slice | Tensor
 
@@ -32,20 +32,37 @@ def split_index(
     picks = [_check_pick(part, size, device) for part, size in zip(parts, shape, strict=True)]
     if sum(isinstance(pick, Tensor) and pick.ndim > 0 for pick in picks) > 1:
         raise ValueError("index must hold at most one index tensor, got several")
-    begin, end, _ = in_time.indices(shape[time_dim])
-    return begin, max(begin, end), picks
+    steps = shape[time_dim]
+    steps = int(steps) if isinstance(steps, Tensor) else steps  # As under jit.trace.
+    begin, end = _bound(in_time.start, 0, steps), _bound(in_time.stop, steps, steps)
+    return begin, torch.sym_max(begin, end), picks
+
+
+def _bound(bound: Any, default: int, steps: int) -> int:
+    """As `slice.indices` finds it, which would make a compiler specialise on each value."""
+    if bound is None:
+        return default
+    bound = check_int("a slice's bound in index", int(bound) if _is_integer_scalar(bound) else bound)
+    return torch.sym_max(bound + steps, 0) if bound < 0 else torch.sym_min(bound, steps)
+
+
+def _is_integer_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1 and not value.is_floating_point()
 
 
 def take(flags: Tensor, picks: Sequence[Pick], time_dim: int) -> tuple[Tensor, int]:
     """`flags[picks]`, and where that leaves the time axis."""
-    before = sum(
-        pick.ndim if isinstance(pick, Tensor) else isinstance(pick, slice) for pick in picks[:time_dim]
+    axes_left = (
+        1 if isinstance(pick, slice) else 0 if isinstance(pick, int) else pick.ndim
+        for pick in picks[:time_dim]
     )
-    return flags[tuple(picks)], before
+    return flags[tuple(picks)], sum(axes_left)
 
 
 def _check_pick(part: Any, size: int, device: torch.device) -> Pick:
     if isinstance(part, slice):
+        if part.step is not None:
+            check_int("a slice's step in index", part.step, minimum=1)
         return part
     if part is None or isinstance(part, bool):
         raise TypeError(f"index must hold integers, slices or an index tensor, got {part}")

@@ -132,7 +132,7 @@ def test_a_cell_with_trees_for_inputs_state_and_outputs(truth):
 
     def cell(x, state):
         h, _ = gru(x["seen"] + x["done"], state["h"])
-        return [h, state["count"][0]], {"h": h, "count": (state["count"][0] + 1, None)}
+        return [h, state["count"][0]], {"count": (state["count"][0] + 1, None), "h": h}
 
     x = dict(zip(("seen", "done"), torch.randn(2, *truth.dones.shape, 2), strict=True))
     (hs, counts), final = unroll_cell(cell, x, truth.episodes, initial=initial)
@@ -176,7 +176,7 @@ def test_the_backward_pass_makes_no_whole_tensor_for_each_step():
         ({"state": None}, "needs state or initial"),
         ({"state": torch.zeros(1, 2, 5)}, "state must have 2 on axis 0"),
         ({"initial": torch.zeros(2, 5)}, "initial must have 1 on axis 0"),
-        ({"initial": torch.zeros(1, 1)}, "initial must have the structure of state"),
+        ({"initial": torch.zeros(1, 1)}, "initial must have the structure"),
         ({"state": (torch.zeros(2, 5), 3)}, "only tensors"),
         ({"cell": nn.GRUCell(3, 5)}, "must return a pair"),
         (

@@ -21,7 +21,7 @@ from trajops._runtime.dtypes import as_dtype, compute_dtype
 from trajops._runtime.threads import Team, team_for
 from trajops.episodes._layout import around_time
 from trajops.episodes.reduce import _torch
-from trajops.episodes.reduce._op import Reduction
+from trajops.episodes.reduce._job import Reduction
 
 _SUM, _MAX, _MIN, _FIRST, _LAST = range(5)
 _CODES = {"sum": _SUM, "max": _MAX, "min": _MIN, "first": _FIRST, "last": _LAST}

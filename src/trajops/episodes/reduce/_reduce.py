@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.checks import check_choice, describe
-from trajops._runtime.dtypes import as_dtype, compute_dtype
+from trajops._runtime.dtypes import as_dtype, wide_dtype
 from trajops.episodes._layout import over_features
-from trajops.episodes.reduce._op import Reduction, reduce_op
+from trajops.episodes.reduce._job import Reduction
+from trajops.episodes.reduce._op import reduce_op
 
 
 def reduce_segments(
@@ -25,6 +26,6 @@ def reduce_segments(
     if how != "mean":
         return reduce_op(job)
     dtype = x.dtype if x.is_floating_point() or x.is_complex() else torch.get_default_dtype()
-    sums = reduce_op(job._replace(x=as_dtype(compute_dtype(dtype), x), how="sum"))
+    sums = reduce_op(job._replace(x=as_dtype(torch.promote_types(dtype, wide_dtype(x.device)), x), how="sum"))
     counts = reduce_op(job._replace(x=torch.ones_like(flags, dtype=torch.bool), how="sum"))
     return as_dtype(dtype, sums / over_features(counts, sums))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trajops._runtime.dtypes import wide_dtype
 from trajops.episodes._layout import over_features
-from trajops.episodes.reduce._op import Reduction
+from trajops.episodes.reduce._job import Reduction
 
 
 def reduce(job: Reduction) -> Tensor:

@@ -73,31 +73,35 @@ def unroll_cell(
     starts = episodes.starts.movedim(axis, 0).reshape(steps, rows)
     resets = starts.any(1).tolist() if can_read(starts) else [True] * steps
     columns = [[None] * steps if leaf is None else by_step(leaf) for leaf in inputs.leaves]
-    outputs = []
+    outputs: list[_Tree] = []
     for t, (flags, *leaves) in enumerate(zip(starts.unbind(), *columns, strict=True)):
         if resets[t] or t == 0:  # Step 0 always reads `initial`, so that it always gets a gradient.
             current = _reset(flags, at_start, current)
         output, current = _call(cell, _Tree(leaves, inputs.structure), current, rows)
+        model = outputs[0] if outputs else _flatten("the output of cell", output)
+        output = _check_like("the output of cell", output, rows, model)
         outputs.append(output)
     if steps == 0:  # Only a call can tell the outputs' shapes.
         zeros = [
             None if leaf is None else leaf.new_zeros(rows, *leaf.shape[len(shape) :])
             for leaf in inputs.leaves
         ]
-        outputs.append(_call(cell, _Tree(zeros, inputs.structure), current, rows)[0])
-    for output in outputs[1:]:
-        _check_alike("each output of cell", output, outputs[0], "the first")
-
-    def in_layout(*parts: Tensor) -> Tensor:
-        whole = torch.stack(
-            [part.unflatten(0, (outer, inner)) for part in parts] if axis else parts, min(axis, 1)
+        outputs.append(
+            _flatten("the output of cell", _call(cell, _Tree(zeros, inputs.structure), current, rows)[0])
         )
-        return (whole if steps else whole[:, :0] if axis else whole[:0]).reshape(*shape, *parts[0].shape[1:])
 
-    stacked = [
-        None if parts[0] is None else in_layout(*parts)
-        for parts in zip(*(o.leaves for o in outputs), strict=True)
-    ]
+    def in_layout(parts: tuple[Tensor, ...]) -> Tensor:
+        features = parts[0].shape[1:]
+        whole = torch.stack(parts) if steps else parts[0][:0]
+        return (
+            whole.reshape(steps, outer, inner, *features)
+            .transpose(0, 1)
+            .contiguous()
+            .view((*shape, *features))
+        )
+
+    by_leaf = zip(*(output.leaves for output in outputs), strict=True)
+    stacked = [None if parts[0] is None else in_layout(parts) for parts in by_leaf]
     if (last := episodes.last) is not None:
         current = _reset(last.reshape(rows), at_start, current)
     return _Tree(stacked, outputs[0].structure).whole(), current.whole()
@@ -113,60 +117,60 @@ def _flatten(name: str, value: Any) -> _Tree:
     return _Tree(leaves, structure)
 
 
-def _check_rows(name: str, value: Any, rows: int) -> _Tree:
-    tree = _flatten(name, value)
-    for leaf in tree.leaves:
-        if leaf is not None and leaf.shape[:1] != (rows,):
+def _check_like(name: str, value: Any, rows: int, model: _Tree) -> _Tree:
+    """`value` with its leaves in the order of `model`, whose structure and shapes it must have."""
+    try:
+        leaves = [value] if model.structure is None else model.structure.flatten_up_to(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must have the structure {_shapes(model)}: {error}") from None
+    for leaf, like in zip(leaves, model.leaves, strict=True):
+        if like is None and leaf is None:
+            continue
+        if like is None or not isinstance(leaf, Tensor) or leaf.shape[1:] != like.shape[1:]:
+            raise ValueError(f"{name} must have the structure {_shapes(model)}, got {describe(leaf)} in it")
+        if leaf.shape[:1] != (rows,):
             raise ValueError(f"{name} must have {rows} on axis 0, its number of rows, got {describe(leaf)}")
-    return tree
+    return _Tree(leaves, model.structure)
 
 
-def _check_alike(name: str, tree: _Tree, model: _Tree, owner: str) -> None:
-    found, expected = (
-        [None if leaf is None else list(leaf.shape[1:]) for leaf in t.leaves] for t in (tree, model)
-    )
-    if tree.structure != model.structure or found != expected:
-        raise ValueError(
-            f"{name} must have the structure of {owner} and its shapes after the rows, "
-            f"{_Tree(expected, model.structure).whole()}, got {_Tree(found, tree.structure).whole()}"
-        )
+def _shapes(tree: _Tree) -> Any:
+    shapes = [None if leaf is None else ["rows", *leaf.shape[1:]] for leaf in tree.leaves]
+    return _Tree(shapes, tree.structure).whole()
 
 
 def _check_states(state: Any, initial: Any, rows: int, device: torch.device) -> tuple[_Tree, list[Any]]:
     """The state before step 0, and for each of its leaves the value at a start."""
     if state is None and initial is None:
         raise TypeError("unroll_cell needs state or initial, to know the shape of the cell's state")
-    given = None if state is None else _check_rows("state", state, rows)
-    at_start = None if initial is None else _check_rows("initial", initial, 1)
-    for name, tree in ("state", given), ("initial", at_start):
-        for leaf in tree.leaves if tree else ():
-            if leaf is not None:
-                check_device(name, leaf, device, "x")
-    if at_start is None:
-        assert given is not None
-        return given, [None if leaf is None else leaf.new_zeros(()) for leaf in given.leaves]
-    if given is None:
-        leaves = [None if leaf is None else leaf.expand(rows, *leaf.shape[1:]) for leaf in at_start.leaves]
-        return _Tree(leaves, at_start.structure), at_start.leaves
-    _check_alike("initial", at_start, given, "state")
-    return given, at_start.leaves
+    model = _flatten("initial", initial) if state is None else _flatten("state", state)
+    if state is not None:
+        _check_like("state", state, rows, model)
+    if initial is None:
+        at_start = [None if leaf is None else leaf.new_zeros(()) for leaf in model.leaves]
+    else:
+        at_start = _check_like("initial", initial, 1, model).leaves
+    for leaf in (*model.leaves, *at_start):
+        if leaf is not None:
+            check_device("the state", leaf, device, "x")
+    if state is None:
+        leaves = [None if leaf is None else leaf.expand(rows, *leaf.shape[1:]) for leaf in at_start]
+        model = _Tree(leaves, model.structure)
+    return model, at_start
 
 
 def _reset(flags: Tensor, at_start: list[Any], state: _Tree) -> _Tree:
     leaves = [
-        None if leaf is None else torch.where(over_features(flags, leaf), start, leaf)
+        None if leaf is None else torch.where(over_features(flags, leaf), start.to(leaf.dtype), leaf)
         for start, leaf in zip(at_start, state.leaves, strict=True)
     ]
     return _Tree(leaves, state.structure)
 
 
-def _call(cell: Callable[[Any, Any], Any], x: _Tree, state: _Tree, rows: int) -> tuple[_Tree, _Tree]:
+def _call(cell: Callable[[Any, Any], Any], x: _Tree, state: _Tree, rows: int) -> tuple[Any, _Tree]:
     returned = cell(x.whole(), state.whole())
     if not isinstance(returned, tuple | list) or len(returned) != 2:
         raise TypeError(
             f"cell must return a pair (output, state), got {describe(returned)}. If its state is its output, "
             "as with a GRUCell, wrap it in a function that returns that twice"
         )
-    following = _check_rows("the state from cell", returned[1], rows)
-    _check_alike("the state from cell", following, state, "the state before")
-    return _check_rows("the output of cell", returned[0], rows), following
+    return returned[0], _check_like("the state from cell", returned[1], rows, state)

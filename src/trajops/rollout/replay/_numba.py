@@ -5,7 +5,7 @@ outgrows the cache, the waits for memory overlap.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -47,7 +47,7 @@ class _Drawn(NamedTuple):
     dones: Span
     first: Span
     weights: Span
-    steps: Span
+    places: Span
     size: int
     added: int
     length: int
@@ -56,28 +56,46 @@ class _Drawn(NamedTuple):
 
 class _Updated(NamedTuple):
     largest: Span
-    steps: Span
-    envs: Span
+    places: Span
     priorities: Span
     size: int
     lowest: int
-    highest: int
+    end: int
     alpha: float
 
 
 def add(job: Add) -> None:
     ring, pointers = job.ring, Pointers()
-    flags = map(pointers.to, (ring.starts, ring.runs, ring.largest, job.dones))
-    _add(_ring(ring, pointers), _Added._make((*flags, *job[2:])))
+    data = _Added(
+        starts=pointers.to(ring.starts),
+        runs=pointers.to(ring.runs),
+        largest=pointers.to(ring.largest),
+        dones=pointers.to(job.dones),
+        step=job.step,
+        expired_from=job.expired_from,
+        expired_to=job.expired_to,
+        length=job.length,
+        cross_episodes=job.cross_episodes,
+    )
+    _add(_ring(ring, pointers), data)
 
 
 def sample(job: Sample) -> Drawn:
     drawn, pointers = empty_drawn(job), Pointers()
-    tensors = map(pointers.to, (job.uniforms, *drawn))
-    _sample(
-        _ring(job.ring, pointers),
-        _Drawn._make((*tensors, job.uniforms.shape[0], job.added, job.length, job.beta)),
+    data = _Drawn(
+        uniforms=pointers.to(job.uniforms),
+        slots=pointers.to(drawn.slots),
+        envs=pointers.to(drawn.envs),
+        dones=pointers.to(drawn.dones),
+        first=pointers.to(drawn.first),
+        weights=pointers.to(drawn.weights),
+        places=pointers.to(drawn.places),
+        size=job.uniforms.shape[0],
+        added=job.added,
+        length=job.length,
+        beta=job.beta,
     )
+    _sample(_ring(job.ring, pointers), data)
     return drawn
 
 
@@ -85,12 +103,11 @@ def update(job: Update) -> None:
     pointers = Pointers()
     data = _Updated(
         largest=pointers.to(job.ring.largest),
-        steps=pointers.to(job.steps),
-        envs=pointers.to(job.envs),
+        places=pointers.to(job.places),
         priorities=pointers.to(job.priorities, torch.float64),
-        size=job.steps.shape[0],
+        size=job.places.shape[0],
         lowest=job.lowest,
-        highest=job.highest,
+        end=job.end,
         alpha=job.alpha,
     )
     if (wrong := _update(_ring(job.ring, pointers), data)) >= 0:
@@ -177,7 +194,7 @@ def _fetch(children: Span) -> None:
 @kernel
 def _sample(given_ring: _Ring, given: _Drawn) -> None:
     ring, job = spans(given_ring), spans(given)
-    count, nodes, depth = job.size, job.steps, _depth(ring)
+    count, nodes, depth = job.size, job.places, _depth(ring)
     targets = np.empty(count)
     for i in range(count):
         nodes[i], targets[i] = 0, job.uniforms[i] * _level(ring, depth)[0]
@@ -190,16 +207,18 @@ def _sample(given_ring: _Ring, given: _Drawn) -> None:
                 child, before = _choose(children + nodes[i] * FAN_OUT, targets[i])
                 nodes[i], targets[i] = nodes[i] * FAN_OUT + child, targets[i] - before
 
-    smallest, newest = math.inf, job.added - 1
+    smallest, newest, rows = math.inf, job.added - 1, np.empty(count, np.int64)
     for i in range(count):
         targets[i] = ring.tree[nodes[i]]
         smallest = min(smallest, targets[i])
         slot, job.envs[i] = divmod(nodes[i], ring.num_envs)
-        job.steps[i] = newest - (newest - slot) % ring.capacity
-        prefetch(ring.dones + job.steps[i] % (ring.capacity + 1) * ring.num_envs + job.envs[i])
+        step = newest - (newest - slot) % ring.capacity
+        job.slots[i], job.places[i] = slot, step * ring.num_envs + job.envs[i]
+        rows[i] = (step - 1) % (ring.capacity + 1)
+        prefetch(ring.dones + rows[i] * ring.num_envs + job.envs[i])
     for i in range(count):
         job.weights[i] = math.nan if smallest == 0 else (smallest / targets[i]) ** job.beta
-    _write_slices(ring, job)
+    _write_slices(ring, job, rows)
 
 
 @inline
@@ -214,11 +233,10 @@ def _choose(sums: Span, target: float) -> tuple[int, float]:
 
 
 @inline
-def _write_slices(ring: _Ring, job: _Drawn) -> None:
+def _write_slices(ring: _Ring, job: _Drawn, rows: np.ndarray) -> None:
+    """From their first slots, and the `rows` of `ring.dones` before their first steps."""
     count, capacity, num_envs = job.size, ring.capacity, ring.num_envs
-    rows: Any = np.empty(count, np.int64)
     for i in range(count):
-        job.slots[i], rows[i] = job.steps[i] % capacity, (job.steps[i] - 1) % (capacity + 1)
         job.first[i] = ring.dones[rows[i] * num_envs + job.envs[i]]
     for t in range(job.length):
         slots, envs, dones = job.slots + t * count, job.envs + t * count, job.dones + t * count
@@ -238,8 +256,8 @@ def _update(given_ring: _Ring, given: _Updated) -> int:
     for i in range(job.size):
         if not 0 < job.priorities[i] < math.inf:
             return i
-        if job.lowest <= job.steps[i] <= job.highest and 0 <= job.envs[i] < ring.num_envs:
-            nodes[count] = job.steps[i] % ring.capacity * ring.num_envs + job.envs[i]
+        if job.lowest <= job.places[i] < job.end:
+            nodes[count] = job.places[i] % (ring.capacity * ring.num_envs)
             _fetch(ring.tree + nodes[count] // FAN_OUT * FAN_OUT)
             leaves[count] = min(max(job.priorities[i] ** job.alpha, _SMALLEST), _LARGEST)
             count += 1

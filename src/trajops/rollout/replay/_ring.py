@@ -48,16 +48,15 @@ class Drawn(NamedTuple):
     dones: Tensor  # [length, count]
     first: Tensor
     weights: Tensor  # NaN if no slice is valid.
-    steps: Tensor  # Each slice's first.
+    places: Tensor  # Each slice's first step times num_envs, plus its environment.
 
 
 class Update(NamedTuple):
     ring: Ring
-    steps: Tensor
-    envs: Tensor
+    places: Tensor
     priorities: Tensor
-    lowest: int  # The steps at which a slice may begin today.
-    highest: int
+    lowest: int  # A valid slice's place is now at least this, and less than `end`.
+    end: int
     alpha: float
 
 
@@ -102,5 +101,5 @@ def empty_drawn(job: Sample) -> Drawn:
         dones=job.ring.dones.new_empty((job.length, count)),
         first=job.ring.dones.new_empty(count),
         weights=like.new_empty(count, dtype=torch.float32),
-        steps=like.new_empty(count),
+        places=like.new_empty(count),
     )

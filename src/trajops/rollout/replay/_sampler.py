@@ -44,7 +44,7 @@ class ReplayBatch:
     at: tuple[Tensor, Tensor]
     episodes: Episodes
     weights: Tensor
-    _steps: Tensor = field(repr=False)  # Each slice's first, counted from the first step ever added.
+    _places: Tensor = field(repr=False)  # Which slices these are, among all that the ring has ever held.
     _settings: Mapping[str, Any] = field(repr=False)
 
 
@@ -159,7 +159,7 @@ class ReplaySampler:
             raise ValueError(f"no slice of length {self._length}{within} lies in the {len(self)} steps held")
         self._draws += 1
         episodes = Episodes(Marks(drawn.dones, True, drawn.first), 0)
-        return ReplayBatch((drawn.slots, drawn.envs), episodes, drawn.weights, drawn.steps, self._settings)
+        return ReplayBatch((drawn.slots, drawn.envs), episodes, drawn.weights, drawn.places, self._settings)
 
     @hidden_from_dynamo
     def update(self, batch: ReplayBatch, priorities: TensorLike) -> None:
@@ -171,20 +171,21 @@ class ReplaySampler:
         if not isinstance(batch, ReplayBatch):
             raise TypeError(f"batch must come from ReplaySampler.sample, got {describe(batch)}")
         device = self._ring.tree.device
-        if batch._settings != self._settings or batch._steps.device != device:
-            raise ValueError(f"batch must come from this sampler, got one drawn with {dict(batch._settings)}")
-        values = as_tensor("priorities", priorities, device).detach()
-        if values.shape != batch._steps.shape or values.is_complex():
+        if batch._settings != self._settings or batch._places.device != device:
             raise ValueError(
-                f"priorities must be real, of shape {list(batch._steps.shape)}, got {describe(values)}"
+                f"batch must come from this sampler, got one from a sampler with {dict(batch._settings)}"
+            )
+        values = as_tensor("priorities", priorities, device).detach()
+        if values.shape != batch._places.shape or values.is_complex():
+            raise ValueError(
+                f"priorities must be real, of shape {list(batch._places.shape)}, got {describe(values)}"
             )
         job = Update(
             ring=self._ring,
-            steps=batch._steps,
-            envs=batch.at[1][0],
+            places=batch._places,
             priorities=values,
-            lowest=self._lowest(self._added),
-            highest=self._added - self._length,
+            lowest=self._lowest(self._added) * self._num_envs,
+            end=(self._added - self._length + 1) * self._num_envs,
             alpha=self._alpha,
         )
         update_op(job)

@@ -77,20 +77,21 @@ def sample(job: Sample) -> Drawn:
         dones=flags[1:].clone(),
         first=flags[0].clone(),
         weights=weights.float(),
-        steps=steps,
+        places=steps * num_envs + envs,
     )
 
 
 def update(job: Update) -> None:
-    ring, (capacity, num_envs) = job.ring, job.ring.starts.shape
+    ring = job.ring
     is_good = (job.priorities > 0) & (job.priorities < math.inf)
     if is_good.is_cpu and not is_good.all():
         raise ValueError(f"priorities must be positive and finite, got {float(job.priorities[~is_good][0])}")
-    nodes = job.steps % capacity * num_envs + job.envs.clamp(0, num_envs - 1)
+    nodes = job.places % ring.starts.numel()
     old = ring.tree[nodes]
-    applies = is_good & (job.steps >= job.lowest) & (job.steps <= job.highest) & (old > 0)
+    applies = is_good & (job.places >= job.lowest) & (job.places < job.end) & (old > 0)
     new = job.priorities.to(old.dtype).pow(job.alpha).clamp(*leaf_limits(old.dtype)).masked_fill(~applies, 0)
     ring.largest.copy_(torch.cat([ring.largest, new]).max())
+    # A leaf is first cleared, so that of several priorities the largest stays.
     ring.tree.scatter_reduce_(0, nodes, old.masked_fill(applies, 0), "amin").scatter_reduce_(
         0, nodes, new, "amax"
     )

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -76,6 +77,8 @@ def check_factor(
 ) -> tuple[float, Tensor | None]:
     """`gamma` or `lam`: a number and None, or 1 and a view in the shape of `rewards`."""
     if not isinstance(value, Tensor):
+        if isinstance(value, (np.ndarray, list)):
+            raise TypeError(f"{name} must be a number or a tensor, got {describe(value)}")
         return check_float(name, value, minimum=0, maximum=1), None
     if value.ndim and value.shape != episodes.shape and value.shape != rewards.shape:
         raise ValueError(
@@ -87,7 +90,15 @@ def check_factor(
     if value.ndim:
         check_device(name, value, rewards.device, "rewards")
     if value.numel() and can_read(value.detach()):
-        lowest, highest = map(float, value.detach().aminmax())
+        lowest, highest = map(float, value.detach().nan_to_num(0).aminmax())
         if lowest < 0 or highest > 1:
             raise ValueError(f"{name} must be from 0 to 1, got {lowest if lowest < 0 else highest}")
     return 1.0, over_features(value.to(rewards.device), rewards).expand(rewards.shape)
+
+
+def promoted(dtype: torch.dtype, *factors: object) -> torch.dtype:
+    """As in torch's arithmetic, a number or a 0-d tensor does not widen a float."""
+    for factor in factors:
+        if isinstance(factor, Tensor) and factor.ndim and factor.is_floating_point():
+            dtype = torch.promote_types(dtype, factor.dtype)
+    return dtype

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, can_read, check_float, check_float_tensor, check_tensor
-from trajops._runtime.dtypes import compute_dtype
+from trajops._runtime.dtypes import as_dtype, compute_dtype
 from trajops.episodes._episodes import Episodes, marks_of
 from trajops.episodes._layout import without_time
 from trajops.rollout.returns._arguments import (
@@ -14,6 +14,7 @@ from trajops.rollout.returns._arguments import (
     check_flags,
     check_real,
     check_rollout,
+    promoted,
 )
 from trajops.rollout.returns._masked import masked_scan
 from trajops.rollout.returns._op import Scan, scan_returns
@@ -139,6 +140,7 @@ def _estimate(
 ) -> tuple[Tensor, Tensor]:
     device = check_float_tensor("values", values).device
     episodes = check_rollout(rewards, episodes, device, "values")
+    rewards = as_dtype(promoted(rewards.dtype, gamma, lam), rewards)
     shape, time_dim = rewards.shape, episodes.time_dim
     if (terminated is None) != (final_values is None):
         raise ValueError(

@@ -1,7 +1,7 @@
 """GAE with steps cut out.
 
-A false step is given no reward, no discount and the value of what follows it. Its error is then 0, and it
-hands the next value and the next advantage on unchanged.
+A false step is given a reward of 0, a gamma and a lam of 1, and the value of what follows it. Its error is
+then 0, and it hands the next value and the next advantage on unchanged.
 """
 
 import torch

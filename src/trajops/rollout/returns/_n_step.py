@@ -7,9 +7,10 @@ from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, check_int, check_tensor
 from trajops._runtime.dtypes import compute_dtype
+from trajops._runtime.modes import is_eager
 from trajops.episodes._episodes import Episodes, dones_of
 from trajops.episodes._layout import over_features, segment_ends
-from trajops.rollout.returns._arguments import check_factor, check_rollout, check_terminated
+from trajops.rollout.returns._arguments import check_factor, check_rollout, check_terminated, promoted
 
 
 class _Runs(NamedTuple):
@@ -49,10 +50,12 @@ def n_step_returns(
     """
     episodes = check_rollout(rewards, episodes, check_tensor("rewards", rewards).device, "rewards")
     axis, dones = episodes.time_dim, dones_of(episodes)
-    n = min(check_int("n", n, minimum=1), max(episodes.shape[axis], 1))
+    n = check_int("n", n, minimum=1)
+    n = min(n, max(episodes.shape[axis], 1) if is_eager() else 2**31)  # A graph may meet a longer rollout.
+    dtype = promoted(rewards.dtype, gamma)
+    dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
     gamma, gammas = check_factor("gamma", gamma, rewards, episodes)
     terminated = check_terminated(terminated, episodes)
-    dtype = rewards.dtype if rewards.is_floating_point() else torch.get_default_dtype()
     returns = rewards.detach().to(compute_dtype(dtype), memory_format=torch.contiguous_format, copy=True)
     factors = returns.new_ones(()) * gamma if gammas is None else gammas.detach().to(returns.dtype)
     terminal = over_features(dones if terminated is None else dones & terminated.bool(), returns)
@@ -62,10 +65,13 @@ def n_step_returns(
         steps=torch.ones_like(dones, dtype=torch.int64),
         ended=segment_ends(dones, axis),
     )
-    length = 1
-    for digit in bin(n)[3:]:
+    digits, length = [], 1
+    while n > 1:
+        digits.append(n % 2)
+        n //= 2
+    for digit in reversed(digits):
         runs, length = _join(runs, length, runs, axis), 2 * length
-        if digit == "1":
+        if digit == 1:
             runs, length = _join(runs, length, one, axis), length + 1
     return runs.returns.to(dtype).contiguous(), runs.discounts.to(dtype).contiguous(), runs.steps.contiguous()
 

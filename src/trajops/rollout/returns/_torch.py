@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.dtypes import compute_dtype
+from trajops._runtime.modes import at_this_size
 from trajops.episodes._layout import over_features
 from trajops.rollout.returns._arguments import warn_of_stray_terminals
 from trajops.rollout.returns._op import Estimates, Scan
@@ -13,7 +14,7 @@ def scan_returns(scan: Scan) -> Estimates:
     dtype = compute_dtype(scan.result_dtype())
 
     def time_first(tensor: Tensor) -> Tensor:
-        return tensor.to(dtype).movedim(scan.time_dim, 0)
+        return at_this_size(tensor, scan.time_dim).to(dtype).movedim(scan.time_dim, 0)
 
     def mask(flags: Tensor) -> Tensor:
         return over_features(flags.bool(), scan.values).movedim(scan.time_dim, 0)

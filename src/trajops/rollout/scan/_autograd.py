@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.backend import chosen_backend
-from trajops._runtime.modes import in_export, needs_gradient, savable
+from trajops._runtime.modes import distinct, in_export, needs_gradient, savable
 from trajops._runtime.ops import needs_torch_ops
 from trajops.rollout.scan import _torch
 from trajops.rollout.scan._job import Adjoint, Recurrence
@@ -17,9 +17,9 @@ def scan(job: Recurrence) -> Tensor:
     """h, with derivatives of any order."""
     if not needs_gradient(job.x, job.gates, job.state) or needs_torch_ops() or in_export():
         return forward_op(job)
-    return _Scan.apply(
-        job.x, savable(job.gates), savable(job.cuts), savable(job.state), job.time_dim, job.reverse
-    )
+    state = None if job.state is None else job.state.clone()  # So that the caller may overwrite it.
+    gates = savable(distinct(job.gates, job.x))
+    return _Scan.apply(job.x, gates, savable(job.cuts), state, job.time_dim, job.reverse)
 
 
 class _Scan(torch.autograd.Function):

@@ -39,12 +39,8 @@ def linear_scan(
     (tensor([5.0000, 3.5000, 1.0000]), tensor(1.))
     """
     shape, axis = check_episodes(episodes).shape, episodes.time_dim
-    check_leading("x", x, shape)
-    reverse, features, rows = (
-        check_bool("reverse", reverse),
-        x.shape[len(shape) :],
-        without_time(x.shape, axis),
-    )
+    features, rows = check_leading("x", x, shape).shape[len(shape) :], without_time(x.shape, axis)
+    reverse = check_bool("reverse", reverse)
     if check_tensor("gates", gates).shape != x.shape and gates.shape != features:
         raise ValueError(
             f"gates must have x's shape {list(x.shape)}, or one step's, {list(features)}, "
@@ -57,14 +53,13 @@ def linear_scan(
     dtype = x.dtype
     for name, tensor in ("x", x), ("gates", gates), ("state", state):
         if tensor is not None:
-            check_device(
-                name, tensor if tensor.is_complex() else check_float_tensor(name, tensor), x.device, "x"
-            )
+            if not tensor.is_complex():
+                check_float_tensor(name, tensor)
+            check_device(name, tensor, x.device, "x")
             dtype = torch.promote_types(dtype, tensor.dtype)
     if shape[axis] == 0:
-        return (gates * x).to(dtype), x.new_zeros(rows, dtype=dtype) if state is None else state.to(
-            dtype, copy=True
-        )
+        state = x.new_zeros(rows) if state is None else state
+        return (gates * x).to(dtype), state.to(dtype, copy=True)
 
     episodes, wide = episodes.to(x.device), compute_dtype(dtype)
     job = Recurrence(

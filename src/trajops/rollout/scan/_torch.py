@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.dtypes import wide_dtype
+from trajops._runtime.modes import at_this_size
 from trajops.episodes._layout import over_features, shifted
 from trajops.rollout.scan._job import Adjoint, Gradients, Recurrence
 
@@ -17,12 +18,14 @@ def forward(job: Recurrence) -> Tensor:
     def in_order(tensor: Tensor) -> Tensor:
         return (tensor.flip(job.time_dim) if job.reverse else tensor).movedim(job.time_dim, 0)
 
-    h, cut = in_order(job.x).to(dtype, copy=True), in_order(over_features(job.cuts, job.x))
+    h, cut = (
+        in_order(at_this_size(job.x, job.time_dim)).to(dtype, copy=True),
+        in_order(over_features(job.cuts, job.x)),
+    )
     gates = torch.where(cut, 0, in_order(job.gates.expand_as(job.x)).to(dtype))
     state = h.new_zeros(()) if job.state is None else job.state.to(dtype)
-    # Step 0 takes in the state. It is then cut from what is before it, as is each run that reaches a cut.
     h = torch.cat([h[:1] + gates[:1] * torch.where(cut[:1], 0, state), h[1:]])
-    reach = 1
+    reach = 1  # Each step's h, gate and cut stand for the run of that many steps that ends there.
     while reach < len(h):
         gate, is_cut = gates[reach:], cut[reach:]
         h = torch.cat([h[:reach], h[reach:] + gate * torch.where(is_cut, 0, h[:-reach])])

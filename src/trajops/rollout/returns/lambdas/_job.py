@@ -13,7 +13,7 @@ class Job(NamedTuple):
     gammas: Tensor | None  # If given, these two replace the numbers below.
     lams: Tensor | None
     dones: Tensor  # Bool.
-    terminated: Tensor  # Bool, read at the dones.
+    terminal: Tensor | None  # Bool: some of the dones. None is all of them.
     time_dim: int
     gamma: float
     lam: float

@@ -21,7 +21,7 @@ class _Data(NamedTuple):
     gammas: Span
     lams: Span
     dones: Span
-    terminated: Span
+    terminal: Span
     scratch: Span  # One step each of what the sweep carries, of `gamma` and of `lam`.
     has_gammas: bool
     has_lams: bool
@@ -53,7 +53,7 @@ def _launch(sweep: Any, job: Job, next_values: Tensor | None, results: Tensor) -
         gammas=pointers.to(job.gammas, dtype),
         lams=pointers.to(job.lams, dtype),
         dones=pointers.to(job.dones, torch.bool),
-        terminated=pointers.to(job.terminated, torch.bool),
+        terminal=pointers.to(job.dones if job.terminal is None else job.terminal, torch.bool),
         scratch=memory.scratch(3 * size // grid.steps * dtype.itemsize),
         has_gammas=job.gammas is not None,
         has_lams=job.lams is not None,
@@ -70,7 +70,7 @@ class _Line(NamedTuple):
     gammas: Span
     lams: Span
     dones: Span
-    terminated: Span
+    terminal: Span
     is_last: bool
 
 
@@ -85,7 +85,7 @@ def _line_at(grid: Grid, data: _Data, place: Place) -> _Line:
         gammas=data.gammas + at if data.has_gammas else numbers + size,
         lams=data.lams + at if data.has_lams else numbers + 2 * size,
         dones=data.dones + place.flag,
-        terminated=data.terminated + place.flag,
+        terminal=data.terminal + place.flag,
         is_last=place.t == grid.steps - 1,
     )
 
@@ -95,7 +95,7 @@ def _coefficients(line: _Line, i: int, row: int) -> tuple[Any, ...]:
     """Whether the return ends here, whether for good, and the weights of the next return and value."""
     done, gamma, lam = line.dones[row] != 0, line.gammas[i], line.lams[i]
     ends, mixed = done | line.is_last, gamma * (type(lam)(1) - lam)
-    return ends, done & (line.terminated[row] != 0), gamma * lam, gamma if ends else mixed
+    return ends, line.terminal[row] != 0, gamma * lam, gamma if ends else mixed
 
 
 @inline

@@ -46,7 +46,7 @@ class _Returns(torch.autograd.Function):
     def forward(ctx: Any, *fields: Any) -> Tensor:
         job = Job._make(fields)
         ctx.backend, ctx.numbers = chosen_backend(), (job.time_dim, job.gamma, job.lam)
-        ctx.save_for_backward(job.gammas, job.lams, job.dones, job.terminated)
+        ctx.save_for_backward(job.gammas, job.lams, job.dones, job.terminal)
         return _forward_op(job)
 
     @staticmethod

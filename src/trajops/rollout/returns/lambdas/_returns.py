@@ -5,9 +5,15 @@ from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, check_float_tensor
 from trajops._runtime.dtypes import as_dtype, compute_dtype
-from trajops._runtime.modes import savable
-from trajops.episodes._episodes import Episodes, dones_of
-from trajops.rollout.returns._arguments import check_factor, check_real, check_rollout, check_terminated
+from trajops._runtime.modes import distinct, savable
+from trajops.episodes._episodes import Episodes
+from trajops.rollout.returns._arguments import (
+    check_factor,
+    check_real,
+    check_rollout,
+    check_terminated,
+    promoted,
+)
 from trajops.rollout.returns.lambdas._job import Job
 from trajops.rollout.returns.lambdas._op import returns_of
 
@@ -43,18 +49,18 @@ def lambda_returns(
         rewards, episodes, check_float_tensor("next_values", next_values).device, "next_values"
     )
     check_real("next_values", next_values, rewards.shape, rewards)
+    dtype = promoted(torch.promote_types(rewards.dtype, next_values.dtype), gamma, lam)
     gamma, gammas = check_factor("gamma", gamma, rewards, episodes)
     lam, lams = check_factor("lam", lam, rewards, episodes)
     terminated = check_terminated(terminated, episodes)
-    dtype = torch.promote_types(rewards.dtype, next_values.dtype)
-    wide, dones = compute_dtype(dtype), savable(dones_of(episodes))
+    wide, dones = compute_dtype(dtype), episodes.dones  # A copy, so the caller may overwrite the flags.
     job = Job(
         x=as_dtype(wide, rewards),
-        next_values=as_dtype(wide, next_values),
+        next_values=as_dtype(wide, distinct(next_values, rewards)),
         gammas=None if gammas is None else savable(as_dtype(wide, gammas)),
         lams=None if lams is None else savable(as_dtype(wide, lams)),
         dones=dones,
-        terminated=dones if terminated is None else savable(terminated.bool()),
+        terminal=None if terminated is None else dones & terminated,
         time_dim=episodes.time_dim,
         gamma=gamma,
         lam=lam,

@@ -31,4 +31,4 @@ def _coefficients(job: Job) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     lam = one * job.lam if job.lams is None else job.lams
     ends = segment_ends(job.dones, job.time_dim)
     lam = torch.where(over_features(ends, job.x), 0, lam).expand_as(job.x)
-    return ends, job.dones & job.terminated, gamma * lam, gamma * (1 - lam)
+    return ends, job.dones if job.terminal is None else job.terminal, gamma * lam, gamma * (1 - lam)
