@@ -1,6 +1,7 @@
 """Scans, returns, reductions and replay beside their peers: `python -m benchmarks.bench_agents`."""
 
 import itertools
+import logging
 import os
 from functools import partial
 
@@ -65,11 +66,18 @@ def returns(steps, rows):
             found.append(later := given + weight * later)
         return torch.stack(found[::-1])
 
+    def formula():
+        later, found = next_values[-1], []
+        for t in reversed(range(steps)):
+            found.append(later := rewards[t] + discounts[t] * ((1 - LAM) * next_values[t] + LAM * later))
+        return torch.stack(found[::-1])
+
     def function():
         return lambda_returns(
             rewards, next_values, Episodes.from_dones(dones, time_dim=0), gamma=GAMMA, lam=LAM
         )
 
+    _, plain, _ = trained(function, formula, rewards, next_values)
     ours, theirs, upstream = trained(function, loop, rewards, next_values)
     arrays = [
         jax.numpy.asarray(tensor.detach().numpy()) for tensor in (rewards, next_values, discounts, upstream)
@@ -82,7 +90,11 @@ def returns(steps, rows):
         return result, *pull(upstream)
 
     assert_close([torch.tensor(np.array(part)) for part in jitted(*arrays)], [*ours()], rtol=1e-4, atol=1e-4)
-    peers = {"a torch loop": theirs, "rlax, jitted": lambda: jax.block_until_ready(jitted(*arrays))}
+    peers = {
+        "the formula in a torch loop": plain,
+        "a loop of two ops a step": theirs,
+        "rlax, jitted": lambda: jax.block_until_ready(jitted(*arrays)),
+    }
     return f"`lambda_returns`, [{steps}, {rows}], forward + backward", ours, peers
 
 
@@ -154,19 +166,20 @@ def filled(steps, num_envs=100, chance=0.002, **options):
 
 def slices(with_data):
     sampler, dones = filled(10**6, length=120, cross_episodes=False)
-    data = torch.arange(1e6).view(100, -1, 1).transpose(0, 1).repeat(1, 1, 48)
+    data = torch.arange(1e6).view(100, -1, 1).repeat(1, 1, 48).transpose(0, 1)  # In memory as TorchRL's.
     ends = dones.T.contiguous()
     ends[:, -1] = True
     storage = LazyTensorStorage(10**6)
     rows = {"x": data.transpose(0, 1).flatten(0, 1), ("next", "done"): ends.view(-1, 1)}
     storage.set(range(10**6), TensorDict(rows, 10**6))
-    peer = SliceSampler(slice_len=120, cache_values=True, truncated_key=None, init_key=None)
+    peer = SliceSampler(slice_len=120, cache_values=True)
+    bare = SliceSampler(slice_len=120, cache_values=True, truncated_key=None, init_key=None)
 
     def ours():
         batch = sampler.sample(64)
         return data[batch.at] if with_data else batch
 
-    def theirs():
+    def theirs(peer):
         index, _ = peer.sample(storage, 64 * 120)
         return storage.get(index)["x"] if with_data else index
 
@@ -181,7 +194,14 @@ def slices(with_data):
         if with_data
         else "64 slices of 120 within episodes, from 10^6 steps"
     )
-    return work, ours, {"TorchRL's cached `SliceSampler`": theirs}
+    return (
+        work,
+        ours,
+        {
+            "TorchRL's cached `SliceSampler`": partial(theirs, peer),
+            "without its flags": partial(theirs, bare),
+        },
+    )
 
 
 def prioritised():
@@ -256,6 +276,7 @@ def drift():
 
 def main():
     torch.manual_seed(0)
+    logging.disable(logging.WARNING)  # TorchRL logs into the tables.
     print_machine("rlax", "jax", "torchrl", "cpprb")
     print_table(
         "Agents' ops",

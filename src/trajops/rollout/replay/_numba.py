@@ -15,7 +15,17 @@ from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.moves import prefetch
 from trajops._runtime.cpu.pointers import Pointers, spans
 from trajops._runtime.cpu.span import Span
-from trajops.rollout.replay._ring import FAN_OUT, Add, Drawn, Ring, Sample, Update, empty_drawn, leaf_limits
+from trajops.rollout.replay._ring import (
+    FAN_OUT,
+    Add,
+    Drawn,
+    Ring,
+    Sample,
+    Update,
+    empty_drawn,
+    leaf_limits,
+    no_slice,
+)
 
 _SMALLEST, _LARGEST = leaf_limits(torch.float64)
 _AHEAD = 16  # Nodes that are on their way from memory at one time.
@@ -95,7 +105,8 @@ def sample(job: Sample) -> Drawn:
         length=job.length,
         beta=job.beta,
     )
-    _sample(_ring(job.ring, pointers), data)
+    if not _sample(_ring(job.ring, pointers), data):
+        raise no_slice(job.length)
     return drawn
 
 
@@ -192,9 +203,12 @@ def _fetch(children: Span) -> None:
 
 
 @kernel
-def _sample(given_ring: _Ring, given: _Drawn) -> None:
+def _sample(given_ring: _Ring, given: _Drawn) -> bool:
+    """Returns whether any slice is valid."""
     ring, job = spans(given_ring), spans(given)
     count, nodes, depth = job.size, job.places, _depth(ring)
+    if _level(ring, depth)[0] == 0:
+        return False
     targets = np.empty(count)
     for i in range(count):
         nodes[i], targets[i] = 0, job.uniforms[i] * _level(ring, depth)[0]
@@ -217,18 +231,22 @@ def _sample(given_ring: _Ring, given: _Drawn) -> None:
         rows[i] = (step - 1) % (ring.capacity + 1)
         prefetch(ring.dones + rows[i] * ring.num_envs + job.envs[i])
     for i in range(count):
-        job.weights[i] = math.nan if smallest == 0 else (smallest / targets[i]) ** job.beta
+        job.weights[i] = (smallest / targets[i]) ** job.beta
     _write_slices(ring, job, rows)
+    return True
 
 
 @inline
 def _choose(sums: Span, target: float) -> tuple[int, float]:
     """The last child with a chance that begins at or before the target, and where it begins."""
     child, begins, total = 0, 0.0, 0.0
-    for place in range(FAN_OUT):
-        fits = (total <= target) & (sums[place] > 0)
-        child, begins = place if fits else child, total if fits else begins
+    for place in range(FAN_OUT - 1):
         total += sums[place]
+        child += total <= target
+        begins = max(begins, total if total <= target else 0.0)
+    while child > 0 and sums[child] == 0:  # Only rounding leads past the last chance.
+        child -= 1
+        begins -= sums[child]
     return child, begins
 
 

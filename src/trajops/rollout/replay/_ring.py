@@ -47,7 +47,7 @@ class Drawn(NamedTuple):
     envs: Tensor  # [length, count]
     dones: Tensor  # [length, count]
     first: Tensor
-    weights: Tensor  # NaN if no slice is valid.
+    weights: Tensor  # On a GPU, NaN if no slice is valid.
     places: Tensor  # Each slice's first step times num_envs, plus its environment.
 
 
@@ -91,6 +91,10 @@ def new_ring(capacity: int, num_envs: int, device: torch.device) -> Ring:
             runs=tree.new_zeros(num_envs, dtype=torch.int64),
             largest=tree.new_ones(1),
         )
+
+
+def no_slice(length: int) -> ValueError:
+    return ValueError(f"no slice of length {length} lies within an episode of the steps held: add more first")
 
 
 def empty_drawn(job: Sample) -> Drawn:

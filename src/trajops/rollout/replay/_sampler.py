@@ -24,14 +24,14 @@ from trajops._runtime.state import check_state, seal_state
 from trajops._runtime.torch_internals import hidden_from_dynamo
 from trajops.episodes._episodes import Episodes, Marks
 from trajops.rollout.replay._op import add_op, sample_op, update_op
-from trajops.rollout.replay._ring import Add, Drawn, Ring, Sample, Update, new_ring
+from trajops.rollout.replay._ring import Add, Ring, Sample, Update, new_ring
 from trajops.rollout.replay._torch import refresh
 
 _VERSION = 1
 _STRIDE = 0x9E3779B97F4A7C15  # Odd, so that seeds do not repeat, even in the 32 bits that the CPU reads.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class ReplayBatch:
     """Slices from `ReplaySampler.sample`.
 
@@ -153,10 +153,13 @@ class ReplaySampler:
         """
         check_not_replayed("ReplaySampler.sample")
         count, beta = check_int("count", count, minimum=0), check_float("beta", beta, minimum=0)
-        drawn = None if self._added < self._length else self._draw(count, beta)
-        if drawn is None or (count and drawn.weights.is_cpu and math.isnan(drawn.weights[0])):
-            within = "" if self._cross_episodes else " within an episode"
-            raise ValueError(f"no slice of length {self._length}{within} lies in the {len(self)} steps held")
+        if self._added < self._length:
+            raise ValueError(f"no slice of length {self._length} lies in the {len(self)} steps held")
+        tree = self._ring.tree
+        # A generator for each draw, so that the state is a count, which loads on any device.
+        generator = torch.Generator(tree.device).manual_seed((self._key + self._draws * _STRIDE) % 2**64)
+        uniforms = torch.rand(count, generator=generator, dtype=tree.dtype, device=tree.device)
+        drawn = sample_op(Sample(self._ring, uniforms, self._added, self._length, beta))
         self._draws += 1
         episodes = Episodes(Marks(drawn.dones, True, drawn.first), 0)
         return ReplayBatch((drawn.slots, drawn.envs), episodes, drawn.weights, drawn.places, self._settings)
@@ -227,10 +230,3 @@ class ReplaySampler:
     def _lowest(self, added: int) -> int:
         """The first step at which a slice may begin, once that many have been added."""
         return 0 if added <= self._capacity else added - self._capacity + self._history
-
-    def _draw(self, count: int, beta: float) -> Drawn:
-        tree = self._ring.tree
-        # A generator for each draw, so that the state is a count, which loads on any device.
-        generator = torch.Generator(tree.device).manual_seed((self._key + self._draws * _STRIDE) % 2**64)
-        uniforms = torch.rand(count, generator=generator, dtype=tree.dtype, device=tree.device)
-        return sample_op(Sample(self._ring, uniforms, self._added, self._length, beta))

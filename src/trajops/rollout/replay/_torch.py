@@ -6,7 +6,17 @@ import math
 import torch
 from torch import Tensor
 
-from trajops.rollout.replay._ring import FAN_OUT, Add, Drawn, Ring, Sample, Update, leaf_limits, level_starts
+from trajops.rollout.replay._ring import (
+    FAN_OUT,
+    Add,
+    Drawn,
+    Ring,
+    Sample,
+    Update,
+    leaf_limits,
+    level_starts,
+    no_slice,
+)
 
 
 def add(job: Add) -> None:
@@ -53,6 +63,8 @@ def _sums(children: Tensor) -> Tensor:
 
 def sample(job: Sample) -> Drawn:
     ring, (capacity, num_envs) = job.ring, job.ring.starts.shape
+    if ring.tree.is_cpu and ring.tree[-1] == 0:
+        raise no_slice(job.length)
     targets = job.uniforms * ring.tree[-1]
     nodes, places = torch.zeros_like(targets, dtype=torch.int64), torch.arange(FAN_OUT, device=targets.device)
     for children, _ in reversed(_levels(ring)):

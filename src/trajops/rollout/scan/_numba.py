@@ -39,7 +39,7 @@ class _Backward(NamedTuple):
 
 def forward(job: Recurrence) -> Tensor:
     x, pointers = job.x, Pointers()
-    h = memory.empty(x.shape, x.dtype)
+    h = memory.recycled(x.shape, x.dtype)
     if h.numel():
         data = _Forward(
             carried=pointers.to(_zero_state(job, x) if job.state is None else job.state.clone()),
