@@ -152,7 +152,7 @@ def one_step():
     return (
         "`unroll`, one step of a GRU, B 16, no gradient",
         ours,
-        {"the module, on a state that is reset": theirs},
+        {"nn.GRU, on a state that is reset": theirs},
     )
 
 
@@ -243,7 +243,8 @@ def row(job, charted=None):
 def rows():
     yield row(scan(), "linear scan, [256, 32, 256]")
     yield from (row(returns(*shape)) for shape in ((512, 64), (15, 1024)))
-    yield from (row(job()) for job in (masked, reduction, cell, one_step))
+    yield from (row(job()) for job in (masked, reduction, cell))
+    yield row(one_step(), "GRU, one step, B 16")
     yield from (row(slices(with_data)) for with_data in (False, True))
     yield row(prioritised(), "prioritised replay, 256 steps")
 

@@ -105,21 +105,6 @@ def measure(kind, steps, rows, features, hidden, ends):
 
 
 @torch.no_grad()
-def one_step(rows, features=4, hidden=64):
-    with DEVICE:
-        rnn, x, state = nn.GRU(features, hidden), torch.randn(1, rows, features), torch.randn(1, rows, hidden)
-        starts = torch.rand(1, rows) < 0.1
-    contenders = {
-        "unroll": lambda: unroll(rnn, x, Episodes.from_starts(starts, time_dim=0), state)[0].cpu(),
-        "module": lambda: rnn(x, state * ~starts[..., None])[0].cpu(),
-    }
-    torch.testing.assert_close(*(step() for step in contenders.values()))
-    times = race(contenders, seconds=0.3)
-    if rows == 16:
-        headline("GRU, one step, B 16", "nn.GRU", times["module"] / times["unroll"])
-    return rows, *map(duration, times.values())
-
-
 def matrix_products(size=1024):
     a = torch.randn(size, size, device=DEVICE)
     products = {"torch.mm": lambda: (a @ a)[0, 0].item()}
@@ -141,11 +126,6 @@ def main(chosen=()):
         f"unroll on {DEVICE.type}, forward + backward (in brackets: times as long as unroll)",
         ["", "T, B, input -> hidden, dones", "unroll", "GFLOP/s", *list(METHODS)[1:], "error"],
         (measure(kind, *shape) for shape in shapes for kind in (nn.GRU, nn.LSTM)),
-    )
-    print_table(
-        "One step of a GRU, 4 -> 64, without gradients",
-        ["B", "unroll", "the module"],
-        map(one_step, (16, 1024)),
     )
     print_table("A float32 matrix product of side 1,024", ["library", "GFLOP/s"], matrix_products())
 

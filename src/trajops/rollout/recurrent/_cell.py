@@ -1,6 +1,6 @@
 """`unroll_cell`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from trajops.episodes._layout import around_time, check_leading, over_features
 class _Tree(NamedTuple):
     """Tensors in nested tuples, lists, dicts or other pytrees. A leaf may also be None."""
 
-    leaves: list[Any]
+    leaves: Sequence[Any]
     structure: Any
 
     def whole(self) -> Any:
@@ -74,9 +74,9 @@ def unroll_cell(
     resets = starts.any(1).tolist() if can_read(starts) else [True] * steps
     columns = [[None] * steps if leaf is None else by_step(leaf) for leaf in inputs.leaves]
     outputs: list[_Tree] = []
-    for t, (flags, *leaves) in enumerate(zip(starts.unbind(), *columns, strict=True)):
+    for t, leaves in enumerate(zip(*columns, strict=True)):
         if resets[t] or t == 0:  # Step 0 always reads `initial`, so that it always gets a gradient.
-            current = _reset(flags, at_start, current)
+            current = _reset(starts[t], at_start, current)
         output, current = _call(cell, _Tree(leaves, inputs.structure), current, rows)
         model = outputs[0] if outputs else _flatten("the output of cell", output)
         output = _check_like("the output of cell", output, rows, model)
@@ -119,6 +119,10 @@ def _flatten(name: str, value: Any) -> _Tree:
 
 def _check_like(name: str, value: Any, rows: int, model: _Tree) -> _Tree:
     """`value` with its leaves in the order of `model`, whose structure and shapes it must have."""
+    if model.structure is None and isinstance(value, Tensor):  # Each step meets this case twice.
+        shape = value.shape
+        if shape and shape[0] == rows and shape == model.leaves[0].shape:
+            return _Tree([value], None)
     try:
         leaves = [value] if model.structure is None else model.structure.flatten_up_to(value)
     except ValueError as error:
@@ -126,10 +130,11 @@ def _check_like(name: str, value: Any, rows: int, model: _Tree) -> _Tree:
     for leaf, like in zip(leaves, model.leaves, strict=True):
         if like is None and leaf is None:
             continue
-        if like is None or not isinstance(leaf, Tensor) or leaf.shape[1:] != like.shape[1:]:
-            raise ValueError(f"{name} must have the structure {_shapes(model)}, got {describe(leaf)} in it")
-        if leaf.shape[:1] != (rows,):
+        if isinstance(leaf, Tensor) and like is not None and leaf.shape == (rows, *like.shape[1:]):
+            continue
+        if isinstance(leaf, Tensor) and leaf.shape[:1] != (rows,):
             raise ValueError(f"{name} must have {rows} on axis 0, its number of rows, got {describe(leaf)}")
+        raise ValueError(f"{name} must have the structure {_shapes(model)}, got {describe(leaf)} in it")
     return _Tree(leaves, model.structure)
 
 
@@ -138,13 +143,14 @@ def _shapes(tree: _Tree) -> Any:
     return _Tree(shapes, tree.structure).whole()
 
 
-def _check_states(state: Any, initial: Any, rows: int, device: torch.device) -> tuple[_Tree, list[Any]]:
+def _check_states(state: Any, initial: Any, rows: int, device: torch.device) -> tuple[_Tree, Sequence[Any]]:
     """The state before step 0, and for each of its leaves the value at a start."""
     if state is None and initial is None:
         raise TypeError("unroll_cell needs state or initial, to know the shape of the cell's state")
     model = _flatten("initial", initial) if state is None else _flatten("state", state)
     if state is not None:
         _check_like("state", state, rows, model)
+    at_start: Sequence[Any]
     if initial is None:
         at_start = [None if leaf is None else leaf.new_zeros(()) for leaf in model.leaves]
     else:
@@ -158,7 +164,7 @@ def _check_states(state: Any, initial: Any, rows: int, device: torch.device) -> 
     return model, at_start
 
 
-def _reset(flags: Tensor, at_start: list[Any], state: _Tree) -> _Tree:
+def _reset(flags: Tensor, at_start: Sequence[Any], state: _Tree) -> _Tree:
     leaves = [
         None if leaf is None else torch.where(over_features(flags, leaf), start.to(leaf.dtype), leaf)
         for start, leaf in zip(at_start, state.leaves, strict=True)
@@ -168,7 +174,7 @@ def _reset(flags: Tensor, at_start: list[Any], state: _Tree) -> _Tree:
 
 def _call(cell: Callable[[Any, Any], Any], x: _Tree, state: _Tree, rows: int) -> tuple[Any, _Tree]:
     returned = cell(x.whole(), state.whole())
-    if not isinstance(returned, tuple | list) or len(returned) != 2:
+    if not isinstance(returned, (tuple, list)) or len(returned) != 2:
         raise TypeError(
             f"cell must return a pair (output, state), got {describe(returned)}. If its state is its output, "
             "as with a GRUCell, wrap it in a function that returns that twice"

@@ -56,14 +56,14 @@ def unroll(
     given = _check_state(network, "state", state, outer * inner)
     at_start = _check_state(network, "initial", initial, 1)
 
-    dtype = network.layers[0][0].weight_ih.dtype
+    dtype, is_mixed = network.layers[0][0].weight_ih.dtype, False
     for tensor in (x, *given, *at_start):
-        dtype = dtype if tensor.dtype == dtype else torch.promote_types(dtype, tensor.dtype)
+        if tensor.dtype != dtype:
+            dtype, is_mixed = torch.promote_types(dtype, tensor.dtype), True
+    output_dtype, state_dtypes = dtype, [dtype, dtype]
     # Autocast means the activations to be narrower than the weights, so each result keeps its input's dtype.
-    promotes = dtype == torch.float64 or not autocasts(x)
-    dtypes = (
-        [part.dtype for part in given] if given and not promotes else [dtype if promotes else x.dtype] * 2
-    )
+    if is_mixed and dtype != torch.float64 and autocasts(x):
+        output_dtype, state_dtypes = x.dtype, [part.dtype for part in given or (x, x)]
 
     wide = compute_dtype(dtype)
     at_start = [savable(as_dtype(wide, part)) for part in at_start]
@@ -72,7 +72,7 @@ def unroll(
     output, final = _run(
         network, savable(as_dtype(wide, x)).reshape(*layout, x.shape[-1]), episodes, given, at_start
     )
-    output = as_dtype(dtype if promotes else x.dtype, output).view(*shape, output.shape[-1])
+    output = as_dtype(output_dtype, output).view(*shape, output.shape[-1])
     if network.bidirectional:
         return output, None
     last, parts = episodes.last, []
@@ -81,7 +81,7 @@ def unroll(
         if last is not None:
             ended = last.reshape(outer * inner, 1)
             part = torch.where(ended, at_start[index], part) if at_start else part.masked_fill(ended, 0)
-        parts.append(as_dtype(dtypes[index], part[0] if network.is_cell else part))
+        parts.append(as_dtype(state_dtypes[index], part[0] if network.is_cell else part))
     return output, tuple(parts) if network.kind == "lstm" else parts[0]
 
 
