@@ -5,11 +5,14 @@ INTEROP := $(VENV)-interop
 CLIPS ?=
 OUT ?= out
 
-.PHONY: demo test test-interop lint bench
+.PHONY: demo track test test-interop lint bench
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-plot
 	$(BIN)/trajops demo $(CLIPS) --out $(OUT)
+
+track: $(VENV)/.has-track
+	$(BIN)/python examples/track_biped.py $(CLIPS) --out $(OUT)
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n 2 --dist loadfile

@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trajops._runtime.checks import describe
+
+# The kinds of field that are not blended as plain numbers. A quaternion field's kind is its order.
 ORDERS = ("wxyz", "xyzw")
+ROTATION_VECTORS = "rotation vectors"
+ANGLES = "angles"
+QPOS = "qpos"  # MuJoCo's: a root position, a wxyz root quaternion, then joints.
+MARKERS = "markers"  # Plain numbers, with NaN where a marker was not seen.
+KINDS = (*ORDERS, ROTATION_VECTORS, ANGLES, QPOS, MARKERS)
+AXES = ("x", "y", "z")
 # Quaternions rounded to two decimals pass, and columns that hold something else seldom do.
 UNIT_TOLERANCE = 0.02
 _CHECKED_AT_ONCE = 1 << 22
@@ -21,8 +30,10 @@ class Clips:
     lengths: list[int]
     names: list[str]
     fps: float
-    quaternions: dict[str, str]
+    kinds: dict[str, str]  # One of KINDS for each field that is not plain numbers.
     metadata: dict[str, Any]
+    clip_metadata: list[dict[str, Any]]
+    up: str  # One of AXES.
 
 
 def is_quaternion(name: str, values: Tensor) -> bool:
@@ -34,6 +45,44 @@ def order_of(name: str, quat_order: str | None) -> str | None:
     """The order that a quaternion field's name states, else `quat_order`, else that of a known format."""
     stated = next((order for order in ORDERS if name.lower().endswith(f"_{order}")), None)
     return stated or quat_order or ("wxyz" if name == "body_quat_w" else None)
+
+
+def with_evident_kinds(
+    kinds: Mapping[str, str], fields: Mapping[str, Tensor], metadata: Mapping[str, Any]
+) -> dict[str, str]:
+    """`kinds`, with those that no argument states: markers by their name, and qpos by its layout."""
+    found = {name: kind for name, kind in kinds.items() if kind != QPOS}
+    joints = metadata.get("joint_names")
+    for name, values in fields.items():
+        if name in found or not values.is_floating_point() or values.is_meta:
+            continue
+        if "marker" in name.lower():
+            found[name] = MARKERS
+        elif (
+            name in ("joint_pos", "qpos")
+            and isinstance(joints, list)
+            and values.shape[1:] == (7 + len(joints),)
+            and (values[:, 3:7].detach().norm(dim=1) - 1).abs().max() <= UNIT_TOLERANCE
+        ):
+            found[name] = QPOS
+    return found
+
+
+def check_kinds(kinds: Mapping[str, str], fields: Mapping[str, Tensor]) -> None:
+    """Refuse a field whose dtype or shape cannot hold its kind."""
+    for name, kind in kinds.items():
+        values = fields[name]
+        last = values.shape[-1] if values.ndim > 1 else 1
+        if kind in ORDERS:
+            fits, wanted = last == 4, "[T, ..., 4] to hold quaternions"
+        elif kind == ROTATION_VECTORS:
+            fits, wanted = last % 3 == 0, "[T, ..., a multiple of 3] to hold rotation vectors"
+        elif kind == QPOS:
+            fits, wanted = values.ndim == 2 and last >= 7, "[T, 7 or more] to hold qpos"
+        else:
+            fits, wanted = True, f"to hold {kind}"
+        if not fits or not values.is_floating_point():
+            raise ValueError(f"{name!r} must be floats {wanted}, got {describe(values)}")
 
 
 def check_alike(
@@ -51,7 +100,7 @@ def check_alike(
 
 
 def check_values(
-    fields: Mapping[str, Tensor], quaternions: Mapping[str, str], place_of: Callable[[int], str]
+    fields: Mapping[str, Tensor], kinds: Mapping[str, str], place_of: Callable[[int], str]
 ) -> None:
     """Refuse a value that is not finite, or a quaternion far from unit length. `place_of` names a row."""
     for name, values in fields.items():
@@ -60,13 +109,15 @@ def check_values(
         rows = max(1, _CHECKED_AT_ONCE // values[0].numel())
         for first in range(0, len(values), rows):
             part = values[first : first + rows].detach()
+            if kinds.get(name) == MARKERS:
+                part = part.masked_fill(part.isnan(), 0)
             if not torch.stack(part.aminmax()).isfinite().all():
                 row, *rest = (~part.isfinite()).nonzero()[0].tolist()
                 raise ValueError(
                     f"{place_of(first + row)}: {name}{rest or ''} is {float(part[row, *rest])}, "
                     f"and must be a finite {str(values.dtype).removeprefix('torch.')}"
                 )
-            if name in quaternions and ((length := part.norm(dim=-1)) - 1).abs().max() > UNIT_TOLERANCE:
+            if kinds.get(name) in ORDERS and ((length := part.norm(dim=-1)) - 1).abs().max() > UNIT_TOLERANCE:
                 row, *rest = ((length - 1).abs() > UNIT_TOLERANCE).nonzero()[0].tolist()
                 raise ValueError(
                     f"{place_of(first + row)}: the quaternion {name}{rest or ''} has length "

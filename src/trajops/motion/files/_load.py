@@ -72,7 +72,7 @@ def load_clips(
         timing = torch.tensor(lengths, device="cpu"), torch.tensor(rates, dtype=torch.float64, device="cpu")
         fields, counts = resample(fields, orders, *timing, fps)
         lengths = counts.tolist()
-    return Clips(fields, lengths, names, fps, orders, first.metadata)
+    return Clips(fields, lengths, names, fps, orders, first.metadata, [{} for _ in lengths], "z")
 
 
 def _read(file: Path, quat_order: str | None, skip: set[str], allowance: Allowance) -> Source:

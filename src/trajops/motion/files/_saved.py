@@ -38,7 +38,7 @@ def save_clips(clips: Clips, file: PathLike) -> None:
         "fps": clips.fps,
         "names": clips.names,
         "lengths": clips.lengths,
-        "quaternions": clips.quaternions,
+        "quaternions": clips.kinds,
         "fields": {name: entry(values) for name, values in clips.fields.items()},
         "metadata": {name: entry(value) for name, value in clips.metadata.items()},
     }

@@ -35,7 +35,16 @@ def join_clips(
     lengths = [len(next(iter(part.values()))) for part in parts]
     orders = check_quaternions(quaternions, fields)
     check_values(fields, orders, lambda row: "clips[{}], frame {}".format(*locate(row, lengths)))
-    return Clips(fields, lengths, check_names(names, len(parts)), fps, orders, _check_metadata(metadata))
+    return Clips(
+        fields,
+        lengths,
+        check_names(names, len(parts)),
+        fps,
+        orders,
+        _check_metadata(metadata),
+        [{} for _ in parts],
+        "z",
+    )
 
 
 def _check_clip(label: str, clip: Mapping[str, TensorLike]) -> dict[str, Tensor]:

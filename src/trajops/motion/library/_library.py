@@ -134,7 +134,7 @@ class MotionLibrary:
     @property
     def quaternions(self) -> dict[str, str]:
         """The order of each quaternion field."""
-        return dict(self._clips.quaternions)
+        return dict(self._clips.kinds)
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -153,14 +153,14 @@ class MotionLibrary:
     ) -> dict[str, Tensor]:
         """`frames` at any time: linear, quaternions along the shortest arc, non-floats by nearest frame."""
         places = self._locate(clip, "seconds", self._as_seconds(seconds) * self.fps)
-        return between_frames(self._select(fields), self._clips.quaternions, places)
+        return between_frames(self._select(fields), self._clips.kinds, places)
 
     def resample(self, fps: float) -> Self:
         """The clips at another rate. Each keeps its start, and ends at the last new frame that it covers."""
         fps, clips = check_float("fps", fps, positive=True), self._clips
         lengths = torch.tensor(clips.lengths, device="cpu")
         rates = torch.full_like(lengths, self.fps, dtype=torch.float64)
-        fields, lengths = resample(clips.fields, clips.quaternions, lengths, rates, fps)
+        fields, lengths = resample(clips.fields, clips.kinds, lengths, rates, fps)
         return self._of(replace(clips, fields=fields, lengths=lengths.tolist(), fps=fps))
 
     def to(self, device: torch.device | str) -> Self:
