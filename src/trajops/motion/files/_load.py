@@ -22,12 +22,18 @@ _MANY_FILES = 100
 
 def load_clips(
     paths: PathLike | Iterable[PathLike],
+    *,
     fps: float | None,
     source_fps: float | None,
     quat_order: str | None,
     skip: Iterable[str],
     max_bytes: int,
     progress: bool | None,
+    rotation_vectors: Iterable[str] | None,
+    angles: Iterable[str],
+    up: str | None,
+    degrees: bool | None,
+    header: str,
 ) -> Clips:
     fps = None if fps is None else check_float("fps", fps, positive=True)
     source_fps = None if source_fps is None else check_float("source_fps", source_fps, positive=True)
@@ -72,7 +78,7 @@ def load_clips(
         timing = torch.tensor(lengths, device="cpu"), torch.tensor(rates, dtype=torch.float64, device="cpu")
         fields, counts = resample(fields, orders, *timing, fps)
         lengths = counts.tolist()
-    return Clips(fields, lengths, names, fps, orders, first.metadata, [{} for _ in lengths], "z")
+    return Clips(fields, lengths, names, fps, orders, first.metadata, [{} for _ in lengths], up or "z")
 
 
 def _read(file: Path, quat_order: str | None, skip: set[str], allowance: Allowance) -> Source:

@@ -1,9 +1,6 @@
 """The file of a saved library: an npz archive with a JSON header and one array for each tensor."""
 
 import json
-import os
-import shutil
-import uuid
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -12,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import check_float
+from trajops._runtime.checks import check_choice, check_float
 from trajops._runtime.memory import as_array
-from trajops.motion._clips import Clips
+from trajops.motion._clips import KINDS, Clips, check_kinds
 from trajops.motion.files._paths import PathLike, as_path
 from trajops.motion.files._source import Source
-from trajops.motion.library._arguments import check_names, check_quaternions
+from trajops.motion.files._write import write_npz
+from trajops.motion.library._arguments import check_names
 
 HEADER = "trajops_motion_library"
 _VERSION = 1
@@ -43,25 +41,7 @@ def save_clips(clips: Clips, file: PathLike) -> None:
         "metadata": {name: entry(value) for name, value in clips.metadata.items()},
     }
     arrays[HEADER] = np.frombuffer(json.dumps(header).encode(), np.uint8)
-    _write_atomically(as_path("file", file).resolve(), arrays)
-
-
-def _write_atomically(file: Path, arrays: dict[str, Any]) -> None:
-    if file.exists() and not file.is_file():
-        raise ValueError(f"file must be a regular file or a new one, got {file}")
-    if not file.parent.is_dir():
-        raise FileNotFoundError(f"{file.parent}: no such folder")
-    partial = file.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as stream:
-            np.savez(stream, **arrays)
-            stream.flush()
-            os.fsync(stream.fileno())
-        if file.exists():
-            shutil.copymode(file, partial)
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_npz(as_path("file", file), arrays)
 
 
 def read_library(file: Path, arrays: dict[str, np.ndarray], skip: Collection[str]) -> Source:
@@ -95,8 +75,8 @@ def _restore(
         raise ValueError("a clip's length is not a positive integer")
     if {values.shape[0] for values in fields.values()} != {sum(lengths)}:
         raise ValueError("its fields do not have as many frames as its clips")
-    orders = check_quaternions(
-        {name: order for name, order in header["quaternions"].items() if name not in skip}, fields
-    )
+    stated = header["quaternions"].items()
+    orders = {name: check_choice(name, kind, KINDS) for name, kind in stated if name not in skip}
+    check_kinds(orders, fields)
     fps = check_float("fps", header["fps"], positive=True)
     return Source(file, fields, lengths, fps, metadata, check_names(header["names"], len(lengths)), orders)
