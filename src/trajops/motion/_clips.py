@@ -35,6 +35,12 @@ class Clips:
     clip_metadata: list[dict[str, Any]]
     up: str  # One of AXES.
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle may have `quaternions` in place of the kinds, and lack what follows the metadata."""
+        self.kinds, self.up = state.pop("quaternions", {}), "z"
+        self.clip_metadata = [{} for _ in state["lengths"]]
+        self.__dict__.update(state)
+
 
 def is_quaternion(name: str, values: Tensor) -> bool:
     named = "quat" in name.lower() or "rot" in name.lower()

@@ -1,13 +1,24 @@
 """Checks the clips that a library is given in memory, and lays them end to end."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, as_tensor, check_choice, check_device, check_float, describe
-from trajops.motion._clips import ORDERS, Clips, check_alike, check_values, is_quaternion, locate, order_of
+from trajops._runtime.checks import TensorLike, as_tensor, check_choice, check_device, describe
+from trajops.motion._clips import (
+    ANGLES,
+    ORDERS,
+    ROTATION_VECTORS,
+    check_alike,
+    check_kinds,
+    check_values,
+    is_quaternion,
+    locate,
+    order_of,
+    with_evident_kinds,
+)
 
 _DTYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -16,35 +27,20 @@ _DTYPES = (
 
 
 def join_clips(
-    clips: Sequence[Mapping[str, TensorLike]],
-    fps: float,
-    names: Sequence[str] | None,
-    quaternions: Mapping[str, str] | None,
-    metadata: Mapping[str, Any] | None,
-) -> Clips:
-    fps = check_float("fps", fps, positive=True)
+    clips: Sequence[Mapping[str, TensorLike]], labels: Sequence[str] | None = None
+) -> tuple[dict[str, Tensor], list[int]]:
+    """The fields, and each clip's frames. `labels` are what errors call the clips."""
     if not isinstance(clips, Sequence) or isinstance(clips, str) or not clips:
         raise TypeError(f"clips must be a list of one or more {{field: [T, ...]}}, got {describe(clips)}")
-    parts = [_check_clip(f"clips[{index}]", clip) for index, clip in enumerate(clips)]
+    labels = labels or [f"clips[{index}]" for index in range(len(clips))]
+    parts = [_check_clip(label, clip) for label, clip in zip(labels, clips, strict=True)]
     first = next(iter(parts[0].values()))
-    for index, part in enumerate(parts):
-        check_alike(part, parts[0], f"clips[{index}]", "clips[0]")
+    for label, part in zip(labels, parts, strict=True):
+        check_alike(part, parts[0], label, labels[0])
         for name, values in part.items():
-            check_device(f"clips[{index}][{name!r}]", values, first.device, "the first field")
+            check_device(f"{label}[{name!r}]", values, first.device, "the first field")
     fields = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-    lengths = [len(next(iter(part.values()))) for part in parts]
-    orders = check_quaternions(quaternions, fields)
-    check_values(fields, orders, lambda row: "clips[{}], frame {}".format(*locate(row, lengths)))
-    return Clips(
-        fields,
-        lengths,
-        check_names(names, len(parts)),
-        fps,
-        orders,
-        _check_metadata(metadata),
-        [{} for _ in parts],
-        "z",
-    )
+    return fields, [len(next(iter(part.values()))) for part in parts]
 
 
 def _check_clip(label: str, clip: Mapping[str, TensorLike]) -> dict[str, Tensor]:
@@ -73,41 +69,75 @@ def check_names(names: Sequence[str] | None, count: int) -> list[str]:
     return [str(name) for name in listed]
 
 
-def check_quaternions(quaternions: Mapping[str, str] | None, fields: Mapping[str, Tensor]) -> dict[str, str]:
-    if quaternions is None:
-        quaternions = {}
-        for name in (name for name, values in fields.items() if is_quaternion(name, values)):
-            if (order := order_of(name, None)) is None:
+def stated_kinds(
+    fields: Mapping[str, Tensor],
+    quaternions: Mapping[str, str] | None,
+    rotation_vectors: Iterable[str] = (),
+    angles: Iterable[str] = (),
+    known: Collection[str] = (),
+) -> dict[str, str]:
+    """The kinds that the arguments give. Without `quaternions`, those of fields not `known` go by name."""
+    if not isinstance(quaternions, Mapping | None):
+        raise TypeError(f"quaternions must be a dict from field to order, got {describe(quaternions)}")
+    kinds = {}
+    for name, order in (quaternions or {}).items():
+        check_choice("a key of quaternions", name, fields)
+        kinds[name] = check_choice(f"quaternions[{name!r}]", order, ORDERS)
+    for label, kind, names in (
+        ("rotation_vectors", ROTATION_VECTORS, rotation_vectors),
+        ("angles", ANGLES, angles),
+    ):
+        for name in field_names(label, names, fields):
+            if kinds.setdefault(name, kind) != kind:
+                raise ValueError(f"{name!r} is in {label}, but is also given as {kinds[name]}")
+    for name, values in fields.items():
+        if quaternions is None and name not in kinds and name not in known and is_quaternion(name, values):
+            if (by_name := order_of(name, None)) is None:
                 raise ValueError(
                     f"{name!r} has quaternions of unknown order: pass quaternions={{{name!r}: 'wxyz'}} "
                     "or 'xyzw', or quaternions={} if it holds something else"
                 )
-            quaternions[name] = order
-    if not isinstance(quaternions, Mapping):
-        raise TypeError(f"quaternions must be a dict from field to order, got {describe(quaternions)}")
-    for name, order in quaternions.items():
-        check_choice("a key of quaternions", name, fields)
-        check_choice(f"quaternions[{name!r}]", order, ORDERS)
-        values = fields[name]
-        if values.ndim < 2 or values.shape[-1] != 4 or not values.is_floating_point():
-            raise ValueError(
-                f"{name!r} must be floats [T, ..., 4] to hold quaternions, got {describe(values)}"
-            )
-    return dict(quaternions)
+            kinds[name] = by_name
+    return kinds
 
 
-def _check_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+def field_names(label: str, names: str | Iterable[str], fields: Collection[str]) -> list[str]:
+    listed = names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    return [check_choice(label, name, fields) for name in listed]
+
+
+def checked_kinds(
+    kinds: Mapping[str, str], fields: Mapping[str, Tensor], lengths: list[int], metadata: Mapping[str, Any]
+) -> dict[str, str]:
+    """`kinds` and the evident ones, once the fields are shown to hold them."""
+    kinds = with_evident_kinds(kinds, fields, metadata)
+    check_kinds(kinds, fields)
+    check_values(fields, kinds, lambda row: "clips[{}], frame {}".format(*locate(row, lengths)))
+    return kinds
+
+
+def check_clip_metadata(
+    clip_metadata: Sequence[Mapping[str, Any]] | None, count: int
+) -> list[dict[str, Any]]:
+    if clip_metadata is None:
+        return [{} for _ in range(count)]
+    if not isinstance(clip_metadata, Sequence) or len(clip_metadata) != count:
+        raise ValueError(f"clip_metadata must be {count} dicts, one a clip, got {describe(clip_metadata)}")
+    return [check_metadata(f"clip_metadata[{index}]", entry) for index, entry in enumerate(clip_metadata)]
+
+
+def check_metadata(label: str, metadata: Mapping[str, Any] | None) -> dict[str, Any]:
     if metadata is None:
         return {}
     if not isinstance(metadata, Mapping) or not all(isinstance(name, str) for name in metadata):
-        raise TypeError(f"metadata must be a dict with names as keys, got {describe(metadata)}")
+        raise TypeError(f"{label} must be a dict with names as keys, got {describe(metadata)}")
     checked: dict[str, Any] = {}
     for name, value in metadata.items():
         plain = value.tolist() if hasattr(value, "tolist") else value
         if _is_text(plain):
             checked[name] = plain if isinstance(plain, str) else list(plain)
         else:
-            checked[name] = as_tensor(f"metadata[{name!r}]", value).detach().to("cpu", copy=True)
+            checked[name] = as_tensor(f"{label}[{name!r}]", value).detach().to("cpu", copy=True)
     return checked
 
 

@@ -1,20 +1,30 @@
 """Clips laid end to end, read at frames or at times."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, as_integers, as_tensor, check_choice, check_float, describe
+from trajops._runtime.checks import (
+    TensorLike,
+    as_integers,
+    as_tensor,
+    check_bool,
+    check_choice,
+    check_float,
+    describe,
+)
 from trajops._runtime.dtypes import wide_dtype
 from trajops._runtime.indices import checked_indices
-from trajops.motion._clips import Clips
+from trajops.motion._clips import ANGLES, AXES, ORDERS, ROTATION_VECTORS, Clips
 from trajops.motion.files._paths import PathLike
-from trajops.motion.library._arguments import join_clips
+from trajops.motion.library import _arguments, _derived, _selection
 from trajops.motion.library._lookup import Places, at_frames, between_frames, resample
+from trajops.motion.library._loops import travel_of
 
 
 class MotionLibrary:
@@ -25,7 +35,11 @@ class MotionLibrary:
         fps: their frames a second.
         names: one for each clip.
         quaternions: `{field: "wxyz" or "xyzw"}`. By default, the fields whose names state an order.
+        rotation_vectors: the fields whose last axis holds axes times angles, three numbers each.
+        angles: the fields that hold radians which wrap, and so are blended along the shorter arc.
+        up: the vertical axis, `"x"`, `"y"` or `"z"`.
         metadata: text or arrays that hold for all clips, such as `joint_names`.
+        clip_metadata: the like for each clip.
 
     >>> library = MotionLibrary([{"x": [0.0, 1.0, 4.0]}, {"x": [7.0, 9.0]}], fps=10)
     >>> library.frames(0, [1, 2, 3])
@@ -41,9 +55,20 @@ class MotionLibrary:
         fps: float,
         names: Sequence[str] | None = None,
         quaternions: Mapping[str, str] | None = None,
+        rotation_vectors: Iterable[str] = (),
+        angles: Iterable[str] = (),
+        up: str = "z",
         metadata: Mapping[str, Any] | None = None,
+        clip_metadata: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        self._adopt(join_clips(clips, fps, names, quaternions, metadata))
+        fps, up = check_float("fps", fps, positive=True), check_choice("up", up, AXES)
+        fields, lengths = _arguments.join_clips(clips)
+        shared = _arguments.check_metadata("metadata", metadata)
+        stated = _arguments.stated_kinds(fields, quaternions, rotation_vectors, angles)
+        kinds = _arguments.checked_kinds(stated, fields, lengths, shared)
+        names = _arguments.check_names(names, len(lengths))
+        own = _arguments.check_clip_metadata(clip_metadata, len(lengths))
+        self._adopt(Clips(fields, lengths, names, fps, kinds, shared, own, up))
 
     def _adopt(self, clips: Clips) -> Self:
         with torch.inference_mode(False):
@@ -52,7 +77,12 @@ class MotionLibrary:
             self._device = next(iter(fields.values())).device
             lengths = torch.tensor(clips.lengths, device=self._device)
             self._first, self._last = lengths.cumsum(0) - lengths, lengths - 1
+            self._rows = [0, *accumulate(clips.lengths)]
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._adopt(self._clips)
 
     @classmethod
     def _of(cls, clips: Clips) -> Self:
@@ -70,8 +100,15 @@ class MotionLibrary:
         skip: Iterable[str] = (),
         max_bytes: int = 64 << 30,
         progress: bool | None = None,
+        rotation_vectors: Iterable[str] | None = None,
+        angles: Iterable[str] = (),
+        up: str | None = None,
+        degrees: bool | None = None,
+        header: str = "check",
     ) -> Self:
-        """Read npz and csv clips, or a saved library. Nothing is unpickled, and clips' floats become float32.
+        """Read npz, csv, BVH or pickled clips, or a saved library. Clips' floats become float32.
+
+        A pickle is read as data: nothing that it names is imported or called.
 
         Args:
             paths: a file, a folder, a glob, or a list of them.
@@ -82,10 +119,29 @@ class MotionLibrary:
             skip: the names of arrays to leave unread.
             max_bytes: the most that the files may unpack to, together.
             progress: whether to show a bar; by default, on a terminal for 100 files or more.
+            rotation_vectors: as for the constructor; by default SMPL's, such as `poses` and `root_orient`.
+            angles: as for the constructor.
+            up: the vertical axis; by default `"y"` for BVH, and else `"z"`.
+            degrees: whether a csv's joints are in degrees. None refuses a header that says so.
+            header: `"check"` a csv's header against the reading, or `"ignore"` one that is wrong.
         """
         from trajops.motion.files._load import load_clips  # The readers would double the time to import.
 
-        library = cls._of(load_clips(paths, fps, source_fps, quat_order, skip, max_bytes, progress))
+        clips = load_clips(
+            paths,
+            fps=fps,
+            source_fps=source_fps,
+            quat_order=quat_order,
+            skip=skip,
+            max_bytes=max_bytes,
+            progress=progress,
+            rotation_vectors=rotation_vectors,
+            angles=angles,
+            up=up,
+            degrees=degrees,
+            header=header,
+        )
+        library = cls._of(clips)
         if device is not None:
             return library.to(device)
         default = torch.get_default_device()
@@ -99,6 +155,26 @@ class MotionLibrary:
 
     def __len__(self) -> int:
         return len(self._clips.lengths)
+
+    @overload
+    def __getitem__(self, key: str | int) -> dict[str, Tensor]: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __getitem__(self, key: slice | Sequence[str | int] | Tensor) -> Self: ...
+
+    def __getitem__(self, key: Any) -> dict[str, Tensor] | Self:
+        """A clip by name or number, as views `{field: [T, ...]}`. A list, slice or mask gives a library."""
+        chosen = _selection.find(key, self._clips.names)
+        if isinstance(chosen, list):
+            return self._of(_selection.take(self._clips, self._rows, chosen))
+        first, end = self._rows[chosen : chosen + 2]
+        return {name: values[first:end] for name, values in self._clips.fields.items()}
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        return (self[index] for index in range(len(self)))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._clips.names
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={list(values.shape[1:])}" for name, values in self._clips.fields.items())
@@ -134,26 +210,89 @@ class MotionLibrary:
     @property
     def quaternions(self) -> dict[str, str]:
         """The order of each quaternion field."""
+        return {name: kind for name, kind in self._clips.kinds.items() if kind in ORDERS}
+
+    @property
+    def rotation_vectors(self) -> tuple[str, ...]:
+        return tuple(name for name, kind in self._clips.kinds.items() if kind == ROTATION_VECTORS)
+
+    @property
+    def angles(self) -> tuple[str, ...]:
+        return tuple(name for name, kind in self._clips.kinds.items() if kind == ANGLES)
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """For each field that is not plain numbers: an order, "rotation vectors", "angles", "qpos" or "markers"."""
         return dict(self._clips.kinds)
+
+    @property
+    def up(self) -> str:
+        return self._clips.up
 
     @property
     def metadata(self) -> Mapping[str, Any]:
         """What is not per frame: text as strings and lists of them, numbers as CPU tensors."""
         return MappingProxyType(self._clips.metadata)
 
+    @property
+    def clip_metadata(self) -> list[dict[str, Any]]:
+        """For each clip, what is not per frame and differs between files, such as `betas` or `gender`."""
+        return [dict(entry) for entry in self._clips.clip_metadata]
+
     def frames(
-        self, clip: TensorLike, frame: TensorLike, fields: str | Iterable[str] | None = None
+        self,
+        clip: TensorLike,
+        frame: TensorLike,
+        fields: str | Iterable[str] | None = None,
+        *,
+        loop: bool = False,
     ) -> dict[str, Tensor]:
-        """`{field: [..., *shape]}`. `clip` and `frame` broadcast, and `frame` is clamped to its clip."""
-        frame = as_integers("frame", frame, self._device)
-        return at_frames(self._select(fields), self._locate(clip, "frame", frame))
+        """`{field: [..., *shape]}`. `clip` and `frame` broadcast, and `frame` is clamped to its clip.
+
+        With `loop`, a clip repeats every T - 1 frames, and world positions move on by its horizontal travel.
+        """
+        places = self._locate(clip, "frame", as_integers("frame", frame, self._device), loop)
+        return at_frames(self._select(fields), self._clips.kinds, places)
 
     def at(
-        self, clip: TensorLike, seconds: TensorLike, fields: str | Iterable[str] | None = None
+        self,
+        clip: TensorLike,
+        seconds: TensorLike,
+        fields: str | Iterable[str] | None = None,
+        *,
+        loop: bool = False,
     ) -> dict[str, Tensor]:
-        """`frames` at any time: linear, quaternions along the shortest arc, non-floats by nearest frame."""
-        places = self._locate(clip, "seconds", self._as_seconds(seconds) * self.fps)
+        """`frames` at any time: linear, rotations along the shorter arc, non-floats by nearest frame."""
+        places = self._locate(clip, "seconds", self._as_seconds(seconds) * self.fps, loop)
         return between_frames(self._select(fields), self._clips.kinds, places)
+
+    def map(
+        self,
+        function: Callable[[dict[str, Tensor]], Mapping[str, TensorLike]],
+        *,
+        quaternions: Mapping[str, str] | None = None,
+    ) -> Self:
+        """The library of `function(a copy of a clip)`, which may add, drop or cut fields.
+
+        Those that stay keep their kind. `quaternions` gives the order of new ones, as for the constructor.
+        """
+        return self._of(_derived.mapped(self._clips, self, function, quaternions))
+
+    def with_velocities(self, fields: Mapping[str, str]) -> Self:
+        """The library with the velocities `{new name: source}`, per second.
+
+        They are central differences, one-sided at a clip's ends, and 0 for a clip of one frame. Rotations give
+        angular velocities, in the frame that they map into.
+
+        >>> library = MotionLibrary([{"x": [0.0, 1.0, 4.0]}, {"x": [7.0, 9.0]}], fps=10)
+        >>> library.with_velocities({"v": "x"}).fields["v"]
+        tensor([10., 20., 30., 20., 20.])
+        """
+        return self._of(_derived.with_velocities(self._clips, self._first, self._last, fields))
+
+    def with_bodies(self) -> Self:
+        """The library with `body_pos_w` and `body_quat_w` (wxyz), from a BVH or poselib file's skeleton."""
+        return self._of(_derived.with_bodies(self._clips))
 
     def resample(self, fps: float) -> Self:
         """The clips at another rate. Each keeps its start, and ends at the last new frame that it covers."""
@@ -173,8 +312,7 @@ class MotionLibrary:
         stored = self._clips.fields
         if fields is None:
             return stored
-        names = fields if isinstance(fields, Iterable) and not isinstance(fields, str) else [fields]
-        return {name: stored[check_choice("fields", name, stored)] for name in names}
+        return {name: stored[name] for name in _arguments.field_names("fields", fields, stored)}
 
     def _as_seconds(self, seconds: TensorLike) -> Tensor:
         dtype = wide_dtype(self._device)
@@ -187,7 +325,7 @@ class MotionLibrary:
             return torch.tensor(seconds, dtype=dtype, device=self._device)
         return given.to(dtype)
 
-    def _locate(self, clip: TensorLike, name: str, position: Tensor) -> Places:
+    def _locate(self, clip: TensorLike, name: str, position: Tensor, loop: bool) -> Places:
         clip = checked_indices("clip", as_integers("clip", clip), 0, len(self) - 1)
         if any(
             a != b and a != 1 and b != 1 for a, b in zip(clip.shape[::-1], position.shape[::-1], strict=False)
@@ -197,5 +335,10 @@ class MotionLibrary:
                 "for a window of frames, pass clip[:, None]"
             )
         flat = clip.to(self._device).reshape(-1)
-        first, last = (table.index_select(0, flat).reshape(clip.shape) for table in (self._first, self._last))
-        return Places(*torch.broadcast_tensors(first, last, position))
+        first, last = self._first.index_select(0, flat), self._last.index_select(0, flat)
+        travel = travel_of(self._clips, first, last) if check_bool("loop", loop) else None
+        return Places(
+            *torch.broadcast_tensors(first.reshape(clip.shape), last.reshape(clip.shape), position),
+            loop=bool(loop),
+            travel=None if travel is None else travel.reshape(*clip.shape, 3),
+        )

@@ -43,6 +43,8 @@ def blend(job: _torch.Blend) -> Tensor:
     values, pointers = job.values, Pointers()
     if values.dtype not in (torch.float32, torch.float64) or 4 * values.itemsize > VECTOR_BYTES:
         return _torch.blend(job)
+    if job.kind not in ("plain", "wxyz", "xyzw") or job.shift is not None:
+        return _torch.blend(job)
     result = empty((len(job.lower), *values.shape[1:]), values.dtype)
     arguments = _Arguments(
         values=pointers.to(values),
@@ -52,7 +54,7 @@ def blend(job: _torch.Blend) -> Tensor:
         result=pointers.to(result),
         rows=len(result),
         width=values.shape[1:].numel(),
-        tolerance=torch.finfo(values.dtype).eps / 4 if job.spherical else 0.0,
+        tolerance=torch.finfo(values.dtype).eps / 4 if job.kind != "plain" else 0.0,
     )
     _blend(team_for(result.numel() * 5e-4), arguments)
     return result

@@ -1,11 +1,11 @@
-"""The two ops that read a field: at rows, and between pairs of rows. Their rows must be in range."""
+"""The ops that read a field: at rows, between pairs of rows, and its velocity. Rows must be in range."""
 
 import torch
 from torch import Tensor
 
 from trajops._runtime.memory import empty
 from trajops._runtime.ops import define_op
-from trajops.motion.library._torch import Blend, Gather, blend, gather
+from trajops.motion.library._torch import Blend, Gather, Velocity, blend, gather, velocity
 
 
 def _gather_on_cpu(job: Gather) -> Tensor:
@@ -28,5 +28,13 @@ blend_op = define_op(
     results=Tensor,
     bodies={"torch": blend, "numba": "trajops.motion.library._numba:blend"},
     fake=lambda job: job.values.new_empty((*job.lower.shape, *job.values.shape[1:])),
+    differentiable=True,
+)
+velocity_op = define_op(
+    "frame_velocities",
+    Velocity,
+    results=Tensor,
+    bodies={"torch": velocity},
+    fake=lambda job: job.values.new_empty(job.shape),
     differentiable=True,
 )

@@ -61,9 +61,10 @@ def build_tables(
     check_fits(what, bins * _BYTES_PER_BIN + envs * _BYTES_PER_ENV, device)
     clips = torch.stack([lengths, bins_of.cumsum(0) - bins_of, lengths.cumsum(0) - lengths], 1)
     bin_clip = torch.repeat_interleave(bins_of)
-    mass = (lengths[bin_clip] - bin_starts(clips, bin_clip, bin_frames)).clamp(max=bin_frames).double()
+    starts = (lengths - integers[t.MIN_REMAINING]).clamp(min=1)
+    mass = (starts[bin_clip] - bin_starts(clips, bin_clip, bin_frames)).clamp(0, bin_frames).double()
     if weights is not None:
-        mass *= (weights / lengths)[bin_clip]
+        mass *= (weights / starts)[bin_clip]
     cumulative, counts = (empty((2, bins + 1), torch.float64).zero_() for _ in range(2))
     cumulative[t.BASE, 1:] = mass.cumsum(0)
     clip, frame, global_frame, draws = (torch.zeros(envs, dtype=torch.int64, device=device) for _ in range(4))

@@ -95,8 +95,8 @@ def _state_at(addresses: Any) -> _State:
         exposure=both_counts + t.EXPOSURE * (bins + 1),
         failures=both_counts + t.FAILURES * (bins + 1),
         cumulative=span_at(cumulative, 2 * (bins + 1), np.float64),
-        integers=span_at(integers, t.SCALARS, np.int64),
-        reals=span_at(reals, t.SCALARS, np.float64),
+        integers=span_at(integers, t.INTEGERS, np.int64),
+        reals=span_at(reals, t.REALS, np.float64),
     )
 
 
@@ -270,8 +270,9 @@ def _draw(state: _State, envs: Span, count: int, given_key: int, work: Span) -> 
     for i in range(count):
         env, bin_ = envs[i], found[i] - adaptive if found[i] >= adaptive else found[i]
         row = state.clips + 3 * bin_clip[bin_]
-        start = (bin_ - row[t.FIRST_BIN]) * bin_frames
-        drawn = start + _shift(_number(streams[i], 2), 1) % min(row[t.LENGTH] - start, bin_frames)
+        starts = max(row[t.LENGTH] - state.integers[t.MIN_REMAINING], 1)
+        start = min((bin_ - row[t.FIRST_BIN]) * bin_frames, starts - 1)
+        drawn = start + _shift(_number(streams[i], 2), 1) % min(starts - start, bin_frames)
         if _uniform(streams[i], 3) < reals[t.START_RATIO]:
             drawn = 0
         state.clip[env], state.frame[env] = bin_clip[bin_], drawn

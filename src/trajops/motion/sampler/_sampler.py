@@ -44,6 +44,7 @@ class MotionSampler:
         bin_frames: a bin's width. A clip's last bin may be shorter.
         uniform_ratio: the share of draws from the base, whatever fails.
         start_ratio: the chance that a draw moves to frame 0 of its clip.
+        min_remaining: starts are drawn up to frame T - 1 - `min_remaining`, or at 0 in a shorter clip.
         half_life: the recorded steps in which failures and exposure halve. `math.inf` forgets nothing.
         kernel_size: a bin's score is the mean rate of this many bins of its clip, from itself on.
         kernel_decay: the weight of each of those bins beside the one before it.
@@ -66,6 +67,7 @@ class MotionSampler:
         bin_frames: int = 50,
         uniform_ratio: float = 0.1,
         start_ratio: float = 0.0,
+        min_remaining: int = 0,
         half_life: float = 1000,
         kernel_size: int = 1,
         kernel_decay: float = 0.8,
@@ -93,6 +95,7 @@ class MotionSampler:
             t.BIN_FRAMES: self._bin_frames,
             t.KERNEL_SIZE: self._kernel_size,
             t.REFRESH_EVERY: self._refresh_every,
+            t.MIN_REMAINING: check_int("min_remaining", min_remaining, minimum=0, maximum=2**63 - 1),
         }
         reals = {
             t.WEIGHT: 1.0,
@@ -106,6 +109,7 @@ class MotionSampler:
             None if weights is None else fingerprint(weights),
             self._kernel_size,
             reals[t.KERNEL_DECAY],
+            *([integers[t.MIN_REMAINING]] if min_remaining else []),  # States without it must still match.
         ]
         self._training = True
         # The device counts recorded steps. This copy spares the launches of a refresh that is not due,

@@ -22,9 +22,9 @@ EXPOSURE, FAILURES = range(2)
 # The rows of `cumulative`.
 BASE, ADAPTIVE = range(2)
 # The entries of `integers` and of `reals`.
-SCALARS = 5
-STEPS, KEY, BIN_FRAMES, KERNEL_SIZE, REFRESH_EVERY = range(SCALARS)
-WEIGHT, GROWTH, UNIFORM_RATIO, START_RATIO, KERNEL_DECAY = range(SCALARS)
+INTEGERS, REALS = 6, 5
+STEPS, KEY, BIN_FRAMES, KERNEL_SIZE, REFRESH_EVERY, MIN_REMAINING = range(INTEGERS)
+WEIGHT, GROWTH, UNIFORM_RATIO, START_RATIO, KERNEL_DECAY = range(REALS)
 
 # A weight past this is divided by it, with all counts. A power of two, so nothing is rounded.
 LARGEST_WEIGHT = 2.0**100
@@ -48,7 +48,7 @@ class Tables(NamedTuple):
     bin_clip: Tensor  # int64 [bins]
     counts: Tensor  # float64 [2, bins + 1]; the last column holds the totals
     cumulative: Tensor  # float64 [2, bins + 1]: running sums of the bins' masses from 0, not normalised
-    integers: Tensor  # int64 [5]
+    integers: Tensor  # int64 [6]
     reals: Tensor  # float64 [5]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -59,7 +59,9 @@ class Tables(NamedTuple):
 def _restore(*tensors: Tensor) -> Tables:
     """Pickles hold this function's name, and the tensors in the order of `Tables`."""
     with torch.inference_mode(False):
-        return Tables._make(tensor.clone() for tensor in tensors)
+        tables = Tables._make(tensor.clone() for tensor in tensors)
+        missing = INTEGERS - len(tables.integers)  # A pickle may end before MIN_REMAINING.
+        return tables._replace(integers=torch.nn.functional.pad(tables.integers, (0, missing)))
 
 
 class Update(NamedTuple):

@@ -75,8 +75,9 @@ def _reset(tables: Tables, chosen: Tensor, key: Tensor | None) -> None:
     clip = tables.bin_clip[bins]
     length, first_bin, first_frame = tables.clips.index_select(0, clip).unbind(1)
     bin_frames = tables.integers[t.BIN_FRAMES]
-    start = (bins - first_bin) * bin_frames
-    frame = start + _shift(numbers[2], 1) % (length - start).minimum(bin_frames)
+    starts = (length - tables.integers[t.MIN_REMAINING]).clamp(min=1)
+    start = ((bins - first_bin) * bin_frames).minimum(starts - 1)
+    frame = start + _shift(numbers[2], 1) % (starts - start).minimum(bin_frames)
     frame = frame.masked_fill(for_start < tables.reals[t.START_RATIO], 0)
     for live, drawn in (tables.clip, clip), (tables.frame, frame), (tables.global_frame, first_frame + frame):
         live[envs] = torch.where(chosen[envs], drawn, live[envs])

@@ -112,8 +112,9 @@ def _update(
             stream = _number(tl.load(key), env)
         bin_ = _draw_bin(stream, chosen, cumulative, reals, bins)
         clip = tl.where(chosen, tl.load(bin_clip + bin_, chosen, other=0), clip)
-        start = (bin_ - tl.load(clips + 3 * clip + t.FIRST_BIN)) * bin_frames
-        width = tl.where(chosen, tl.minimum(tl.load(clips + 3 * clip + t.LENGTH) - start, bin_frames), 1)
+        starts = tl.maximum(tl.load(clips + 3 * clip + t.LENGTH) - tl.load(integers + t.MIN_REMAINING), 1)
+        start = tl.minimum((bin_ - tl.load(clips + 3 * clip + t.FIRST_BIN)) * bin_frames, starts - 1)
+        width = tl.minimum(starts - start, bin_frames)
         within = start + _shift(_number(stream, tl.full([BLOCK], 2, tl.int64)), 1) % width
         frame = tl.where(
             chosen, tl.where(_uniform(stream, 3) < tl.load(reals + t.START_RATIO), 0, within), frame
