@@ -2,15 +2,20 @@
 
 import math
 
+import numpy as np
 import torch
-from matplotlib.animation import PillowWriter
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+from PIL import Image
 
 from . import robot
 
 MOST_CLIPS, MOST_SECONDS, COLUMNS = 6, 6, 3
-EVERY, GAP = 2, 0.8  # Frames from one picture to the next, and metres from the reference to the robot.
+EVERY, MILLISECONDS = 2, 70  # From one picture to the next. A GIF counts in hundredths of a second.
+GAP = 0.8  # Metres from the reference to the robot.
 GREY, BLUE, RED = "#8c8c8c", "#1f6fb4", "#d62728"
+PALE = 0.45
 
 
 def printable(name):
@@ -22,7 +27,7 @@ class Stick:
 
     def __init__(self, axes):
         style = {"linewidth": 3, "solid_capstyle": "round"}
-        self.lines = [axes.plot([], [], alpha=alpha, **style)[0] for alpha in (0.45, 1)]
+        self.lines = [axes.plot([], [], alpha=alpha, **style)[0] for alpha in (PALE, 1)]
         self.lines += axes.plot([], [], marker="o", markevery=[1], markersize=12, **style)
 
     def show(self, pose, shift, colour):
@@ -56,16 +61,26 @@ class Panel:
         self.robot.show(poses[0, frame], GAP - camera, RED if fallen[0, frame] else BLUE)
 
 
+def palette():
+    """A few tints of each ink. Colours chosen picture by picture would make the file several times larger."""
+    inks = np.array([to_rgb(colour) for colour in ("black", GREY, BLUE, RED)])
+    tints = np.concatenate([1 - share * (1 - inks) for share in (0, PALE, 1)])
+    image = Image.new("P", (1, 1))
+    image.putpalette((255 * tints).astype(np.uint8).tobytes())
+    return image
+
+
 def save(file, names, trials):
     trials = trials[:MOST_CLIPS]
     columns, rows = min(len(trials), COLUMNS), math.ceil(len(trials) / COLUMNS)
     figure = Figure(figsize=(2.8 * columns, 2.6 * rows), dpi=80)
     grid = figure.add_gridspec(rows, columns, left=0.02, right=0.98, bottom=0.02, top=1 - 0.08 / rows)
     panels = [Panel(figure.add_subplot(grid[i]), names[i], trial) for i, trial in enumerate(trials)]
-    frames = min(max(len(trial.goal) for trial in trials), MOST_SECONDS * robot.FPS)
-    writer = PillowWriter(fps=robot.FPS / EVERY)
-    with writer.saving(figure, file, dpi=figure.dpi):
-        for frame in range(0, frames, EVERY):
-            for panel in panels:
-                panel.show(frame)
-            writer.grab_frame()
+    canvas, colours, pictures = FigureCanvasAgg(figure), palette(), []
+    for frame in range(0, min(max(len(trial.goal) for trial in trials), MOST_SECONDS * robot.FPS), EVERY):
+        for panel in panels:
+            panel.show(frame)
+        canvas.draw()
+        picture = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+        pictures.append(picture.quantize(palette=colours, dither=Image.Dither.NONE))
+    pictures[0].save(file, save_all=True, append_images=pictures[1:], duration=MILLISECONDS, loop=0)
