@@ -171,14 +171,6 @@ def test_a_shape_is_not_believed_beyond_its_bytes(tmp_path):
         MotionLibrary.load(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["clip.pt", "clip.bvh"])
-def test_other_formats_are_named_as_such(tmp_path, name):
-    torch.save({}, tmp_path / "clip.pt")
-    (tmp_path / "clip.bvh").write_text("HIERARCHY")
-    with pytest.raises(ValueError, match=r"must be an \.npz or a \.csv file"):
-        MotionLibrary.load(tmp_path / name)
-
-
 def test_progress_is_shown_on_request(tmp_path, capsys):
     write(tmp_path / "a.npz", tracking(5))
     MotionLibrary.load(tmp_path)

@@ -1,43 +1,51 @@
 """One clip from a table whose rows are a root position, a root quaternion and joint angles."""
 
-import re
-from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from trajops.motion._clips import ORDERS, UNIT_TOLERANCE
-from trajops.motion.files._source import Source
+from trajops.motion._clips import UNIT_TOLERANCE
+from trajops.motion.files import _header
+from trajops.motion.files._header import LAYOUT
+from trajops.motion.files._source import Request, Source
 from trajops.motion.files._table import Table, read_table
 
 _COLUMNS = {"root_pos": slice(0, 3), "root_quat": slice(3, 7), "joint_pos": slice(7, None)}
-_LAYOUT = "a row must be a root position (3), a root quaternion (4) and joint angles"
-_COUNTER = re.compile(r"|frames?|frame.?(id|index|number)|index|idx|id|step|unnamed: 0", re.IGNORECASE)
 
 
-def read_clip(file: Path, quat_order: str | None, skip: Collection[str]) -> Source:
-    table = _without_counter(read_table(file))
-    values, header = table.values, table.header
+def read(file: Path, request: Request) -> list[Source]:
+    request.allowance.spend(file.stat().st_size, file)
+    table = read_table(file, request.check_header)
+    table = _without_counter(replace(table, headers=table.headers + _header.in_remarks(table)))
+    if not request.check_header:
+        table = replace(table, headers=[], remarks=[])
+    values, kinds = table.values, {}
     if values.shape[1] < 7:
-        raise ValueError(f"{file}, line {table.lines[0]}: {_LAYOUT}, got {values.shape[1]} values")
-    if "root_quat" not in skip:
-        _check_header(file, header or [], quat_order)
+        raise ValueError(f"{file}, line {table.lines[0]}: {LAYOUT}, got {values.shape[1]} values")
+    if "root_quat" not in request.skip:
+        if order := _header.quaternion_order(file, table, request.quat_order):
+            kinds["root_quat"] = order
         _check_layout(file, table)
+    if "joint_pos" not in request.skip:
+        _header.check_joints(file, table, request.degrees)
+    if request.degrees:
+        values[:, 7:] = np.deg2rad(values[:, 7:])
     columns = torch.from_numpy(values).float()
-    fields = {name: columns[:, part].contiguous() for name, part in _COLUMNS.items() if name not in skip}
-    named = header is not None and not header[-1].isdigit()
-    return Source(
-        file, fields, [len(values)], lines=table.lines, joint_columns=header[7:] if header and named else None
-    )
+    fields = {name: columns[:, at].contiguous() for name, at in _COLUMNS.items() if name not in request.skip}
+    source = Source(str(file), fields, [len(values)], kinds=kinds, lines=table.lines)
+    if table.headers and len(names := table.headers[0]) == values.shape[1] and not names[-1].isdigit():
+        source.joint_columns = names[7:]
+    return [source]
 
 
 def _without_counter(table: Table) -> Table:
     """Leaves out a first column that the header calls an index, if it does count the rows."""
-    if table.header and _COUNTER.fullmatch(table.header[0]):
+    if table.headers and _header.COUNTER.fullmatch(table.headers[0][0]):
         first = table.values[:, 0]
         if first[0].is_integer() and np.array_equal(first, first[0] + np.arange(len(first))):
-            return Table(table.values[:, 1:], table.lines, table.header[1:])
+            return replace(table, values=table.values[:, 1:], headers=[names[1:] for names in table.headers])
     return table
 
 
@@ -58,20 +66,5 @@ def _check_layout(file: Path, table: Table) -> None:
         if (values == values.round()).all():
             cause = "do commas serve as both the delimiter and the decimal mark?"
         raise ValueError(
-            f"{file}, line {table.lines[0]}: {_LAYOUT}, but columns 4 to 7 are not of unit length; {cause}"
-        )
-
-
-def _check_header(file: Path, header: list[str], quat_order: str | None) -> None:
-    """Columns are read by position, so refuse names whose axes say otherwise."""
-    # Such as "qw", "root_pos_x" or "x (m)".
-    axes = "".join(re.sub(r"\W*([(\[].*)?$", "", name)[-1:].lower() or "?" for name in header[:7])
-    position, rotation = axes[:3], axes[3:]
-    if (set(position) == set("xyz") and position != "xyz") or (
-        set(rotation) == set("wxyz") and rotation not in ORDERS
-    ):
-        raise ValueError(f"{file}: {_LAYOUT}, but its header begins {', '.join(header[:7])}")
-    if rotation in ORDERS and quat_order not in (None, rotation):
-        raise ValueError(
-            f"{file}: its header has the quaternion in the order {rotation}, but quat_order is {quat_order!r}"
+            f"{file}, line {table.lines[0]}: {LAYOUT}, but columns 4 to 7 are not of unit length; {cause}"
         )

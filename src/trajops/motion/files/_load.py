@@ -1,6 +1,7 @@
 """Reads many files, checks that they agree, and lays their clips end to end at one rate."""
 
 import sys
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,12 +10,23 @@ from torch import Tensor
 
 from trajops._runtime.checks import check_bool, check_choice, check_float, check_int, describe
 from trajops._runtime.progress import progress_bar
-from trajops.motion._clips import ORDERS, Clips, check_values, is_quaternion, locate, order_of
-from trajops.motion.files import _csv, _npz, _saved
-from trajops.motion.files._agreement import check_agreement, settle_coincidences
-from trajops.motion.files._archive import Allowance, read_arrays
+from trajops.motion._clips import (
+    ANGLES,
+    AXES,
+    ORDERS,
+    ROTATION_VECTORS,
+    Clips,
+    check_kinds,
+    check_values,
+    locate,
+    with_evident_kinds,
+)
+from trajops.motion.files import _agreement, _csv
+from trajops.motion.files._formats import READERS, read_file
+from trajops.motion.files._kinds import settle_kinds
+from trajops.motion.files._limits import Allowance
 from trajops.motion.files._paths import PathLike, clip_names, find_files
-from trajops.motion.files._source import Source
+from trajops.motion.files._source import Request, Source
 from trajops.motion.library._lookup import resample
 
 _MANY_FILES = 100
@@ -37,84 +49,83 @@ def load_clips(
 ) -> Clips:
     fps = None if fps is None else check_float("fps", fps, positive=True)
     source_fps = None if source_fps is None else check_float("source_fps", source_fps, positive=True)
-    quat_order = None if quat_order is None else check_choice("quat_order", quat_order, ORDERS)
-    if not isinstance(skip, Iterable):
-        raise TypeError(f"skip must be a list of names, got {describe(skip)}")
-    skipped = {skip} if isinstance(skip, str) else set(skip)
-    allowance = Allowance(check_int("max_bytes", max_bytes, minimum=0))
+    up = None if up is None else check_choice("up", up, AXES)
+    given = _given_kinds(() if rotation_vectors is None else rotation_vectors, angles)
+    request = Request(
+        quat_order=None if quat_order is None else check_choice("quat_order", quat_order, ORDERS),
+        skip=set(_check_names("skip", skip)),
+        degrees=None if degrees is None else check_bool("degrees", degrees),
+        check_header=check_choice("header", header, ("check", "ignore")) == "check",
+        allowance=Allowance(check_int("max_bytes", max_bytes, minimum=0)),
+    )
     files = find_files(paths)
+    if degrees and all(READERS.get(file.suffix.lower()) is not _csv.read for file in files):
+        raise ValueError(f"{files[0]}: degrees=True converts the joints of a csv, and no file is one")
 
-    sources, rates = [], []
+    sources, names, rates = [], [], []
     if progress is None:
         progress = len(files) >= _MANY_FILES and sys.stderr is not None and sys.stderr.isatty()
     with progress_bar(check_bool("progress", progress), len(files), "file") as advance:
-        for file in files:
-            source = _read(file, quat_order, skipped, allowance)
-            if (rate := source.fps or source_fps) is None:
-                raise ValueError(f"{file}: it states no frame rate; pass source_fps")
-            if source.quaternions is None:
-                source.quaternions = _orders(source, quat_order)
-            sources.append(source)
-            rates += [rate] * len(source.lengths)
+        for file, stem in zip(files, clip_names(files), strict=True):
+            for source in read_file(file, request):
+                if (rate := source.fps or source_fps) is None:
+                    raise ValueError(f"{source.origin}: it states no frame rate; pass source_fps")
+                settle_kinds(source, given, request.quat_order, know_smpl=rotation_vectors is None)
+                sources.append(source)
+                names += source.names or [stem]
+                rates += [rate] * len(source.lengths)
             advance(1)
-    settle_coincidences(sources)
-    check_agreement(sources)
+    if not sources:
+        raise ValueError(f"{files[0]}: it holds a body's shape, and no array of frames")
+    _agreement.settle_coincidences(sources)
+    _agreement.drop_unlike_markers(sources, request)
+    _agreement.check_agreement(sources, check_up=up is None)
+    for name, kind in given.items():
+        check_choice(f"a name in {kind.replace(' ', '_')}", name, sources[0].fields)
 
-    first, lengths = sources[0], [length for source in sources for length in source.lengths]
-    names = [
-        name
-        for source, stem in zip(sources, clip_names(files), strict=True)
-        for name in source.names or [stem]
-    ]
-    fields, orders = {name: _join(sources, name) for name in list(first.fields)}, first.quaternions or {}
+    metadata, clip_metadata = _agreement.split_metadata(sources)
+    kinds = _agreement.shared_kinds(sources)
+    fields = {name: _join(sources, name) for name in list(sources[0].fields)}
+    check_kinds(kinds, fields)
+    kinds |= with_evident_kinds(kinds, fields, metadata)
+    check_values(fields, kinds, lambda row: _place_of(sources, row))
 
-    def place_of(row: int) -> str:
-        index, row = locate(row, [sum(source.lengths) for source in sources])
-        return sources[index].place_of(row)
-
-    check_values(fields, orders, place_of)
+    lengths = [length for source in sources for length in source.lengths]
     fps = fps or max(rates)
     if set(rates) != {fps}:
         timing = torch.tensor(lengths, device="cpu"), torch.tensor(rates, dtype=torch.float64, device="cpu")
-        fields, counts = resample(fields, orders, *timing, fps)
+        fields, counts = resample(fields, kinds, *timing, fps)
         lengths = counts.tolist()
-    return Clips(fields, lengths, names, fps, orders, first.metadata, [{} for _ in lengths], up or "z")
+    for what, places in request.left_out.items():
+        _warn(what, places)
+    return Clips(fields, lengths, names, fps, kinds, metadata, clip_metadata, up or sources[0].up)
 
 
-def _read(file: Path, quat_order: str | None, skip: set[str], allowance: Allowance) -> Source:
-    if not file.is_file():
-        raise FileNotFoundError(f"{file}: no such file")
-    with file.open("rb") as stream:
-        is_archive = stream.read(4) == b"PK\x03\x04"
-    if is_archive or file.suffix.lower() == ".npz":
-        arrays = read_arrays(file, skip, allowance)
-        return (
-            _saved.read_library(file, arrays, skip)
-            if _saved.HEADER in arrays
-            else _npz.read_clip(file, arrays)
-        )
-    if file.suffix.lower() not in (".csv", ".tsv", ".txt"):
-        raise ValueError(f"{file}: a clip must be an .npz or a .csv file")
-    allowance.spend(file.stat().st_size, file)
-    source = _csv.read_clip(file, quat_order, skip)
-    if not source.fields:
-        raise ValueError(f"{file}: skip leaves none of its fields")
-    return source
+def _check_names(option: str, names: Iterable[str]) -> list[str]:
+    if not isinstance(names, Iterable):
+        raise TypeError(f"{option} must be a list of names, got {describe(names)}")
+    return [names] if isinstance(names, str) else list(names)
 
 
-def _orders(source: Source, quat_order: str | None) -> dict[str, str]:
-    orders = {}
-    for name, values in source.fields.items():
-        if is_quaternion(name, values):
-            if (order := order_of(name, quat_order)) is None:
-                raise ValueError(
-                    f"{source.file}: it does not say whether {name!r} is wxyz or xyzw; pass quat_order"
-                )
-            orders[name], source.fields[name] = order, values.float()
-    return orders
+def _given_kinds(rotation_vectors: Iterable[str], angles: Iterable[str]) -> dict[str, str]:
+    kinds = dict.fromkeys(_check_names("rotation_vectors", rotation_vectors), ROTATION_VECTORS)
+    for name in _check_names("angles", angles):
+        if kinds.setdefault(name, ANGLES) != ANGLES:
+            raise ValueError(f"{name!r} is in both rotation_vectors and angles")
+    return kinds
 
 
 def _join(sources: list[Source], name: str) -> Tensor:
     """Takes the field from the sources, so that only one field is in memory twice."""
     parts = [source.fields.pop(name) for source in sources]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _place_of(sources: list[Source], row: int) -> str:
+    index, row = locate(row, [sum(source.lengths) for source in sources])
+    return sources[index].place_of(row)
+
+
+def _warn(what: str, places: list[Path | str]) -> None:
+    others = f" and {len(places) - 1:,} more" if len(places) > 1 else ""
+    warnings.warn(f"{places[0]}{others}: left out {what}", stacklevel=4)  # At the caller of `load`.

@@ -12,7 +12,8 @@ from trajops._runtime.checks import describe
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_SUFFIXES = (".npz", ".csv")
+# A folder gives its files of the first group that it has: clips often lie beside their sources or a model.
+_SUFFIXES = (".npz", ".csv"), (".bvh", ".pkl", ".pickle", ".joblib", ".npy", ".pt", ".motion")
 
 
 def as_path(name: str, value: object) -> Path:
@@ -33,16 +34,24 @@ def _expand(path: Path) -> list[Path]:
         return [path]
     if path.is_dir():
         # Hidden files include the "._" companions that macOS leaves on other file systems.
-        found = [file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES and file.name[0] != "."]
-        missing = "the folder holds no .npz or .csv file (for its subfolders, use a glob with **)"
+        found = _clips_among([file for file in path.iterdir() if file.name[0] != "."])
+        missing = (
+            "the folder holds no .npz, .csv, .bvh, .pkl, .npy, .pt or .motion file "
+            "(for its subfolders, use a glob with **)"
+        )
     else:
         found = [Path(match) for match in glob.glob(str(path), recursive=True)]
         if path.name in ("*", "**"):
-            found = [file for file in found if file.suffix.lower() in _SUFFIXES]
+            found = _clips_among(found)
         missing = "no file matches" if glob.has_magic(str(path)) else "no such file or folder"
     if files := sorted(file for file in found if not file.is_dir()):
         return files
     raise FileNotFoundError(f"{path}: {missing}")
+
+
+def _clips_among(paths: list[Path]) -> list[Path]:
+    groups = ([x for x in paths if x.suffix.lower() in suffixes and not x.is_dir()] for suffixes in _SUFFIXES)
+    return next(filter(None, groups), [])
 
 
 def clip_names(files: list[Path]) -> list[str]:

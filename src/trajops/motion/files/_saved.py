@@ -79,4 +79,5 @@ def _restore(
     orders = {name: check_choice(name, kind, KINDS) for name, kind in stated if name not in skip}
     check_kinds(orders, fields)
     fps = check_float("fps", header["fps"], positive=True)
-    return Source(file, fields, lengths, fps, metadata, check_names(header["names"], len(lengths)), orders)
+    names = check_names(header["names"], len(lengths))
+    return Source(str(file), fields, lengths, fps, metadata, names, orders, clip_metadata=[{} for _ in names])

@@ -1,5 +1,6 @@
-"""What a reader makes of one file."""
+"""What a reader is asked for, and what it makes of a file."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,24 +8,46 @@ from typing import Any
 from torch import Tensor
 
 from trajops.motion._clips import locate
+from trajops.motion.files._limits import Allowance
+
+
+@dataclass
+class Request:
+    quat_order: str | None
+    skip: set[str]
+    degrees: bool | None
+    check_header: bool
+    allowance: Allowance
+    # What was left out, and from which files. A load warns once of each.
+    left_out: defaultdict[str, list[Path | str]] = field(default_factory=lambda: defaultdict(list))
 
 
 @dataclass
 class Source:
-    file: Path
+    origin: str  # The file, and the clip's key if it has one.
     fields: dict[str, Tensor]
     lengths: list[int]
     fps: float | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
-    # A saved library states these.
+    # What the file states beyond that.
     names: list[str] | None = None
-    quaternions: dict[str, str] | None = None
-    # A table has these: each frame's line, and perhaps a header's names.
+    kinds: dict[str, str] = field(default_factory=dict)
+    up: str = "z"
+    # Only a saved library has this. Its kinds are complete, so none is taken from a field's name.
+    clip_metadata: list[dict[str, Any]] | None = None
+    # Whether its format is known to hold quaternions a little off unit length.
+    normalise: bool = False
+    # A text file has each frame's line, and a table perhaps a header's names.
     lines: list[int] | None = None
     joint_columns: list[str] | None = None
 
     def place_of(self, row: int) -> str:
         if self.lines is not None:
-            return f"{self.file}, line {self.lines[row]}"
+            return f"{self.origin}, line {self.lines[row]}"
         clip, frame = locate(row, self.lengths)
-        return f"{self.file}, {'' if self.names is None else f'clip {clip}, '}frame {frame}"
+        return f"{self.origin}, {'' if self.clip_metadata is None else f'clip {clip}, '}frame {frame}"
+
+
+def whole_rate(fps: float) -> float:
+    """A rate within 0.01% of an integer is that integer: a frame time of .0083333 means 120."""
+    return float(round(fps)) if abs(fps - round(fps)) <= 1e-4 * round(fps) else fps

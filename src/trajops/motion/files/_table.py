@@ -1,23 +1,19 @@
 """Reads a table of numbers as people and spreadsheets save it."""
 
-import codecs
 import csv
+import math
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_DELIMITERS = (",", ";", "\t", "|", " ")
-_NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
+# Only titles and names go beyond ASCII, so one code page that takes any byte serves for all the others.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "latin_1"]
+DELIMITERS = (",", ";", "\t", "|", " ")
+NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
 # What a spreadsheet writes for an error, in any language, or for a column too narrow: #N/A, #NV, #####.
 _ERROR_VALUE = re.compile(r"#[^\s\d,;|.+\-a-z][^\s,;|a-z]*")
 # A code fence or a remark, but not a row that begins with an error value.
@@ -36,20 +32,18 @@ _STAND_INS = {
 class Table:
     values: np.ndarray  # float64 [rows, columns]
     lines: list[int]  # each row's line in the file, from 1
-    header: list[str] | None
+    headers: list[list[str]]  # the rows above them that have a cell for most columns
+    remarks: list[str]  # the titles and comments above them
 
 
-def read_table(file: Path) -> Table:
-    lines = [
-        (number, line)
-        for number, line in enumerate(_decode(file).split("\n"), 1)
-        if line.strip(' \t,;|"') and not _COMMENT.match(line)
-    ]
+def read_table(file: Path, check_header: bool) -> Table:
+    filled = [(number, line) for number, line in read_lines(file) if line.strip(' \t,;|"')]
+    lines = [(number, line) for number, line in filled if not _COMMENT.match(line)]
     if not lines:
         raise ValueError(f"{file}: it holds no rows")
     delimiter = _choose_delimiter([line for _, line in lines])
-    rows = [(number, _split(line, delimiter)) for number, line in lines]
-    titles = next((index for index, (_, cells) in enumerate(rows) if _is_data(cells)), None)
+    rows = [(number, split(line, delimiter)) for number, line in lines]
+    titles = next((index for index, (_, cells) in enumerate(rows) if is_data(cells)), None)
     if titles is None:
         raise ValueError(f"{file}: it holds no rows of numbers; line {lines[-1][0]} is {lines[-1][1][:60]!r}")
     numbers, body = [number for number, _ in rows[titles:]], [cells for _, cells in rows[titles:]]
@@ -59,13 +53,14 @@ def read_table(file: Path) -> Table:
     widths = [_width(cells) for cells in body]
     counts = Counter(widths)
     width = max(counts, key=lambda width: (counts[width], width))
-    headers = [cells for _, cells in rows[:titles] if _width(cells) > (margin + width) / 2]
+    headers = {number: cells for number, cells in rows[:titles] if _width(cells) > (margin + width) / 2}
     if delimiter == " ":  # A title's words would pass for names.
-        headers = [cells for cells in headers if len(cells) == width]
-    if headers and _width(headers[0]) != width and len(counts) == 1:
+        headers = {number: cells for number, cells in headers.items() if len(cells) == width}
+    named = next(map(_width, headers.values()), width)
+    if check_header and named != width and len(counts) == 1:
         raise ValueError(
             f"{file}, line {numbers[0]}: the rows have {width - margin} values, "
-            f"but the header names {_width(headers[0]) - margin} columns"
+            f"but the header names {named - margin} columns"
         )
     for number, found in zip(numbers, widths, strict=True):
         if found != width:
@@ -73,31 +68,37 @@ def read_table(file: Path) -> Table:
                 f"{file}, line {number}: the row has {found - margin} values, "
                 f"and the others have {width - margin}"
             )
-    header = [cell.strip() for cell in headers[0][margin:width]] if headers else None
-    return Table(_parse(file, numbers, [cells[margin:width] for cells in body], margin), numbers, header)
+    return Table(
+        parse_cells(file, numbers, [cells[margin:width] for cells in body], margin),
+        numbers,
+        [[cell.strip() for cell in cells[margin:width]] for cells in headers.values() if cells[margin:]],
+        [line for number, line in filled if number < numbers[0] and number not in headers],
+    )
+
+
+def read_lines(file: Path) -> Iterable[tuple[int, str]]:
+    """Each line with its number, from 1."""
+    text = _decode(file)
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{file}, line {line}: it is not text, or is cut short")
+    for character, plain in _STAND_INS.items():
+        text = text.replace(character, plain)
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return enumerate(text.rstrip("\x1a").split("\n"), 1)
 
 
 def _decode(file: Path) -> str:
-    content = file.read_bytes()
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)), None)
-    if encoding is None and content[:200].count(0) > len(content[:200]) / 4:
-        encoding = "utf-16-be" if content[:200:2].count(0) > content[1:200:2].count(0) else "utf-16-le"
-    try:
-        text = content.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        if encoding is not None:
-            raise ValueError(
-                f"{file}: it is cut short or damaged at byte {error.start} ({error.reason})"
-            ) from None
-        text = content.decode("latin-1")  # Only titles and headers go beyond ASCII.
-    if "\0" in text:
-        raise ValueError(f"{file}, line {text.count(chr(10), 0, text.index(chr(0))) + 1}: it is not text")
-    for character, plain in _STAND_INS.items():
-        text = text.replace(character, plain)
-    return text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    from charset_normalizer import from_path
+
+    # Rows of numbers look like noise to it, so no level of noise rules an encoding out.
+    return str(
+        from_path(file, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False).best()
+    )
 
 
-def _split(line: str, delimiter: str) -> list[str]:
+def split(line: str, delimiter: str) -> list[str]:
     if '"' not in line:
         return line.split(None if delimiter == " " else delimiter)
     try:
@@ -112,19 +113,19 @@ def _choose_delimiter(lines: list[str]) -> str:
     probe = max(lines[len(lines) // 2], lines[-1], key=lambda line: sum(map(line.count, "0123456789")))
 
     def fitness(delimiter: str) -> tuple[float, int]:
-        cells = [cell for cell in _split(probe, delimiter) if cell.strip()]
-        numbers = sum(bool(_NUMBER.fullmatch(cell.strip())) for cell in cells)
+        cells = [cell for cell in split(probe, delimiter) if cell.strip()]
+        numbers = sum(bool(NUMBER.fullmatch(cell.strip())) for cell in cells)
         return numbers / max(len(cells), 1), numbers
 
-    return max((delimiter for delimiter in _DELIMITERS if delimiter in probe), key=fitness, default=",")
+    return max((delimiter for delimiter in DELIMITERS if delimiter in probe), key=fitness, default=",")
 
 
-def _is_data(cells: list[str]) -> bool:
+def is_data(cells: list[str]) -> bool:
     filled = [cell.strip() for cell in cells if cell.strip()]
     if len(filled) > 2 and filled == [str(index) for index in range(len(filled))]:
         return False  # The header that pandas writes for unnamed columns.
     # A row of misspelled numbers is an error to report, not a title to pass over.
-    numbers = sum(bool(_NUMBER.fullmatch(cell) or _DECIMAL.match(cell)) for cell in filled)
+    numbers = sum(bool(NUMBER.fullmatch(cell) or _DECIMAL.match(cell)) for cell in filled)
     missing = sum(cell.upper() in _MISSING or bool(_ERROR_VALUE.fullmatch(cell)) for cell in filled)
     return numbers + missing > len(filled) / 2
 
@@ -136,7 +137,7 @@ def _width(cells: list[str]) -> int:
     return width
 
 
-def _parse(file: Path, numbers: list[int], body: list[list[str]], margin: int) -> np.ndarray:
+def parse_cells(file: Path, numbers: list[int], body: list[list[str]], margin: int) -> np.ndarray:
     text = "\n".join(cell for cells in body for cell in cells)
     mixes_marks = "," in text and "." in text
     # Python's float also takes underscores and the digits of other scripts.
@@ -151,7 +152,7 @@ def _parse(file: Path, numbers: list[int], body: list[list[str]], margin: int) -
             place = f"{file}, line {number}, column {column}"
             if not cell.strip():
                 raise ValueError(f"{place}: the cell is empty")
-            if not _NUMBER.fullmatch(cell.strip(" \t")):
+            if not NUMBER.fullmatch(cell.strip(" \t")):
                 raise ValueError(f"{place}: {cell[:40]!r} is not a number")
             if rarer_mark is not None and rarer_mark in cell:
                 raise ValueError(
