@@ -30,9 +30,13 @@ def write(file, arrays):
 
 
 def assert_same(a, b):
-    assert (a.fps, a.names, a.quaternions, list(a.fields)) == (b.fps, b.names, b.quaternions, list(b.fields))
-    torch.testing.assert_close((a.lengths, dict(a.fields)), (b.lengths, dict(b.fields)), rtol=0, atol=0)
-    assert repr(dict(a.metadata)) == repr(dict(b.metadata))
+    assert (a.fps, a.names, a.kinds, a.up, list(a.fields)) == (b.fps, b.names, b.kinds, b.up, list(b.fields))
+    torch.testing.assert_close(
+        (a.lengths, dict(a.fields)), (b.lengths, dict(b.fields)), rtol=0, atol=0, equal_nan=True
+    )
+    assert repr([*map(dict, [a.metadata, *a.clip_metadata])]) == repr(
+        [*map(dict, [b.metadata, *b.clip_metadata])]
+    )
 
 
 def test_reads_the_tracking_format_in_all_its_forms(tmp_path):
@@ -230,10 +234,13 @@ def test_save_keeps_a_link_and_the_permissions(tmp_path, library):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "needs a newer trajops"),
+        ({"version": 3}, "needs a newer trajops"),
         ({"lengths": [3, 2]}, "damaged"),
         ({"lengths": [5, -1]}, "damaged"),
-        ({"quaternions": {"rot": "wxyz"}}, "damaged"),
+        ({"kinds": {"rot": "wxyz"}}, "damaged"),
+        ({"kinds": {"q": "spherical"}}, "damaged"),
+        ({"up": "w"}, "damaged"),
+        ({"clip_metadata": [{}]}, "damaged"),
         ({"names": ["one"]}, "damaged"),
         ({"fields": {"x": {"text": "abcd"}}}, "damaged"),
     ],

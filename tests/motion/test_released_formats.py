@@ -33,3 +33,37 @@ def test_a_library_of_version_1_loads_whole():
         "contact": torch.tensor([True, False, True, False]),
     }
     torch.testing.assert_close(dict(library.fields), expected, rtol=0, atol=0)
+    assert (library.up, [dict(own) for own in library.clip_metadata]) == ("z", [{}, {}])
+
+
+def fields_of_version_2():
+    markers = torch.arange(12.0).reshape(4, 1, 3)
+    markers[1] = torch.nan
+    return {
+        "heading": torch.eye(4, dtype=torch.float64),
+        "turn": torch.arange(12.0).reshape(4, 3) / 8,
+        "phase": torch.arange(4, dtype=torch.bfloat16),
+        "qpos": torch.cat([torch.ones(4, 3), torch.eye(4), torch.arange(8.0).reshape(4, 2)], 1),
+        "markers": markers,
+        "poses": torch.ones(4, 3),  # Plain numbers, in spite of its name.
+    }
+
+
+def test_a_library_of_version_2_loads_whole():
+    library = MotionLibrary.load(FIXTURES / "motion_library_v2.npz")
+    assert (library.names, library.lengths.tolist(), library.fps) == (["turn", "歩く"], [3, 1], 29.97)
+    assert (library.up, library.metadata) == ("y", {"joint_names": ["hip", "knee"]})
+    assert library.kinds == {
+        "heading": "xyzw",
+        "turn": "rotation vectors",
+        "phase": "angles",
+        "qpos": "qpos",
+        "markers": "markers",
+    }
+    first, second = library.clip_metadata
+    assert (first["gender"], first["betas"].tolist(), dict(second)) == (
+        "female",
+        [0.5, -1],
+        {"gender": "male"},
+    )
+    torch.testing.assert_close(dict(library.fields), fields_of_version_2(), rtol=0, atol=0, equal_nan=True)

@@ -1,7 +1,7 @@
 """The file of a saved library: an npz archive with a JSON header and one array for each tensor."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,14 @@ from torch import Tensor
 
 from trajops._runtime.checks import check_choice, check_float
 from trajops._runtime.memory import as_array
-from trajops.motion._clips import KINDS, Clips, check_kinds
+from trajops.motion._clips import AXES, KINDS, Clips, check_kinds
 from trajops.motion.files._paths import PathLike, as_path
 from trajops.motion.files._source import Source
 from trajops.motion.files._write import write_npz
 from trajops.motion.library._arguments import check_names
 
 HEADER = "trajops_motion_library"
-_VERSION = 1
+_VERSION = 2
 
 
 def save_clips(clips: Clips, file: PathLike) -> None:
@@ -31,14 +31,19 @@ def save_clips(clips: Clips, file: PathLike) -> None:
         arrays[name] = as_array(value.detach().view(torch.int16) if is_bfloat16 else value)
         return {"array": name, "bfloat16": is_bfloat16}
 
+    def entries(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: entry(value) for name, value in values.items()}
+
     header = {
         "version": _VERSION,
         "fps": clips.fps,
         "names": clips.names,
         "lengths": clips.lengths,
-        "quaternions": clips.kinds,
-        "fields": {name: entry(values) for name, values in clips.fields.items()},
-        "metadata": {name: entry(value) for name, value in clips.metadata.items()},
+        "up": clips.up,
+        "kinds": clips.kinds,
+        "fields": entries(clips.fields),
+        "metadata": entries(clips.metadata),
+        "clip_metadata": [entries(own) for own in clips.clip_metadata],
     }
     arrays[HEADER] = np.frombuffer(json.dumps(header).encode(), np.uint8)
     write_npz(as_path("file", file), arrays)
@@ -47,6 +52,9 @@ def save_clips(clips: Clips, file: PathLike) -> None:
 def read_library(file: Path, arrays: dict[str, np.ndarray], skip: Collection[str]) -> Source:
     try:
         header = json.loads(arrays[HEADER].tobytes())
+        if header["version"] == 1:
+            own: list[dict[str, Any]] = [{} for _ in header["lengths"]]
+            header |= {"version": 2, "up": "z", "kinds": header["quaternions"], "clip_metadata": own}
         if header["version"] == _VERSION:
             return _restore(file, header, arrays, skip)
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
@@ -66,18 +74,21 @@ def _restore(
         tensor = torch.from_numpy(arrays[entry["array"]])
         return tensor.view(torch.bfloat16) if entry["bfloat16"] else tensor
 
-    fields, metadata = (
-        {name: value(entry) for name, entry in header[part].items() if name not in skip}
-        for part in ("fields", "metadata")
+    fields, metadata, *clip_metadata = (
+        {name: value(entry) for name, entry in part.items() if name not in skip}
+        for part in (header["fields"], header["metadata"], *header["clip_metadata"])
     )
     lengths = header["lengths"]
     if not lengths or not all(type(length) is int and length > 0 for length in lengths):
         raise ValueError("a clip's length is not a positive integer")
     if {values.shape[0] for values in fields.values()} != {sum(lengths)}:
         raise ValueError("its fields do not have as many frames as its clips")
-    stated = header["quaternions"].items()
-    orders = {name: check_choice(name, kind, KINDS) for name, kind in stated if name not in skip}
-    check_kinds(orders, fields)
-    fps = check_float("fps", header["fps"], positive=True)
+    if len(clip_metadata) != len(lengths):
+        raise ValueError("it does not have metadata for each clip")
+    kinds = {
+        name: check_choice(name, kind, KINDS) for name, kind in header["kinds"].items() if name not in skip
+    }
+    check_kinds(kinds, fields)
+    fps, up = check_float("fps", header["fps"], positive=True), check_choice("up", header["up"], AXES)
     names = check_names(header["names"], len(lengths))
-    return Source(str(file), fields, lengths, fps, metadata, names, orders, clip_metadata=[{} for _ in names])
+    return Source(str(file), fields, lengths, fps, metadata, names, kinds, up, clip_metadata)
