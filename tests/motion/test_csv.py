@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -35,6 +37,10 @@ FORMS = {
     "padded title and header": "Walk,,,,,,,,\n,,,,,,,,\n" + text([HEADER, *ROWS]),
     "comments": "# 1,2,3\n" + text() + "# end\n",
     "banners and a row put aside": "########\n## Walk ##\n#FPS 30\n#" + text(ROWS[:1]) + text() + "#END\n",
+    "remarks that name no column": "# Turn 90 degrees, quaternions converted from xyzw\n" + text(),
+    "commented frame column": "# "
+    + text([["frame", *HEADER], *([str(i), *row] for i, row in enumerate(ROWS))]),
+    "joints named like units": text([[*HEADER[:7], "degas", "hand_frame"], *ROWS]),
     "code fence": "```csv\n" + text() + "```\n",
     "pandas header": text([list("012345678"), *ROWS]),
     "pandas index": text([["", *"012345678"], *([str(i), *row] for i, row in enumerate(ROWS))]),
@@ -56,6 +62,10 @@ FORMS = {
     "minus sign": text().replace("-", "\N{MINUS SIGN}"),
     **{name: text().encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")},
     "cp1252": text([HEADER, *ROWS]).encode("cp1252"),
+    "cp1252 and no-break spaces": text(delimiter=",\xa0").encode("cp1252"),
+    "shift_jis": ("歩く\n" + text([[*HEADER[:7], "膝", "肩"], *ROWS])).encode("shift_jis"),
+    "minus sign in utf-16-le": text().replace("-", "\N{MINUS SIGN}").encode("utf-16-le"),
+    "a remark that names an encoding": "# encoding: cp037\n" + text(),
 }
 
 
@@ -113,6 +123,74 @@ def test_a_fault_is_named_with_its_file_and_place(tmp_path, content, message):
 def test_rate_and_order_must_be_given(tmp_path, option):
     with pytest.raises(ValueError, match=rf"clip\.csv.*pass {option}"):
         load(tmp_path, text(), **{option: None})
+
+
+XYZW_HEADERS = [
+    "# x,y,z,qx,qy,qz,qw,knee,hip",
+    "# x,y,z,qx,qy,qz,qw,...",
+    "#x y z qx qy qz qw joints",
+    "# take 2\n# x, y, z, q.x, q.y, q.z, q.w, knee, hip\n# 30 fps",
+    "x_pos,y_pos,z_pos,x_quat,y_quat,z_quat,w_quat,knee,hip",
+    "root pos x,root pos y,root pos z,root rot x,root rot y,root rot z,root rot w,knee,hip",
+    "px,py,pz,quat_x_w,quat_y_w,quat_z_w,quat_w_w,knee,hip",
+    "x (m),y (m),z (m),RotX [-],RotY [-],RotZ [-],RotW [-],knee,hip",
+    "x,y,z,quat_xyzw_0,quat_xyzw_1,quat_xyzw_2,quat_xyzw_3,knee,hip",
+    "# root position (3), root quaternion (xyzw), joints",
+]
+
+
+@pytest.mark.parametrize("header", XYZW_HEADERS)
+def test_a_header_gives_the_order_and_refuses_another(tmp_path, header):
+    content = f"{header}\n{text()}"
+    library = load(tmp_path, content, quat_order=None)
+    assert library.quaternions == {"root_quat": "xyzw"}
+    assert torch.equal(table_of(library), torch.tensor(VALUES))
+    with pytest.raises(ValueError, match=r"clip\.csv.*order xyzw, but quat_order is 'wxyz'.*header='ignore'"):
+        load(tmp_path, content)
+    assert load(tmp_path, content, header="ignore").quaternions == {"root_quat": "wxyz"}
+    with pytest.raises(ValueError, match="pass quat_order"):
+        load(tmp_path, content, header="ignore", quat_order=None)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        text([[*HEADER[:7], "knee (deg)", "hip (deg)"]]),
+        "# " + text([[*HEADER[:7], "knee_deg", "hip_deg"]]),
+        text([HEADER, ["m"] * 3 + ["-"] * 4 + ["°"] * 2]),
+        "# Joint angles are in degrees.\n",
+    ],
+)
+def test_joints_in_degrees(tmp_path, header):
+    with pytest.raises(ValueError, match=r"clip\.csv.*joints are in degrees.*pass degrees=True"):
+        load(tmp_path, header + text())
+    expected = torch.tensor(VALUES)
+    for options in {"degrees": False}, {"header": "ignore"}:
+        assert torch.equal(table_of(load(tmp_path, header + text(), **options)), expected)
+    expected[:, 7:] *= torch.pi / 180
+    for content in header + text(), text():
+        torch.testing.assert_close(
+            table_of(load(tmp_path, content, degrees=True)), expected, atol=0, rtol=1e-6
+        )
+
+
+def test_degrees_are_refused_under_a_header_that_says_radians(tmp_path):
+    with pytest.raises(ValueError, match=r"clip\.csv: its header says radians"):
+        load(tmp_path, FORMS["header and units"], degrees=True)
+
+
+@pytest.mark.parametrize("mark", ["", "# "])
+@pytest.mark.parametrize("name", ["time", "frame", "Time (s)", "timestamp", "frame_idx"])
+def test_a_clock_is_no_joint(tmp_path, mark, name):
+    content = mark + text([[*HEADER[:-1], name], *ROWS])
+    with pytest.raises(ValueError, match=rf"clip\.csv.*has the column '{re.escape(name)}'"):
+        load(tmp_path, content)
+    assert torch.equal(table_of(load(tmp_path, content, header="ignore")), torch.tensor(VALUES))
+
+
+def test_an_ignored_header_may_have_any_width(tmp_path):
+    library = load(tmp_path, text([[*HEADER, "hip"], *ROWS]), header="ignore")
+    assert torch.equal(table_of(library), torch.tensor(VALUES))
 
 
 def test_headers_must_agree_on_the_joints(tmp_path):

@@ -1,6 +1,7 @@
 """A damaged file gives an error that names it, or a valid library: under a checksum, the true one."""
 
 import io
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -9,14 +10,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.motion import test_bvh
 from tests.motion.test_csv import FORMS
 from tests.motion.test_npz import assert_same, tracking
+from tests.motion.writers import PICKLERS, gmr, mimickit, poselib, written
 from trajops import MotionLibrary
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 PIECES = st.binary(max_size=4) | st.sampled_from(
-    [bytes([byte]) for byte in b'\0\xff\n\r\x0b\x1c\t ,;."#-e19('] + [b"nan", b"1e999", b"\xff" * 4]
+    [bytes([byte]) for byte in b'\0\xff\n\r\x0b\x1c\t ,;."#-e19(']
+    + [b"nan", b"1e999", b"\xff" * 4]
+    + [bytes([opcode]) for opcode in b")]}NRQabstu\x85\x93\x94"]
+    + [b"h\x01", b"K\x00", b"J\xff\xff\xff\x7f"]
 )
 # Where, how many bytes go, and what takes their place. With None, the bytes that come replace as many.
 EDITS = st.lists(
@@ -31,11 +37,21 @@ def damage(content, edits):
     return content
 
 
+def load_in_bounded_memory(file, options):
+    tracemalloc.start()
+    try:
+        return MotionLibrary.load(file, **options)
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 200e6  # Most of it is for the window that an lzma header may ask for.
+
+
 def load(file, content, **options):
     """None for a clear refusal."""
     file.write_bytes(content)
     try:
-        library = MotionLibrary.load(file, **options)
+        library = load_in_bounded_memory(file, options)
     except ValueError as error:
         message = str(error)
     else:
@@ -93,3 +109,41 @@ def test_a_damaged_table(tmp_path, edits, form):
     if (library := load(tmp_path / "clip.csv", content, source_fps=30, quat_order="wxyz")) is not None:
         length = library.fields["root_quat"].norm(dim=1)
         torch.testing.assert_close(length, torch.ones_like(length), rtol=0, atol=0.02)
+
+
+@settings(max_examples=400)
+@given(edits=EDITS, form=st.sampled_from(list(test_bvh.FORMS.values())))
+def test_a_damaged_bvh(tmp_path, edits, form):
+    content = damage(form if isinstance(form, bytes) else form.encode(), edits)
+    if (library := load(tmp_path / "clip.bvh", content)) is not None:
+        assert library.fields["local_quat_wxyz"].shape == (3, len(library.metadata["parents"]), 4)
+
+
+LAYOUTS = gmr(2), {"a": gmr(1), "b": gmr(2)}, mimickit(2), poselib()
+
+
+@pytest.mark.parametrize("name", PICKLERS)
+@settings(max_examples=100)
+@given(edits=EDITS, layout=st.integers(0, len(LAYOUTS) - 1))
+def test_a_damaged_pickle(tmp_path, name, edits, layout):
+    content = written(PICKLERS[name], LAYOUTS[layout])
+    library = load(tmp_path / name, damage(content, edits), quat_order="xyzw")
+    if library is not None and name in (
+        "zlib.pkl",
+        "gzip.pkl",
+        "bz2.pkl",
+        "xz.pkl",
+        "torch.pt",
+        "torch4.motion",
+    ):
+        assert_same(library, load(tmp_path / name, content, quat_order="xyzw"))
+
+
+@settings(max_examples=200)
+@given(edits=EDITS, record=st.sampled_from(["data.pkl", "data.pkl", "data/0", "byteorder"]))
+def test_a_damaged_torch_record_with_a_good_checksum(tmp_path, edits, record):
+    content, rebuilt = written(torch.save, {"fps": 30, "x": torch.ones(4, 3)[:, 1:]}), io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(rebuilt, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, damage(old.read(name), edits if name.endswith(record) else []))
+    load(tmp_path / "clip.pt", rebuilt.getvalue())
