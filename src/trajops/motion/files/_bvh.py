@@ -16,7 +16,8 @@ from trajops.motion.files._table import NUMBER, parse_cells, read_lines
 
 _DEEPEST = 1000
 _WORD = re.compile(r"[{}]|[^\s{}]+")
-_CHANNEL = re.compile(r"([xyz])(position|rotation)")
+_TIMING = re.compile(r"(?i)^\s*(frames|frame\s+time)\s*:")
+_CHANNEL = re.compile(r"[xyz](position|rotation)")
 
 
 @dataclass
@@ -42,7 +43,7 @@ class _Words:
     def take(self, wanted: str, pattern: str | re.Pattern[str] | None = None) -> str:
         """The next word in lower case, which must fit `pattern`; by default, be `wanted` itself."""
         word = self.peek()
-        if not re.fullmatch(pattern or re.escape(wanted.lower()), word):
+        if not (re.fullmatch(pattern, word) if pattern else word == wanted.lower()):
             found = repr(self._left[-1][:40]) if word else "the end of the file"
             raise self.error(f"expected {wanted}, got {found}")
         self._left.pop()
@@ -52,11 +53,8 @@ class _Words:
         while not self._left:
             if (line := next(self.lines, None)) is None:
                 return ""
-            self._number, self._left = (
-                line[0],
-                _WORD.findall(re.sub(r"(?i)\b(frames|time)\s*:", r"\1: ", line[1])),
-            )
-            self._left.reverse()
+            self._number, text = line
+            self._left = _WORD.findall(_TIMING.sub(r"\1: ", text) if ":" in text else text)[::-1]
         return self._left[-1].lower()
 
     def number(self) -> float:
@@ -180,16 +178,16 @@ def _quaternions(joints: list[_Joint], values: np.ndarray) -> np.ndarray:
     groups = defaultdict(list)
     for index, joint in enumerate(joints):
         groups[tuple(axis for axis, _ in joint.rotations)].append(index)
-    half_angles = (values * (math.pi / 360)).astype(np.float32)
-    result = np.empty((len(values), len(joints), 4), np.float32)
+    half_angles = (values * (math.pi / 360)).T.astype(np.float32, order="C")
+    result = np.empty((len(joints), 4, len(values)), np.float32)
     for axes, members in groups.items():
         q: list[np.ndarray | float] = [1.0, 0.0, 0.0, 0.0]
         for step, axis in enumerate(axes):
-            half = half_angles.take([joints[index].rotations[step][1] for index in members], axis=1)
+            half = half_angles[[joints[index].rotations[step][1] for index in members]]
             cos, sin = np.cos(half), np.sin(half)
             a, b, c = (1 + (axis + shift) % 3 for shift in range(3))
             q[0], q[a] = q[0] * cos - q[a] * sin, q[a] * cos + q[0] * sin
             q[b], q[c] = q[b] * cos + q[c] * sin, q[c] * cos - q[b] * sin
         for index, component in enumerate(q):
-            result[:, members, index] = component
-    return result
+            result[members, index] = component
+    return np.ascontiguousarray(result.transpose(2, 0, 1))

@@ -62,7 +62,7 @@ def _check_layout(file: Path, table: Table) -> None:
         values.shape[1] > 7 and len(values) > 2 and error_from(4).max() < min(1e-3, error_from(3).max() / 100)
     )
     if (shifted and (np.diff(values[:, 0]) > 0).all()) or (error_from(3) > UNIT_TOLERANCE).all():
-        cause = "is there an extra first column, such as a time?"
+        cause = "is there an extra first column, such as a time, or are the columns in another order?"
         if (values == values.round()).all():
             cause = "do commas serve as both the delimiter and the decimal mark?"
         raise ValueError(

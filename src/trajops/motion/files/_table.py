@@ -1,6 +1,7 @@
 """Reads a table of numbers as people and spreadsheets save it."""
 
 import csv
+import io
 import math
 import re
 from collections import Counter
@@ -78,14 +79,12 @@ def read_table(file: Path, check_header: bool) -> Table:
 
 def read_lines(file: Path) -> Iterable[tuple[int, str]]:
     """Each line with its number, from 1."""
-    text = _decode(file)
+    text = io.IncrementalNewlineDecoder(None, translate=True).decode(_decode(file), final=True)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"{file}, line {line}: it is not text, or is cut short")
     for character, plain in _STAND_INS.items():
         text = text.replace(character, plain)
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
     return enumerate(text.rstrip("\x1a").split("\n"), 1)
 
 
