@@ -31,7 +31,7 @@ from trajops.batching import (
     stream_batches,
 )
 from trajops.episodes import Episodes, EpisodeStats
-from trajops.motion import MotionLibrary, MotionSampler
+from trajops.motion import MotionLibrary, MotionSampler, relative_poses
 from trajops.rollout import (
     FrameStack,
     ReplayBatch,
@@ -78,6 +78,7 @@ __all__ = [
     "nearest_dtw",
     "pack_batches",
     "pairwise_dtw",
+    "relative_poses",
     "run_inflight",
     "set_backend",
     "soft_alignment",

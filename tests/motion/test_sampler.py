@@ -297,3 +297,26 @@ def test_metrics():
     }  # fmt: skip
     metrics = MotionSampler([5] * 4, 1, clip_weights=[1, 0, 2, 1]).metrics()
     assert {k: float(v) for k, v in metrics.items()} == {"entropy": 0.75, "top1_prob": 0.5, "top1_bin": 0.5}
+
+
+@pytest.mark.parametrize("weights", [None, [1.0, 2.0, 0.5, 3.0]])
+def test_starts_leave_min_remaining_frames(every_backend, device, weights):
+    lengths, options = [12, 3, 5, 9], {"bin_frames": 3, "min_remaining": 4, "clip_weights": weights}
+    follow_oracle(lengths, 40, 6, device, kernel_size=2, **options)
+    sampler = MotionSampler(lengths, 1000, refresh_every=1, device=device, **options)
+    expected = {(clip, frame) for clip, starts in enumerate([8, 1, 1, 5]) for frame in range(starts)}
+    assert set(zip(sampler.clip.tolist(), sampler.frame.tolist(), strict=True)) == expected
+    sampler.place(None, 0, 11)  # Failures where no start may be drawn.
+    sampler.step(torch.ones(1000, dtype=torch.bool))
+    assert set(zip(sampler.clip.tolist(), sampler.frame.tolist(), strict=True)) == expected
+
+
+def test_a_state_from_another_min_remaining_is_scored_again():
+    saved, sampler = (
+        MotionSampler([20], 8, bin_frames=5),
+        MotionSampler([20], 8, bin_frames=5, min_remaining=10),
+    )
+    saved.record(torch.ones(8, dtype=torch.bool))
+    saved.refresh()
+    sampler.load_state_dict(saved.state_dict())
+    assert sampler.probabilities()[2:].tolist() == [0, 0]

@@ -94,6 +94,24 @@ def motion_lookup(library, clip, frame, x):
     return *library.at(clip, x).values(), *library.frames(clip, frame).values()
 
 
+def motion_loops(library, clip, frame, x):
+    return *library.at(clip, x, loop=True).values(), *library.frames(clip, frame, loop=True).values()
+
+
+def motion_velocities(x, rotations):
+    clips = [
+        {"root_pos": x, "quat": rotations, "poses": x},
+        {"root_pos": x[:1], "quat": rotations[:1], "poses": x[:1]},
+    ]
+    library = trajops.MotionLibrary(clips, fps=10, quaternions={"quat": "xyzw"}, rotation_vectors=["poses"])
+    sources = {"velocity": "root_pos", "spin": "quat", "turn": "poses"}
+    return tuple(library.with_velocities(sources).fields[name] for name in sources)
+
+
+def relative_poses(x, **arguments):
+    return trajops.relative_poses(x, **arguments)
+
+
 def pack_batches(**arguments):
     batches = trajops.pack_batches(**arguments)
     return batches.indices, batches.offsets
@@ -173,6 +191,8 @@ def build(scale=1, seed=0):
     many = {"x": floats(9, 7, 2), "x_lengths": integers(1, 8, 9), "band": None}
     clips = [{"position": floats(n, 3), "quat": torch.nn.functional.normalize(floats(n, 4))} for n in (5, 9)]
     library = trajops.MotionLibrary(clips, fps=10, quaternions={"quat": "wxyz"})
+    walks = [{"body_pos_w": floats(n, 2, 3), "poses": floats(n, 6), "yaw": floats(n)} for n in (5, 9)]
+    walks = trajops.MotionLibrary(walks, fps=10, rotation_vectors=["poses"], angles=["yaw"])
     return {
         "Episodes": (episode_views, rollout | {"time_dim": 0, "first": flags(rows)}),
         "from_lengths": (from_lengths, {"lengths": integers(0, 4, rows)}),
@@ -304,6 +324,7 @@ def build(scale=1, seed=0):
                 "num_envs": rows,
                 "bin_frames": 2,
                 "kernel_size": 2,
+                "min_remaining": 2,
                 "seed": 1,
             }
             | {"clip_weights": torch.tensor([1.0, 3.0]), "failed": flags(rows), "active": ~flags(rows)}
@@ -321,6 +342,19 @@ def build(scale=1, seed=0):
         "MotionLibrary.at": (
             partial(motion_lookup, library),
             {"clip": integers(0, 2, rows), "frame": integers(0, 5, rows)} | {"x": floats(rows).abs() / 4},
+        ),
+        "MotionLibrary.at in a loop": (
+            partial(motion_loops, walks),
+            {"clip": integers(0, 2, rows), "frame": integers(0, 50, rows), "x": floats(rows)},
+        ),
+        "with_velocities": (
+            motion_velocities,
+            {"x": floats(5, 3), "rotations": torch.nn.functional.normalize(floats(5, 4))},
+        ),
+        "relative_poses": (
+            relative_poses,
+            {"x": floats(rows, 5, 3), "quat": floats(rows, 5, 4), "order": "xyzw", "heading_only": True}
+            | {"origin_pos": floats(rows, 3), "origin_quat": floats(rows, 4), "up": "y"},
         ),
         "pack_batches": (pack_batches, items),
         "pack_batches padded": (pack_batches, items | {"padded": True, "multiple_of": 2}),
@@ -353,6 +387,7 @@ ON_THE_HOST = {  # They read values to decide on shapes, or on what to do next.
     "dtw_kmeans",
     "MotionSampler",
     "MotionLibrary",
+    "with_velocities",
     "pack_batches",
     "pack_batches padded",
     "stream_batches",

@@ -119,13 +119,40 @@ def _motion_sampler(given: Inputs) -> list[Tensor]:
 
 
 def _motion_library(given: Inputs) -> list[Tensor]:
-    clips = [
-        {"position": given.floats(n, 5, 3), "quat": nn.functional.normalize(given.floats(n, 5, 4), dim=-1)}
-        for n in (1, 40, 7)
-    ]
-    library = trajops.MotionLibrary(clips, fps=32, quaternions={"quat": "wxyz"})
+    def clip_of(frames: int) -> dict[str, Tensor]:
+        # Neighbouring frames lie well under half a turn apart, where rounding would choose the arc.
+        turning = given.floats(5, 4).sign() + 0.2 * given.floats(frames, 5, 4)
+        return {
+            "body_pos_w": given.floats(frames, 5, 3),
+            "quat": nn.functional.normalize(turning, dim=-1),
+            "poses": 0.3 * given.floats(frames, 15),
+            "angles": 0.3 * given.floats(frames, 5) + 6 * given.integers(2, frames, 5),
+        }
+
+    clips = [clip_of(frames) for frames in (1, 40, 7)]
+    library = trajops.MotionLibrary(
+        clips, fps=32, quaternions={"quat": "wxyz"}, rotation_vectors=["poses"], angles=["angles"]
+    )
     clip, ticks = given.integers(3, 3000), given.integers(400, 3000)
-    return [*library.frames(clip, ticks // 8).values(), *library.at(clip, ticks / 256).values()]
+    results = [*library.with_velocities({name: name for name in library.fields}).fields.values()]
+    for loop in False, True:
+        results += library.frames(clip, ticks // 8, loop=loop).values()
+        results += library.at(clip, ticks / 256, loop=loop).values()
+    return results
+
+
+def _relative_poses(given: Inputs) -> list[Tensor]:
+    origins, results = given.size(9, 700, 5000), list[Any]()
+    pos, quat = given.floats(origins, 21, 3), given.floats(origins, 21, 4)
+    # No origin's x axis is near the vertical, where its heading would be at the mercy of rounding.
+    level = torch.tensor([1.0, 0.05, 0.05, 1.0]).to(quat)
+    origin = (
+        given.floats(origins, 3),
+        level * (given.floats(origins, 4).tanh() + given.floats(origins, 4).sign() * 2),
+    )
+    results += trajops.relative_poses(pos, quat, *origin, order="wxyz")
+    results += trajops.relative_poses(pos, quat, *origin, order="xyzw", heading_only=False)
+    return results
 
 
 def _sizes(given: Inputs) -> Tensor:
@@ -197,6 +224,7 @@ CASES: dict[str, Case] = {
     "barycenter": _barycenter,
     "MotionSampler": _motion_sampler,
     "MotionLibrary": _motion_library,
+    "relative_poses": _relative_poses,
     "pack_batches": _pack_batches,
     "BudgetBatchSampler": _batch_sampler,
     "stream_batches": _stream_batches,

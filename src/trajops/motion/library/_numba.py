@@ -1,11 +1,9 @@
-"""The CPU body of interpolation: gathers and blends in one pass, a register of quaternions at a time."""
+"""The CPU bodies of interpolation and of velocities. Each reads and computes in one pass."""
 
-from typing import Any, NamedTuple, TypeAlias
+import math
+from typing import NamedTuple
 
 import torch
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 from torch import Tensor
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
@@ -13,145 +11,213 @@ from trajops._runtime.cpu.moves import prefetch
 from trajops._runtime.cpu.parallel import parallel_for
 from trajops._runtime.cpu.pointers import Pointers, spans
 from trajops._runtime.cpu.span import Span, lanes_of, load_first, splat, store_first
-from trajops._runtime.cpu.target import VECTOR_BYTES
-from trajops._runtime.cpu.vector import Vector, any_lane, fma, minimum, select, sqrt
+from trajops._runtime.cpu.vector import Vector, fma, select, sqrt
 from trajops._runtime.memory import empty
 from trajops._runtime.threads import Team, team_for
+from trajops.motion import _clips
+from trajops.motion._lanes import (
+    Quaternions,
+    Triples,
+    dot_triples,
+    fit_lanes,
+    from_rotation_vectors,
+    load_quaternions,
+    load_triples,
+    multiply,
+    nearest,
+    scaled,
+    slerp,
+    store_quaternions,
+    store_triples,
+    to_rotation_vectors,
+    to_wxyz,
+    tolerance_of,
+    wrap,
+)
 from trajops.motion.library import _torch
+from trajops.motion.library._torch import NEAR_A_FRAME, SMALLEST_SQUARE
 
-Quaternions: TypeAlias = tuple[Vector, Vector, Vector, Vector]  # One vector for each component.
-
+_KINDS = (_torch.PLAIN, *_clips.KINDS)
+_PLAIN, _WXYZ, _XYZW, _ROTATION_VECTORS, _ANGLES, _QPOS, _MARKERS = range(len(_KINDS))
 _ROWS_PER_TASK = 256
 _ROWS_AHEAD, _PREFETCHED_REGISTERS = 4, 32
-_FIRST_TERMS = 3
 
 
-class _Arguments(NamedTuple):
+class _Blend(NamedTuple):
     """A `Blend` as its kernel takes it."""
 
     values: Span
     lower: Span
     upper: Span
     fraction: Span
+    shift: Span
     result: Span
     rows: int  # Of the result.
     width: int  # The elements of a row.
-    tolerance: float  # The slerp's series stops at a term below this. It is 0 for a linear blend.
+    moved: int  # The elements at a row's start that `shift` is added to.
+    kind: int
+    tolerance: float
+
+
+class _Velocity(NamedTuple):
+    """A `Velocity` as its kernel takes it."""
+
+    values: Span
+    first: Span
+    last: Span
+    result: Span
+    clips: int
+    width: int  # The elements of a row of the values.
+    result_width: int
+    fps: float
+    kind: int
+    tolerance: float
 
 
 def blend(job: _torch.Blend) -> Tensor:
     values, pointers = job.values, Pointers()
-    if values.dtype not in (torch.float32, torch.float64) or 4 * values.itemsize > VECTOR_BYTES:
-        return _torch.blend(job)
-    if job.kind not in ("plain", "wxyz", "xyzw") or job.shift is not None:
+    if not fit_lanes(values):
         return _torch.blend(job)
     result = empty((len(job.lower), *values.shape[1:]), values.dtype)
-    arguments = _Arguments(
+    arguments = _Blend(
         values=pointers.to(values),
         lower=pointers.to(job.lower),
         upper=pointers.to(job.upper),
-        fraction=pointers.to(job.fraction),
+        fraction=pointers.to(job.fraction, torch.float64),
+        shift=pointers.to(job.shift, values.dtype),
         result=pointers.to(result),
         rows=len(result),
         width=values.shape[1:].numel(),
-        tolerance=torch.finfo(values.dtype).eps / 4 if job.kind != "plain" else 0.0,
+        moved=3 * job.points,
+        kind=_KINDS.index(job.kind),
+        tolerance=tolerance_of(values),
     )
     _blend(team_for(result.numel() * 5e-4), arguments)
     return result
 
 
 @kernel
-def _blend(team: Team, arguments: _Arguments) -> None:
+def _blend(team: Team, arguments: _Blend) -> None:
     parallel_for(team, _blend_rows, -(-arguments.rows // _ROWS_PER_TASK), (spans(arguments),))
 
 
 @routine
-def _blend_rows(task: int, worker: int, job: _Arguments) -> None:
+def _blend_rows(task: int, worker: int, job: _Blend) -> None:
     values, lower, rows, width, lanes = job.values, job.lower, job.rows, job.width, lanes_of(job.values)
+    kind, tolerance = job.kind, job.tolerance
     for row in range(task * _ROWS_PER_TASK, min((task + 1) * _ROWS_PER_TASK, rows)):
         before, after = values + lower[row] * width, values + job.upper[row] * width
         target, t = job.result + row * width, splat(values, job.fraction[row])
         upcoming = values + lower[min(row + _ROWS_AHEAD, rows - 1)] * width
         for i in range(0, min(2 * width, _PREFETCHED_REGISTERS * lanes), lanes):
             prefetch(upcoming + i)
-        if job.tolerance:
-            for i in range(0, width, 4 * lanes):
-                a, b = _load_quaternions(before + i, width - i), _load_quaternions(after + i, width - i)
-                _store_quaternions(target + i, _slerp(a, b, t, job.tolerance), width - i)
+        if kind == _WXYZ or kind == _XYZW:
+            _slerp_all(target, before, after, width, t, tolerance)
+        elif kind == _ROTATION_VECTORS:
+            for i in range(0, width, 3 * lanes):
+                a, b = load_triples(before + i, width - i), load_triples(after + i, width - i)
+                store_triples(target + i, _between_vectors(a, b, t, tolerance), width - i)
         else:
             for i in range(0, width, lanes):
                 start, end = load_first(before, i, width - i), load_first(after, i, width - i)
-                store_first(target, i, fma(t, end - start, start), width - i)
+                store_first(target, i, _between_numbers(start, end, t, kind), width - i)
+            if kind == _QPOS:
+                _slerp_all(target + 3, before + 3, after + 3, 4, t, tolerance)
+        if job.moved:
+            _move(target, job.moved, job.shift + 3 * row)
 
 
 @inline
-def _slerp(a: Quaternions, b: Quaternions, t: Vector, tolerance: float) -> Quaternions:
-    """With no trigonometry: sin(s w) / sin(w) is a power series in cos(w) - 1 (Eberly 2011).
+def _slerp_all(target: Span, before: Span, after: Span, width: int, t: Vector, tolerance: float) -> None:
+    for i in range(0, width, 4 * lanes_of(target)):
+        a, b = load_quaternions(before + i, width - i), load_quaternions(after + i, width - i)
+        store_quaternions(target + i, slerp(a, b, t, tolerance), width - i)
 
-    Its first term is s, and term i is the one before it times (s^2 - i^2) / (i (2i + 1)) x (cos(w) - 1).
-    The terms at least halve, and between neighbouring frames of a clip they vanish after three or four.
-    Stored lengths are only near 1, so they are divided out, and blended linearly.
-    """
-    dot, square_a, square_b = _dot(a, b), _dot(a, a), _dot(b, b)
-    # Lanes past the row's end hold zeros, and become NaN, which does not prolong the series.
-    scale = 1 / sqrt(square_a * square_b)
-    excess = minimum(1, abs(dot) * scale) - 1
-    s = 1 - t
-    weight_a = term_a = s
-    weight_b = term_b = t
-    i = 1
-    while i <= _FIRST_TERMS or any_lane(term_a + term_b > tolerance):
-        factor = excess * (1 / (i * (2 * i + 1)))
-        term_a *= fma(s, s, -i * i) * factor
-        term_b *= fma(t, t, -i * i) * factor
-        weight_a, weight_b, i = weight_a + term_a, weight_b + term_b, i + 1
-    weight_a *= fma(t, square_b * scale, s)
-    weight_b *= fma(s, square_a * scale, t)
-    weight_b = select(dot < 0, -weight_b, weight_b)
-    return (
-        fma(weight_a, a[0], weight_b * b[0]),
-        fma(weight_a, a[1], weight_b * b[1]),
-        fma(weight_a, a[2], weight_b * b[2]),
-        fma(weight_a, a[3], weight_b * b[3]),
+
+@inline
+def _between_numbers(a: Vector, b: Vector, t: Vector, kind: int) -> Vector:
+    if kind == _MARKERS:
+        a, b = select((a != a) & (t >= 1 - NEAR_A_FRAME), b, a), select((b != b) & (t <= NEAR_A_FRAME), a, b)
+    return fma(t, wrap(b - a) if kind == _ANGLES else b - a, a)
+
+
+@inline
+def _between_vectors(a: Triples, b: Triples, t: Vector, tolerance: float) -> Triples:
+    q = slerp(from_rotation_vectors(a, tolerance), from_rotation_vectors(b, tolerance), t, tolerance)
+    v = to_rotation_vectors(q, tolerance)
+    square = dot_triples(v, v)
+    inverse = 1 / sqrt(square)
+    turns = nearest((dot_triples(a, v) - square) * inverse * (1 / math.tau))
+    follows = (dot_triples(a, a) > math.pi**2) & (square > SMALLEST_SQUARE)
+    v = scaled(v, select(follows, fma(turns * math.tau, inverse, 1), 1))
+    return select(t == 0, a[0], v[0]), select(t == 0, a[1], v[1]), select(t == 0, a[2], v[2])
+
+
+@inline
+def _move(row: Span, count: int, shift: Span) -> None:
+    x, y, z = shift[0], shift[1], shift[2]
+    for i in range(0, count, 3 * lanes_of(row)):
+        points = load_triples(row + i, count - i)
+        store_triples(row + i, (points[0] + x, points[1] + y, points[2] + z), count - i)
+
+
+def velocity(job: _torch.Velocity) -> Tensor:
+    values, pointers = job.values, Pointers()
+    if not fit_lanes(values):
+        return _torch.velocity(job)
+    result = empty(job.shape, values.dtype)
+    arguments = _Velocity(
+        values=pointers.to(values),
+        first=pointers.to(job.first),
+        last=pointers.to(job.last),
+        result=pointers.to(result),
+        clips=len(job.first),
+        width=values.shape[1:].numel(),
+        result_width=result.shape[1:].numel(),
+        fps=job.fps,
+        kind=_KINDS.index(job.kind),
+        tolerance=tolerance_of(values),
     )
+    _velocity(team_for(result.numel() * 5e-4), arguments)
+    return result
+
+
+@kernel
+def _velocity(team: Team, arguments: _Velocity) -> None:
+    parallel_for(team, _clip_velocity, arguments.clips, (spans(arguments),))
+
+
+@routine
+def _clip_velocity(clip: int, worker: int, job: _Velocity) -> None:
+    first, last = job.first[clip], job.last[clip]
+    if last == 0:
+        for i in range(job.result_width):
+            job.result[first * job.result_width + i] = 0
+    else:
+        _differences(job, first, 1, 0, 1)
+        _differences(job, first + 1, last - 1, 1, 1)
+        _differences(job, first + last, 1, 1, 0)
+
+
+@routine
+def _differences(job: _Velocity, row: int, rows: int, back: int, ahead: int) -> None:
+    """For `rows` rows from `row` on. They are one run of elements, so narrow rows still fill registers."""
+    before, after = job.values + (row - back) * job.width, job.values + (row + ahead) * job.width
+    target, count, lanes = job.result + row * job.result_width, rows * job.result_width, lanes_of(job.values)
+    rate, kind, tolerance = splat(target, job.fps / (back + ahead)), job.kind, job.tolerance
+    if kind == _WXYZ or kind == _XYZW or kind == _ROTATION_VECTORS:
+        for i in range(0, count // 3, lanes):
+            a, b = _rotations(before, i, count // 3, job), _rotations(after, i, count // 3, job)
+            turn = to_rotation_vectors(multiply(b, (a[0], -a[1], -a[2], -a[3])), tolerance)
+            store_triples(target + 3 * i, scaled(turn, rate), count - 3 * i)
+    else:
+        for i in range(0, count, lanes):
+            step = load_first(after, i, count - i) - load_first(before, i, count - i)
+            store_first(target, i, (wrap(step) if kind == _ANGLES else step) * rate, count - i)
 
 
 @inline
-def _dot(a: Quaternions, b: Quaternions) -> Vector:
-    return fma(a[0], b[0], a[1] * b[1]) + fma(a[2], b[2], a[3] * b[3])
-
-
-@inline
-def _load_quaternions(source: Span, count: int) -> Quaternions:
-    n = lanes_of(source)
-    first, second = load_first(source, 0, count), load_first(source, n, count - n)
-    third, fourth = load_first(source, 2 * n, count - 2 * n), load_first(source, 3 * n, count - 3 * n)
-    return _transpose_fours((first, second, third, fourth))
-
-
-@inline
-def _store_quaternions(target: Span, quaternions: Quaternions, count: int) -> None:
-    n, registers = lanes_of(target), _transpose_fours(quaternions)
-    store_first(target, 0, registers[0], count)
-    store_first(target, n, registers[1], count - n)
-    store_first(target, 2 * n, registers[2], count - 2 * n)
-    store_first(target, 3 * n, registers[3], count - 3 * n)
-
-
-@intrinsic
-def _transpose_fours(typing: Any, vectors: Any) -> Any:
-    """Transposes each 4 x 4 block of four vectors: whole quaternions to a vector a component, and back."""
-    lanes = vectors.dtype.lanes
-
-    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        rows = cgutils.unpack_tuple(builder, values[0])
-        order = ir.VectorType(ir.IntType(32), lanes)
-        zips = [
-            ir.Constant(order, [i % 2 * lanes + i // 4 * 4 + half + i % 4 // 2 for i in range(lanes)])
-            for half in (0, 2)
-        ]
-        for _ in range(2):
-            rows = [builder.shuffle_vector(rows[i], rows[i + 2], way) for i in range(2) for way in zips]
-        return context.make_tuple(builder, vectors, rows)
-
-    return vectors(vectors), build
+def _rotations(source: Span, first: int, end: int, job: _Velocity) -> Quaternions:
+    if job.kind == _ROTATION_VECTORS:
+        return from_rotation_vectors(load_triples(source + 3 * first, 3 * (end - first)), job.tolerance)
+    return to_wxyz(load_quaternions(source + 4 * first, 4 * (end - first)), job.kind == _XYZW)

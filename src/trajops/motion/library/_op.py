@@ -34,7 +34,7 @@ velocity_op = define_op(
     "frame_velocities",
     Velocity,
     results=Tensor,
-    bodies={"torch": velocity},
+    bodies={"torch": velocity, "numba": "trajops.motion.library._numba:velocity"},
     fake=lambda job: job.values.new_empty(job.shape),
     differentiable=True,
 )

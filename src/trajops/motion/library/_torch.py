@@ -13,6 +13,7 @@ from trajops.motion._clips import ANGLES, MARKERS, ORDERS, QPOS, ROTATION_VECTOR
 PLAIN = "plain"  # The kind of a field that has none.
 # A time this near a frame, in frames, keeps the markers that were seen in it. It covers float32's rounding.
 NEAR_A_FRAME = 1e-3
+SMALLEST_SQUARE = 1e-12  # A rotation vector with a smaller squared length has no axis to speak of.
 
 
 class Gather(NamedTuple):
@@ -81,7 +82,7 @@ def _between_vectors(a: Tensor, b: Tensor, t: Tensor) -> Tensor:
     blended = rotations.slerp(rotations.from_rotation_vector(a), rotations.from_rotation_vector(b), t)
     v = rotations.to_rotation_vector(blended)
     square = v.square().sum(-1, keepdim=True)
-    follows = ((a.square().sum(-1, keepdim=True) > math.pi**2) | (t == 0)) & (square > 1e-12)
+    follows = ((a.square().sum(-1, keepdim=True) > math.pi**2) | (t == 0)) & (square > SMALLEST_SQUARE)
     angle = square.where(follows, 1).sqrt()
     turns = (((a * v).sum(-1, keepdim=True) / angle - angle) / math.tau).detach().round()
     v = v * (1 + math.tau * turns.where(follows, 0) / angle)

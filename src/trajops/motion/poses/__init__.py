@@ -1,0 +1,1 @@
+"""Poses of bodies, seen from an origin."""

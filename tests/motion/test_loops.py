@@ -1,0 +1,114 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import normalize
+
+from tests.oracles import motion as oracle
+from trajops import MotionLibrary
+
+LENGTHS, FPS = [6, 1, 2, 11], 8
+MOVING = "root_pos", "body_pos_w"
+
+
+def make_library(up="z", dtype=torch.float64):
+    clips = [
+        {
+            "root_pos": torch.randn(n, 3, dtype=dtype),
+            "body_pos_w": torch.randn(n, 19, 3, dtype=dtype),
+            "body_quat_w": normalize(torch.randn(n, 2, 4, dtype=dtype), dim=-1),
+            "body_lin_vel_w": torch.randn(n, 19, 3, dtype=dtype),
+            "contact": torch.arange(n),
+        }
+        for n in LENGTHS
+    ]
+    return MotionLibrary(clips, fps=FPS, up=up)
+
+
+def unrolled(clip, up, frames):
+    """The clip, written out over these frames."""
+    travel = (clip["root_pos"][-1] - clip["root_pos"][0]) * torch.tensor([axis != up for axis in "xyz"])
+    return {
+        name: torch.stack([oracle.looped(values, frame, travel if name in MOVING else 0) for frame in frames])
+        for name, values in clip.items()
+    }
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("up", "xyz")
+def test_frames_repeat_and_move_on(backend, up, dtype):
+    library, frames = make_library(up, dtype), range(-23, 24)
+    found = library.frames(torch.arange(4)[:, None], torch.tensor(frames), loop=True)
+    for index, clip in enumerate(library):
+        torch.testing.assert_close({name: x[index] for name, x in found.items()}, unrolled(clip, up, frames))
+    alone = library.frames(3, 23, "body_pos_w", loop=True)
+    assert torch.equal(alone["body_pos_w"], found["body_pos_w"][3, -1])
+
+
+def test_at_blends_the_repeated_frames(backend):
+    library, seconds = make_library(), torch.arange(-70, 71, dtype=torch.float64) / 32
+    for index, clip in enumerate(library):
+        found = library.at(index, seconds, loop=True)
+        for name, values in unrolled(clip, "z", range(-24, 25)).items():
+            expected = [
+                oracle.value_at(values.numpy(), FPS, time + 3, quaternions="quat" in name)
+                for time in seconds.tolist()
+            ]
+            if "quat" in name:  # A period's first quaternion may have either sign.
+                expected *= np.sign((found[name].numpy() * expected).sum(-1, keepdims=True))
+            np.testing.assert_allclose(found[name], expected, atol=1e-12)
+
+
+def test_times_at_the_edges(backend):
+    library = make_library()
+    found = library.at(0, [-1e-30, 0, math.nan, math.inf, 1e300], loop=True)
+    torch.testing.assert_close(found["root_pos"][0], found["root_pos"][1])
+    assert found["root_pos"][2:4].isnan().all()
+    assert found["contact"][:4].tolist() == [0] * 4
+    ends = library.frames(3, [-(2**63), 2**63 - 1], "contact", loop=True)["contact"]
+    assert ends.tolist() == [-(2**63) % 10, (2**63 - 1) % 10]
+    assert library.at([], 0.5, loop=True)["body_pos_w"].shape == (0, 19, 3)
+
+
+def test_the_first_body_that_is_not_the_world_gives_the_travel(backend):
+    bodies = torch.tensor([[[0.0, 0, 0], [0, 0, 1], [5, 5, 5]], [[0, 0, 0], [2, 1, 3], [9, 9, 9]]])
+    qpos = torch.tensor([[0.0, 0, 1, 1, 0, 0, 0, 7], [2, 1, 3, 1, 0, 0, 0, 8]])
+    metadata = {"body_names": ["world", "pelvis", "head"], "joint_names": ["neck"]}
+    library = MotionLibrary([{"body_pos_w": bodies, "joint_pos": qpos}], fps=1, metadata=metadata)
+    for found in library.frames(0, 3, loop=True), library.at(0, 3, loop=True):
+        assert found["body_pos_w"][1:].tolist() == [[6, 3, 1], [11, 8, 5]]
+        assert found["joint_pos"].tolist() == [6, 3, 1, 1, 0, 0, 0, 7]
+    alone = library.map(lambda clip: {"joint_pos": clip["joint_pos"]})
+    assert alone.frames(0, -1, loop=True)["joint_pos"][:3].tolist() == [-2, -1, 1]
+
+
+@pytest.mark.parametrize(
+    ("root", "bodies"),
+    [("trans", "markers"), ("root_trans_offset", "smpl_joints"), ("body_positions", "rigid_body_pos")],
+)
+def test_other_formats_positions_move_too(backend, root, bodies):
+    way, still = torch.tensor([[0.0, 0, 0], [1, 2, 3]]), torch.zeros(2, 2, 3)
+    clip = {root: way, bodies: still, "local_pos": still, "local_body_pos": still}
+    found = MotionLibrary([clip], fps=1).frames(0, 2, loop=True)
+    assert [found[name].tolist() for name in clip] == [
+        [2, 4, 0], [[2, 4, 0]] * 2, [[2, 4, 0], [0, 0, 0]], [[0, 0, 0]] * 2,
+    ]  # fmt: skip
+
+
+def test_integer_positions_and_clips_without_a_root(backend):
+    library = MotionLibrary([{"root_pos": [[0, 0, 0], [1, 0, 0], [4, 0, 1]]}], fps=1)
+    assert library.frames(0, 5, loop=True)["root_pos"].tolist() == [9, 0, 0]
+    assert library.at(0, [3.4, 3.6], loop=True)["root_pos"].tolist() == [[5, 0, 0], [8, 0, 0]]
+    assert MotionLibrary([{"x": [0.0, 2, 9]}], fps=1).at(0, [2.5, 3.5], loop=True)["x"].tolist() == [1, 1]
+
+
+def test_derivatives():
+    def read(root, seconds):
+        library = MotionLibrary([{"root_pos": root}], fps=1)
+        return library.at(0, seconds, loop=True)["root_pos"], library.frames(0, [-4, 7], loop=True)[
+            "root_pos"
+        ]
+
+    given = [x.double().requires_grad_() for x in (torch.randn(4, 3), torch.arange(-4, 8) + 0.3)]
+    assert torch.autograd.gradcheck(read, given)
