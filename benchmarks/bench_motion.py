@@ -1,6 +1,7 @@
-"""The sampler against UniLab's, `at` against plain torch, and the time to load many clips.
+"""The sampler against UniLab's, `at` and the kinematics against plain code, and the time to load clips.
 
-Give `sampler`, `at` or `load` as arguments to run only those. UniLab installs with `pip install --no-deps`.
+Give `sampler`, `at`, `kinematics` or `load` as arguments to run only those. UniLab installs with
+`pip install --no-deps`.
 """
 
 import itertools
@@ -14,6 +15,8 @@ import torch
 from torch.nn.functional import normalize
 
 from benchmarks.harness import DEVICE, duration, headline, print_machine, print_table, race
+from benchmarks.motion_files import print_bvh_table
+from benchmarks.motion_kinematics import print_kinematics_table
 from trajops import MotionLibrary, MotionSampler, use_backend
 
 ENVS, BIN_FRAMES, CLIP_FRAMES, REFRESH_EVERY = 4096, 50, 1000, 24
@@ -131,6 +134,8 @@ def at_row(library, window):
         ),
         "at": lambda: library.at(clip, seconds),
         "frames": lambda: library.frames(clip, frame),
+        "at, loop": lambda: library.at(clip, seconds, loop=True),
+        "frames, loop": lambda: library.frames(clip, frame, loop=True),
     }
     torch.testing.assert_close(calls["at"](), calls["torch"]())
     times = race(calls, seconds=0.6)
@@ -168,8 +173,8 @@ def load_rows():
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    chosen = sys.argv[1:] or ["sampler", "at", "load"]
-    print_machine("unilab")
+    chosen = sys.argv[1:] or ["sampler", "at", "kinematics", "load"]
+    print_machine("unilab", "scipy", "pybvh")
     if "sampler" in chosen:
         header = [
             "bins",
@@ -181,7 +186,18 @@ if __name__ == "__main__":
         ]
         print_table("One sampler step: 4,096 environments, 1% failing", header, sampler_rows())
     if "at" in chosen:
-        header = ["window", "torch lerp and slerp", "`at`", "`frames`", "gain of `at`"]
+        header = [
+            "window",
+            "torch lerp and slerp",
+            "`at`",
+            "`frames`",
+            "`at`, loop",
+            "`frames`, loop",
+            "gain of `at`",
+        ]
         print_table("Reading 4,096 environments' frames of 448 floats", header, at_rows())
+    if "kinematics" in chosen:
+        print_kinematics_table()
     if "load" in chosen:
         print_table("Loading clips of 30 frames", ["clips", "`np.load`, unchecked", "`load`"], load_rows())
+        print_bvh_table()

@@ -3,12 +3,16 @@
 import inspect
 from types import SimpleNamespace
 
+import mujoco
 import numpy as np
 import pytest
 import torch
 from unilab.envs.manager_based_rl_env import ManagerRng
 from unilab.tasks.motion_tracking.common import manager_terms, tensor_sampler
+from unilab.tasks.motion_tracking.common.motion_loader import MotionLoader
 
+from tests.conftest import data as data
+from trajops.cli import main
 from trajops.interop.unilab import MotionSampler
 
 ENVS, LENGTHS, HARD_FRAME = 256, [130, 45, 225], 100
@@ -158,3 +162,24 @@ def test_bad_calls_are_refused(make_command):
         sampler.sample_frames(mask, None)
     with pytest.raises(ValueError, match="time_steps"):
         sampler.step_full(mask, sampler.current_frames.long())
+
+
+def test_its_loader_reads_what_convert_writes(data, tmp_path):
+    robot, reading = str(data / "robots/g1.xml"), ["--source-fps", "30", "--quat-order", "wxyz"]
+    command = ["convert", str(data / "motion/g1"), "--model", robot, "--out", str(tmp_path), "--with-world"]
+    assert main([*command, *reading]) == 0
+    model = mujoco.MjModel.from_xml_path(robot)
+    bodies = [model.body(name).id for name in ("pelvis", "left_ankle_roll_link", "right_wrist_yaw_link")]
+    loader = MotionLoader(sorted(map(str, tmp_path.glob("*.npz"))), bodies)  # UniLab picks by MuJoCo's ids.
+    assert (loader.fps, loader.num_joints, loader.clip_lengths.tolist()) == (
+        50,
+        29,
+        [249, 249, 199, 249, 249],
+    )
+    state = mujoco.MjData(model)
+    state.qpos = np.loadtxt(data / "motion/g1/walk.csv", delimiter=",")[60]
+    mujoco.mj_kinematics(model, state)
+    frame = loader.clip_offsets[3] + 100
+    np.testing.assert_allclose(loader.body_pos_w[frame], state.xpos[bodies], atol=1e-6)
+    np.testing.assert_allclose(loader.body_quat_w[frame], state.xquat[bodies], atol=1e-6)
+    np.testing.assert_allclose(loader.joint_pos[frame], state.qpos[7:], atol=1e-6)

@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import numpy as np
@@ -205,3 +206,15 @@ def test_real_clips(data):
     assert library.lengths.tolist() == [150, 150, 120, 150, 150]
     tables = [np.loadtxt(data / f"motion/g1/{name}.csv", delimiter=",") for name in library.names]
     np.testing.assert_array_equal(table_of(library), np.concatenate(tables).astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-16-le", "utf-16-be", "gbk", "shift_jis", "cp1251", "mac_roman"]
+)
+def test_a_tiny_file_with_a_title_in_any_encoding(tmp_path, encoding):
+    titles, file = ["Übung", "# café", "歩く", "Прыжок", "é", "µ"], tmp_path / "clip.csv"
+    for title, delimiter, rows, joint in itertools.product(titles, ",; \t", (1, 2), ("0.5", "0.25")):
+        lines = [title, *[delimiter.join([*"0011000", joint])] * rows, ""]
+        file.write_bytes("\n".join(lines).encode(encoding, "replace"))
+        library = MotionLibrary.load(file, source_fps=30, quat_order="wxyz")
+        assert library.fields["joint_pos"].tolist() == [[float(joint)]] * rows

@@ -1,6 +1,7 @@
 """Turns any clips into paths of a few coordinates, which the demo's plant can follow."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,15 +12,11 @@ FPS, COORDINATES = 30, 8
 _MOST_FEATURES = 512
 
 
-def load_poses(
-    paths: list[str], source_fps: float | None, quat_order: str | None, skip: list[str]
-) -> MotionLibrary:
+def load_poses(paths: list[str], reading: dict[str, Any]) -> MotionLibrary:
     """A library with one field, `pose`: the clips' main directions of movement, scaled to a spread of 1."""
     if not paths:
         return _reduce(_generate())
-    return _reduce(
-        MotionLibrary.load(paths, fps=FPS, source_fps=source_fps, quat_order=quat_order, skip=skip)
-    )
+    return _reduce(MotionLibrary.load(paths, fps=FPS, **reading))
 
 
 def _generate() -> MotionLibrary:
@@ -54,7 +51,12 @@ def _reduce(library: MotionLibrary) -> MotionLibrary:
 
 def _features(library: MotionLibrary) -> Tensor:
     """`[all frames, features]`: the joint angles if there are any, else the rotations, else everything."""
-    fields = {name: values for name, values in library.fields.items() if values.numel()}
+    # Markers have gaps.
+    fields = {
+        name: x for name, x in library.fields.items() if x.numel() and library.kinds.get(name) != "markers"
+    }
+    if not fields:
+        raise ValueError("these clips have only markers, so there is nothing to track")
     angles: list[str] = [name for name in ("joint_pos", "dof_pos") if name in fields]
     parts = []
     for name in angles or [name for name in library.quaternions if name in fields] or fields:

@@ -2,7 +2,6 @@
 
 import io
 import json
-import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 
 import trajops
 from trajops import plot
+from trajops._runtime.terminal import printable
 from trajops.demo._tour import BAND, GAMMA, Outcome
 
 _MOST_ROWS, _ALIGNED_FRAMES = 40, 120
@@ -33,18 +33,11 @@ def report(outcome: Outcome, folder: Path) -> None:
     picture = _draw(outcome)
     (folder / "report.json").write_text(json.dumps({"clips": clips}, indent=2) + "\n")
     (folder / "demo.png").write_bytes(picture)
-    print("\n" + _printable(f"Wrote {folder / 'report.json'} and {folder / 'demo.png'}"))
-
-
-def _printable(text: str) -> str:
-    """Escapes what the terminal could not show, or would obey."""
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    print("\n" + printable(f"Wrote {folder / 'report.json'} and {folder / 'demo.png'}"))
 
 
 def _print_table(rows: list[tuple[str, int, float, float]]) -> None:
-    shown = [(_printable(row[0]), *row[1:]) for row in rows[:_MOST_ROWS]]
+    shown = [(printable(row[0]), *row[1:]) for row in rows[:_MOST_ROWS]]
     width = max(len("clip"), *(len(row[0]) for row in shown))
     print("\nSoft-DTW divergence from the reference, before and after training\n")
     print(f"{'clip':<{width}}  {'frames':>7}  {'before':>10}  {'after':>10}  {'left':>8}")
@@ -83,7 +76,7 @@ def _draw(outcome: Outcome) -> bytes:
     )
     aligned.set(xlabel="frame of the reference", ylabel="frame played, after training")
     aligned.set_title(
-        f"Alignment of {_printable(library.names[clip])[-24:]}, from frame {first}", parse_math=False
+        f"Alignment of {printable(library.names[clip])[-24:]}, from frame {first}", parse_math=False
     )
 
     picture = io.BytesIO()

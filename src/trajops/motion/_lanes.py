@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import torch
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -85,7 +85,7 @@ def multiply(p: Quaternions, q: Quaternions) -> Quaternions:
 
 @inline
 def from_rotation_vectors(v: Triples, tolerance: float) -> Quaternions:
-    """wxyz, of either sign: whole turns come off the angle, so that the series of sine and cosine are short."""
+    """wxyz, of either sign: whole turns come off the angle, to keep the series of sine and cosine short."""
     half = sqrt(dot_triples(v, v)) * 0.5
     reduced = fma(nearest(half * (1 / math.pi)), -math.pi, half)
     step = -reduced * reduced
@@ -217,7 +217,7 @@ def _places_of_triples(lanes: int) -> list[int]:
     return [3 * (lane % 4 * (lanes // 4) + lane // 4) + axis for axis in range(3) for lane in range(lanes)]
 
 
-def _rearranged(vectors: types.UniTuple, places: list[int]) -> Any:
+def _rearranged(vectors: Any, places: list[int]) -> Any:
     """The intrinsic that picks these places from three vectors laid end to end, in two shuffles a result."""
     lanes = vectors.dtype.lanes
 

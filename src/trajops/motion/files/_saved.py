@@ -11,10 +11,10 @@ from torch import Tensor
 
 from trajops._runtime.checks import check_choice, check_float
 from trajops._runtime.memory import as_array
+from trajops._runtime.npz import write_npz
 from trajops.motion._clips import AXES, KINDS, Clips, check_kinds
 from trajops.motion.files._paths import PathLike, as_path
 from trajops.motion.files._source import Source
-from trajops.motion.files._write import write_npz
 from trajops.motion.library._arguments import check_names
 
 HEADER = "trajops_motion_library"

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import math
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -12,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 # Only titles and names go beyond ASCII, so one code page that takes any byte serves for all the others.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "latin_1"]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be", "latin-1"]
 DELIMITERS = (",", ";", "\t", "|", " ")
 NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
 # What a spreadsheet writes for an error, in any language, or for a column too narrow: #N/A, #NV, #####.
@@ -89,12 +88,20 @@ def read_lines(file: Path) -> Iterable[tuple[int, str]]:
 
 
 def _decode(file: Path) -> str:
-    from charset_normalizer import from_path
+    import chardet
 
-    # Rows of numbers look like noise to it, so no level of noise rules an encoding out.
-    return str(
-        from_path(file, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False).best()
+    content = file.read_bytes()
+    found = chardet.detect(
+        content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, no_match_encoding="latin-1"
     )
+    try:
+        return content.decode(
+            found["encoding"] or "latin-1"
+        )  # It names none if there are control characters.
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{file}: it is cut short or damaged at byte {error.start} ({error.reason})"
+        ) from None
 
 
 def split(line: str, delimiter: str) -> list[str]:

@@ -222,7 +222,7 @@ class MotionLibrary:
 
     @property
     def kinds(self) -> dict[str, str]:
-        """For each field that is not plain numbers: an order, "rotation vectors", "angles", "qpos" or "markers"."""
+        """Of each field that is not plain: an order, "rotation vectors", "angles", "qpos" or "markers"."""
         return dict(self._clips.kinds)
 
     @property
@@ -281,8 +281,8 @@ class MotionLibrary:
     def with_velocities(self, fields: Mapping[str, str]) -> Self:
         """The library with the velocities `{new name: source}`, per second.
 
-        They are central differences, one-sided at a clip's ends, and 0 for a clip of one frame. Rotations give
-        angular velocities, in the frame that they map into.
+        They are central differences, one-sided at a clip's ends, and 0 for a clip of one frame. Rotations
+        give angular velocities, in the frame that they map into.
 
         >>> library = MotionLibrary([{"x": [0.0, 1.0, 4.0]}, {"x": [7.0, 9.0]}], fps=10)
         >>> library.with_velocities({"v": "x"}).fields["v"]
@@ -337,8 +337,9 @@ class MotionLibrary:
         flat = clip.to(self._device).reshape(-1)
         first, last = self._first.index_select(0, flat), self._last.index_select(0, flat)
         travel = travel_of(self._clips, first, last) if check_bool("loop", loop) else None
+        first, last, position = torch.broadcast_tensors(
+            first.view(clip.shape), last.view(clip.shape), position
+        )
         return Places(
-            *torch.broadcast_tensors(first.reshape(clip.shape), last.reshape(clip.shape), position),
-            loop=bool(loop),
-            travel=None if travel is None else travel.reshape(*clip.shape, 3),
+            first, last, position, bool(loop), None if travel is None else travel.view(*clip.shape, 3)
         )

@@ -14,7 +14,7 @@ from trajops._runtime.cpu.span import Span, lanes_of, load_first, splat, store_f
 from trajops._runtime.cpu.vector import Vector, fma, select, sqrt
 from trajops._runtime.memory import empty
 from trajops._runtime.threads import Team, team_for
-from trajops.motion import _clips
+from trajops.motion._clips import ANGLES, MARKERS, ORDERS, QPOS, ROTATION_VECTORS
 from trajops.motion._lanes import (
     Quaternions,
     Triples,
@@ -37,7 +37,7 @@ from trajops.motion._lanes import (
 from trajops.motion.library import _torch
 from trajops.motion.library._torch import NEAR_A_FRAME, SMALLEST_SQUARE
 
-_KINDS = (_torch.PLAIN, *_clips.KINDS)
+_KINDS = (_torch.PLAIN, *ORDERS, ROTATION_VECTORS, ANGLES, QPOS, MARKERS)
 _PLAIN, _WXYZ, _XYZW, _ROTATION_VECTORS, _ANGLES, _QPOS, _MARKERS = range(len(_KINDS))
 _ROWS_PER_TASK = 256
 _ROWS_AHEAD, _PREFETCHED_REGISTERS = 4, 32
@@ -111,7 +111,7 @@ def _blend_rows(task: int, worker: int, job: _Blend) -> None:
         upcoming = values + lower[min(row + _ROWS_AHEAD, rows - 1)] * width
         for i in range(0, min(2 * width, _PREFETCHED_REGISTERS * lanes), lanes):
             prefetch(upcoming + i)
-        if kind == _WXYZ or kind == _XYZW:
+        if _WXYZ <= kind <= _XYZW:
             _slerp_all(target, before, after, width, t, tolerance)
         elif kind == _ROTATION_VECTORS:
             for i in range(0, width, 3 * lanes):
@@ -205,7 +205,7 @@ def _differences(job: _Velocity, row: int, rows: int, back: int, ahead: int) -> 
     before, after = job.values + (row - back) * job.width, job.values + (row + ahead) * job.width
     target, count, lanes = job.result + row * job.result_width, rows * job.result_width, lanes_of(job.values)
     rate, kind, tolerance = splat(target, job.fps / (back + ahead)), job.kind, job.tolerance
-    if kind == _WXYZ or kind == _XYZW or kind == _ROTATION_VECTORS:
+    if _WXYZ <= kind <= _ROTATION_VECTORS:
         for i in range(0, count // 3, lanes):
             a, b = _rotations(before, i, count // 3, job), _rotations(after, i, count // 3, job)
             turn = to_rotation_vectors(multiply(b, (a[0], -a[1], -a[2], -a[3])), tolerance)

@@ -1,5 +1,7 @@
 """Forward kinematics of the skeleton that a BVH or poselib file describes."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -47,7 +49,7 @@ def _offsets(clips: Clips, joints: int) -> Tensor:
     """`[all frames, J, 3]`: where each joint lies in its parent's frame."""
     if "local_pos" in clips.fields:
         return _field(clips, "local_pos", (joints, 3))
-    each = [own.get("offsets", clips.metadata.get("offsets")) for own in clips.clip_metadata]
+    each: list[Any] = [own.get("offsets", clips.metadata.get("offsets")) for own in clips.clip_metadata]
     for name, offsets in zip(clips.names, each, strict=True):
         if not isinstance(offsets, Tensor) or offsets.shape != (joints, 3) or not offsets.isfinite().all():
             raise _no_skeleton(
@@ -58,5 +60,6 @@ def _offsets(clips: Clips, joints: int) -> Tensor:
 
 def _no_skeleton(needed: str) -> ValueError:
     return ValueError(
-        f"with_bodies needs a skeleton, with {needed}. For a robot's joints, use trajops.interop.mujoco.with_bodies"
+        f"with_bodies needs a skeleton, with {needed}. "
+        "For a robot's joints, use trajops.interop.mujoco.with_bodies"
     )

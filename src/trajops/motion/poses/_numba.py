@@ -53,14 +53,19 @@ def relative(job: _torch.Job) -> _torch.Poses:
     shapes = pos.shape, (0,) if job.quat is None else job.quat.shape
     poses = _torch.Poses(*(recycled(shape, pos.dtype) for shape in shapes))
     arguments = _Arguments(
-        *(pointers.to(tensor, pos.dtype) for tensor in (*job[:4], *poses)),
+        pos=pointers.to(pos),
+        quat=pointers.to(job.quat, pos.dtype),
+        origin_pos=pointers.to(job.origin_pos),
+        origin_quat=pointers.to(job.origin_quat),
+        new_pos=pointers.to(poses.pos),
+        new_quat=pointers.to(poses.quat),
         origins=pos.shape[0],
         bodies=pos.shape[1],
         has_quat=job.quat is not None,
         w_is_last=job.order == "xyzw",
         up=_UP.index(job.up),
         vertical=_torch.VERTICAL * torch.finfo(pos.dtype).eps,
-    )  # type: ignore[misc]
+    )
     _relative(team_for(pos.numel() * 1e-3), arguments)
     return poses
 

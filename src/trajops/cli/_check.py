@@ -1,0 +1,27 @@
+"""`trajops check`: its options."""
+
+import argparse
+from typing import Any
+
+from trajops.cli._options import fail, positive
+
+
+def add(commands: Any) -> None:
+    summary = "run every op on every backend against the portable path, which also warms the compile cache"
+    parser = commands.add_parser("check", help=summary, description=summary)
+    parser.add_argument("ops", nargs="*", metavar="OP", help="such as soft_dtw (default: all)")
+    parser.add_argument(
+        "--dtype", choices=["float32", "float64"], default="float32", help="(default: float32)"
+    )
+    parser.add_argument(
+        "--repeats", type=positive, default=20, metavar="N", help="runs of each GPU kernel (default: 20)"
+    )
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> int:
+    from trajops import check
+
+    if unknown := [name for name in options.ops if name not in check.CASES]:
+        return fail(f"OP must be one of {', '.join(check.CASES)}, got {unknown[0]!r}")
+    return 1 if check.run(options.ops or list(check.CASES), options.dtype, options.repeats) else 0
