@@ -23,8 +23,9 @@ from trajops._runtime.indices import checked_indices
 from trajops.motion._clips import ANGLES, AXES, ORDERS, ROTATION_VECTORS, Clips
 from trajops.motion.files._paths import PathLike
 from trajops.motion.library import _arguments, _derived, _selection
-from trajops.motion.library._lookup import Places, at_frames, between_frames, resample
-from trajops.motion.library._loops import travel_of
+from trajops.motion.library._lookup import read, resample
+from trajops.motion.library._loops import root_of
+from trajops.motion.library._places import Locate
 
 
 class MotionLibrary:
@@ -251,8 +252,7 @@ class MotionLibrary:
 
         With `loop`, a clip repeats every T - 1 frames, and world positions move on by its horizontal travel.
         """
-        places = self._locate(clip, "frame", as_integers("frame", frame, self._device), loop)
-        return at_frames(self._select(fields), self._clips.kinds, places)
+        return self._read(fields, clip, "frame", as_integers("frame", frame, self._device), loop)
 
     def at(
         self,
@@ -263,8 +263,7 @@ class MotionLibrary:
         loop: bool = False,
     ) -> dict[str, Tensor]:
         """`frames` at any time: linear, rotations along the shorter arc, non-floats by nearest frame."""
-        places = self._locate(clip, "seconds", self._as_seconds(seconds) * self.fps, loop)
-        return between_frames(self._select(fields), self._clips.kinds, places)
+        return self._read(fields, clip, "seconds", self._as_seconds(seconds) * self.fps, loop)
 
     def map(
         self,
@@ -325,7 +324,9 @@ class MotionLibrary:
             return torch.tensor(seconds, dtype=dtype, device=self._device)
         return given.to(dtype)
 
-    def _locate(self, clip: TensorLike, name: str, position: Tensor, loop: bool) -> Places:
+    def _read(
+        self, fields: str | Iterable[str] | None, clip: TensorLike, name: str, position: Tensor, loop: bool
+    ) -> dict[str, Tensor]:
         clip = checked_indices("clip", as_integers("clip", clip), 0, len(self) - 1)
         if any(
             a != b and a != 1 and b != 1 for a, b in zip(clip.shape[::-1], position.shape[::-1], strict=False)
@@ -334,12 +335,10 @@ class MotionLibrary:
                 f"clip and {name} must broadcast, got shapes {list(clip.shape)} and {list(position.shape)}; "
                 "for a window of frames, pass clip[:, None]"
             )
-        flat = clip.to(self._device).reshape(-1)
-        first, last = self._first.index_select(0, flat), self._last.index_select(0, flat)
-        travel = travel_of(self._clips, first, last) if check_bool("loop", loop) else None
-        first, last, position = torch.broadcast_tensors(
-            first.view(clip.shape), last.view(clip.shape), position
-        )
-        return Places(
-            first, last, position, bool(loop), None if travel is None else travel.view(*clip.shape, 3)
-        )
+        clip, position = torch.broadcast_tensors(clip.to(self._device), position)
+        loop = check_bool("loop", loop)
+        root, column = root_of(self._clips) if loop else (None, 0)
+        flat = clip.reshape(-1), position.reshape(-1)
+        where = Locate(self._first, self._last, *flat, loop, root, column, AXES.index(self.up))
+        found = read(self._select(fields), self._clips.kinds, where)
+        return {field: values.reshape((*clip.shape, *values.shape[1:])) for field, values in found.items()}

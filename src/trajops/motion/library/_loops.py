@@ -6,49 +6,33 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from trajops._runtime.dtypes import compute_dtype
-from trajops.motion._clips import AXES, MARKERS, QPOS, Clips
+from trajops.motion._clips import MARKERS, QPOS, Clips
 
 # The fields that hold positions in the world, by their names in the formats that `load` reads.
 _ROOTS = ("root_pos", "trans", "transl", "root_trans", "root_trans_offset")
 _BODIES = ("body_pos_w", "body_positions", "rigid_body_pos", "global_translation", "smpl_joints")
 _MARKERS = ("markers", "markers_obs", "markers_sim", "marker_data")
+_MOVING = {*_ROOTS, *_BODIES, *_MARKERS, "local_pos"}
 
 
-def moving_points(name: str, values: Tensor, kinds: Mapping[str, str], shift: Tensor | None) -> int:
-    """How many triples at the start of a frame are positions in the world. It is 0 without a `shift`."""
-    if shift is None:
-        return 0
+def moving_points(name: str, values: Tensor, kinds: Mapping[str, str]) -> int:
+    """How many triples at the start of a frame are positions in the world."""
     if kinds.get(name) == QPOS:
         return 1
-    if not _holds_points(name, values, kinds):
+    if name not in _MOVING or not _holds_points(name, values, kinds):
         return 0
-    if name == "local_pos":  # Only the root's parent is the world.
-        return 1
-    return math.prod(values.shape[1:-1]) if name in (*_ROOTS, *_BODIES, *_MARKERS) else 0
+    return 1 if name == "local_pos" else math.prod(values.shape[1:-1])  # Only the root's parent is the world.
 
 
-def travel_of(clips: Clips, first: Tensor, last: Tensor) -> Tensor | None:
-    """`[n, 3]`: the root's horizontal way from each row `first` to `last` frames on. None without a root."""
-    if (root := _root(clips)) is None:
-        return None
-    dtype = compute_dtype(root.dtype)
-    way = root.index_select(0, first + last).to(dtype) - root.index_select(0, first).to(dtype)
-    return way * (torch.arange(3, device=way.device) != AXES.index(clips.up))
-
-
-def _root(clips: Clips) -> Tensor | None:
+def root_of(clips: Clips) -> tuple[Tensor | None, int]:
+    """The field that holds the root's position, if any, and the column at which that begins in a frame."""
     fields, kinds = clips.fields, clips.kinds
     for name in (*_ROOTS, *_BODIES):
         if name in fields and _holds_points(name, fields[name], kinds):
-            points = fields[name].reshape(len(fields[name]), -1, 3)
             names = clips.metadata.get("body_names")
-            skips_world = points.shape[1] > 1 and isinstance(names, list) and names[:1] == ["world"]
-            return points[:, int(skips_world)]
-    for name, kind in kinds.items():
-        if kind == QPOS:
-            return fields[name][:, :3]
-    return None
+            skips_world = isinstance(names, list) and names[:1] == ["world"]
+            return fields[name], 3 if skips_world and moving_points(name, fields[name], kinds) > 1 else 0
+    return next((fields[name] for name, kind in kinds.items() if kind == QPOS), None), 0
 
 
 def _holds_points(name: str, values: Tensor, kinds: Mapping[str, str]) -> bool:

@@ -1,4 +1,4 @@
-"""The CPU bodies of interpolation and of velocities. Each reads and computes in one pass."""
+"""The CPU bodies that read a field: at rows, between rows, and its velocity."""
 
 import math
 from typing import NamedTuple
@@ -50,13 +50,19 @@ class _Blend(NamedTuple):
     lower: Span
     upper: Span
     fraction: Span
-    shift: Span
     result: Span
     rows: int  # Of the result.
     width: int  # The elements of a row.
-    moved: int  # The elements at a row's start that `shift` is added to.
     kind: int
     tolerance: float
+
+
+class _Move(NamedTuple):
+    values: Span
+    shift: Span  # Three numbers a row.
+    rows: int
+    width: int
+    points: int  # The triples at a row's start that move.
 
 
 class _Velocity(NamedTuple):
@@ -74,6 +80,38 @@ class _Velocity(NamedTuple):
     tolerance: float
 
 
+def gather(job: _torch.Gather) -> Tensor:
+    """Torch's kernel, writing to huge pages: faulting small pages in would take longer than the copy."""
+    if job.shift is not None and not fit_lanes(job.values):
+        return _torch.gather(job)
+    result = empty((len(job.rows), *job.values.shape[1:]), job.values.dtype)
+    return _moved(torch.index_select(job.values.detach(), 0, job.rows, out=result), job.shift, job.points)
+
+
+def _moved(rows: Tensor, shift: Tensor | None, points: int) -> Tensor:
+    if shift is not None:
+        pointers = Pointers()
+        arguments = _Move(
+            pointers.to(rows), pointers.to(shift, rows.dtype), len(rows), rows.shape[1:].numel(), points
+        )
+        _move(team_for(len(rows) * points * 2e-3), arguments)
+    return rows
+
+
+@kernel
+def _move(team: Team, arguments: _Move) -> None:
+    parallel_for(team, _move_rows, -(-arguments.rows // _ROWS_PER_TASK), (spans(arguments),))
+
+
+@routine
+def _move_rows(task: int, worker: int, job: _Move) -> None:
+    for row in range(task * _ROWS_PER_TASK, min((task + 1) * _ROWS_PER_TASK, job.rows)):
+        target, shift = job.values + row * job.width, job.shift + 3 * row
+        x, y, z = shift[0], shift[1], shift[2]
+        for i in range(0, 3 * job.points, 3):
+            target[i], target[i + 1], target[i + 2] = target[i] + x, target[i + 1] + y, target[i + 2] + z
+
+
 def blend(job: _torch.Blend) -> Tensor:
     values, pointers = job.values, Pointers()
     if not fit_lanes(values):
@@ -84,16 +122,14 @@ def blend(job: _torch.Blend) -> Tensor:
         lower=pointers.to(job.lower),
         upper=pointers.to(job.upper),
         fraction=pointers.to(job.fraction, torch.float64),
-        shift=pointers.to(job.shift, values.dtype),
         result=pointers.to(result),
         rows=len(result),
         width=values.shape[1:].numel(),
-        moved=3 * job.points,
         kind=_KINDS.index(job.kind),
         tolerance=tolerance_of(values),
     )
     _blend(team_for(result.numel() * 5e-4), arguments)
-    return result
+    return _moved(result, job.shift, job.points)
 
 
 @kernel
@@ -123,8 +159,6 @@ def _blend_rows(task: int, worker: int, job: _Blend) -> None:
                 store_first(target, i, _between_numbers(start, end, t, kind), width - i)
             if kind == _QPOS:
                 _slerp_all(target + 3, before + 3, after + 3, 4, t, tolerance)
-        if job.moved:
-            _move(target, job.moved, job.shift + 3 * row)
 
 
 @inline
@@ -151,14 +185,6 @@ def _between_vectors(a: Triples, b: Triples, t: Vector, tolerance: float) -> Tri
     follows = (dot_triples(a, a) > math.pi**2) & (square > SMALLEST_SQUARE)
     v = scaled(v, select(follows, fma(turns * math.tau, inverse, 1), 1))
     return select(t == 0, a[0], v[0]), select(t == 0, a[1], v[1]), select(t == 0, a[2], v[2])
-
-
-@inline
-def _move(row: Span, count: int, shift: Span) -> None:
-    x, y, z = shift[0], shift[1], shift[2]
-    for i in range(0, count, 3 * lanes_of(row)):
-        points = load_triples(row + i, count - i)
-        store_triples(row + i, (points[0] + x, points[1] + y, points[2] + z), count - i)
 
 
 def velocity(job: _torch.Velocity) -> Tensor:

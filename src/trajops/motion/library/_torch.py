@@ -19,6 +19,8 @@ SMALLEST_SQUARE = 1e-12  # A rotation vector with a smaller squared length has n
 class Gather(NamedTuple):
     values: Tensor  # [all frames, ...]
     rows: Tensor  # int64 [n]
+    shift: Tensor | None = None  # [n, 3]
+    points: int = 0  # How many triples at the start of a row are moved by `shift`.
 
 
 class Blend(NamedTuple):
@@ -27,8 +29,8 @@ class Blend(NamedTuple):
     upper: Tensor  # int64 [n]: the row after it
     fraction: Tensor  # [n]: from 0 at `lower` to 1 at `upper`
     kind: str
-    shift: Tensor | None = None  # [n, 3]
-    points: int = 0  # How many triples at the start of a row are moved by `shift`.
+    shift: Tensor | None = None  # These two are as in `Gather`.
+    points: int = 0
 
 
 class Velocity(NamedTuple):
@@ -45,21 +47,22 @@ class Velocity(NamedTuple):
 
 
 def gather(job: Gather) -> Tensor:
-    return job.values.index_select(0, job.rows)
+    return _moved(job.values.index_select(0, job.rows), job.shift, job.points)
 
 
 def blend(job: Blend) -> Tensor:
     values, dtype = job.values, compute_dtype(job.values.dtype)
     a, b = values.index_select(0, job.lower).to(dtype), values.index_select(0, job.upper).to(dtype)
     result = _between(a, b, job.fraction.to(dtype).reshape(-1, *[1] * (values.ndim - 1)), job.kind)
-    return (result if job.shift is None else moved(result, job.shift, job.points)).to(values.dtype)
+    return _moved(result, job.shift, job.points).to(values.dtype)
 
 
-def moved(rows: Tensor, shift: Tensor, points: int) -> Tensor:
-    rest = math.prod(rows.shape[1:]) - 3 * points
-    return rows + torch.nn.functional.pad(shift.to(rows.dtype).repeat(1, points), (0, rest)).reshape(
-        rows.shape
-    )
+def _moved(rows: Tensor, shift: Tensor | None, points: int) -> Tensor:
+    if shift is None:
+        return rows
+    shifts = torch.nn.functional.pad(shift.repeat(1, points), (0, math.prod(rows.shape[1:]) - 3 * points))
+    total = rows + shifts.reshape(rows.shape)
+    return (total if rows.is_floating_point() else total.round()).to(rows.dtype)
 
 
 def _between(a: Tensor, b: Tensor, t: Tensor, kind: str) -> Tensor:

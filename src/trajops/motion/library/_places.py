@@ -1,0 +1,81 @@
+"""Finds the rows that a frame or a time of a clip lies between: the job, its portable body and its op."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trajops._runtime.dtypes import compute_dtype
+from trajops._runtime.ops import define_op
+
+
+class Locate(NamedTuple):
+    first: Tensor  # int64 [clips]: the row at which each begins
+    last: Tensor  # int64 [clips]: the number of its last frame
+    clip: Tensor  # int64 [n], in range
+    position: Tensor  # int64 or floats [n]: in frames from the clip's start
+    loop: bool = False  # Whether positions outside the clip wrap. Else they are clamped.
+    root: Tensor | None = None  # [all frames, ...]: for a loop, the field whose travel moves positions on
+    column: int = 0  # Where the root's position begins in a frame of that field.
+    up: int = 2
+
+
+class Places(NamedTuple):
+    lower: Tensor  # int64 [n]: the row before each position
+    upper: Tensor  # int64 [n]: the row after it. For integer positions this and `fraction` are empty.
+    fraction: Tensor  # [n]: from 0 at `lower` to 1 at `upper`
+    shift: Tensor  # [n, 3]: how far world positions have moved on. It is empty without a root.
+
+
+def shapes_of(job: Locate) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and dtype of each of the `Places`."""
+    count = job.clip.shape[0]
+    between = (count if job.position.is_floating_point() else 0,)
+    shift = ((0, 3), torch.float32) if job.root is None else ((count, 3), compute_dtype(job.root.dtype))
+    return [((count,), torch.int64), (between, torch.int64), (between, job.position.dtype), shift]
+
+
+def locate(job: Locate) -> Places:
+    first, last, position = (
+        job.first.index_select(0, job.clip),
+        job.last.index_select(0, job.clip),
+        job.position,
+    )
+    period, nothing = last.clamp(min=1), (first.new_empty(0), position.new_empty(0))
+    if not position.is_floating_point():
+        if not job.loop:
+            return Places(
+                first + position.clamp(min=0).minimum(last), *nothing, _shift(job, first, last, position)
+            )
+        periods = position.div(period, rounding_mode="floor")
+        return Places(first + position.remainder(period), *nothing, _shift(job, first, last, periods))
+    if not job.loop:
+        position = position.clamp(min=0).clamp(max=last.to(position.dtype))
+        whole = position.detach().nan_to_num(0).long().minimum(last)
+        upper = first + (whole + 1).minimum(last)
+        return Places(first + whole, upper, position - whole, _shift(job, first, last, position))
+    within = position.remainder(period)
+    whole = within.detach().nan_to_num(0).long().minimum(period - 1)
+    # A period's last interval ends at frame 0 moved on, so that the motion has no jump.
+    fraction, wraps = within - whole, whole == period - 1
+    periods = ((position - within).detach() / period).round() + fraction * wraps
+    upper = first + (whole + 1).masked_fill(wraps, 0)
+    return Places(first + whole, upper, fraction, _shift(job, first, last, periods))
+
+
+def _shift(job: Locate, first: Tensor, last: Tensor, periods: Tensor) -> Tensor:
+    if job.root is None:
+        return first.new_empty((0, 3), dtype=torch.float32)
+    root, dtype = job.root.flatten(1).narrow(1, job.column, 3), compute_dtype(job.root.dtype)
+    travel = root.index_select(0, first + last).to(dtype) - root.index_select(0, first).to(dtype)
+    return periods[:, None].to(dtype) * travel * (torch.arange(3, device=first.device) != job.up)
+
+
+locate_op = define_op(
+    "locate_frames",
+    Locate,
+    results=Places,
+    bodies={"torch": locate, "numba": "trajops.motion.library._numba_places:locate"},
+    fake=lambda job: Places(*(job.clip.new_empty(shape, dtype=dtype) for shape, dtype in shapes_of(job))),
+    differentiable=True,
+)
