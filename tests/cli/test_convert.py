@@ -57,6 +57,19 @@ def test_the_order_of_joints_and_bodies():
     assert last["body_pos_w"] == [[0, 0, 0], [2.5, 0, 2], [2, 0, 1]]
 
 
+def test_a_header_that_names_the_models_joints_gives_their_order():
+    Path("named.csv").write_text("x,y,z,qw,qx,qy,qz,Elbow_joint (rad),shoulder\n0,0,1,1,0,0,0,0.5,0.25\n")
+    Path("numbered.csv").write_text("x,y,z,qw,qx,qy,qz,j1,j0\n0,0,1,1,0,0,0,0.5,0.25\n")
+    assert convert("named.csv", *CSV) == convert("numbered.csv", *CSV, "--fps", "50.0") == 0
+    assert MotionLibrary.load("out").fields["joint_pos"].tolist() == [[0.25, 0.5], [0.5, 0.25]]
+
+
+def test_a_qpos_whose_quaternion_flips_its_sign():
+    np.savez("flip.npz", fps=25, qpos=[[0.0, 0, 1, sign, 0, 0, 0, 0, 0] for sign in (1, -1)])
+    assert convert("flip.npz") == 0
+    assert MotionLibrary.load("out").fields["body_quat_w"][:, 0, 0].abs().tolist() == [1, 1, 1]
+
+
 def test_a_clips_name_is_no_path():
     write_pickle("../up", "/root", "a\\b:c", ".hidden", "歩く")
     assert convert("many.pkl") == 0
@@ -93,7 +106,7 @@ def test_it_does_not_overwrite_what_it_read(capsys, clips):
     np.savez("out/reach.npz", fps=30, qpos=np.loadtxt("reach.csv", delimiter=","))
     before = Path("out/reach.npz").read_bytes()
     assert convert(clips) == 1
-    assert "would be overwritten" in capsys.readouterr().err
+    assert "is among CLIPS" in capsys.readouterr().err
     assert Path("out/reach.npz").read_bytes() == before
     assert convert("reach.csv", *CSV) == 0
 

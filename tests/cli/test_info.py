@@ -32,3 +32,10 @@ def test_errors_name_the_flags_that_help(tmp_path, capsys):
     assert "--quat-order" in order
     assert "--header ignore" in order
     assert main([*command, "--degrees"]) == 0
+
+
+def test_what_is_left_out_gets_a_plain_line(tmp_path, capsys):
+    np.savez(tmp_path / "a", fps=30, poses=np.zeros((2, 6)), trans=np.zeros((2, 3)), labels=np.array([None]))
+    assert main(["info", str(tmp_path)]) == 0
+    expected = f"trajops: {tmp_path / 'a.npz'}: left out 'labels', which holds pickled Python objects\n"
+    assert capsys.readouterr().err == expected

@@ -218,3 +218,53 @@ def test_a_tiny_file_with_a_title_in_any_encoding(tmp_path, encoding):
         file.write_bytes("\n".join(lines).encode(encoding, "replace"))
         library = MotionLibrary.load(file, source_fps=30, quat_order="wxyz")
         assert library.fields["joint_pos"].tolist() == [[float(joint)]] * rows
+
+
+def under(tmp_path, header, **options):
+    rows = [f"0,0,1,0,0.6,0,0.8,{joint},0.25,{joint}" for joint in (0.5, 0.75, 0.5)]
+    (tmp_path / "clip.csv").write_text("\n".join([header, *rows]))
+    return MotionLibrary.load(tmp_path, source_fps=30, **options)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "# columns: x y z qx qy qz qw a b c",
+        "# x,y,z,qx,qy,qz,qw + 3 joints",
+        "# root_pos(x,y,z), root_quat(x,y,z,w), joints",
+        "# pos(3), qx,qy,qz,qw, joints",
+        "x,y,z,q[x],q[y],q[z],q[w],a,b,c",
+    ],
+)
+def test_an_order_spelled_anywhere_in_a_header(tmp_path, header):
+    assert under(tmp_path, header).quaternions == {"root_quat": "xyzw"}
+    with pytest.raises(ValueError, match="in the order xyzw, but quat_order is 'wxyz'"):
+        under(tmp_path, header, quat_order="wxyz")
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "# quaternion xyzw -> wxyz",
+        "# protomotions xyzw2wxyz",
+        "# layout: px py pz qw qx qy qz ...",
+        "# layout: x y z w x y z ...",
+        "# G1 (degrees of freedom: 29)",
+        "# joints in radians, not in degrees",
+        "x,y,z,qw,qx,qy,qz,thumb,index,T",
+    ],
+)
+def test_a_header_that_contradicts_nothing(tmp_path, header):
+    library = under(tmp_path, header, quat_order="wxyz")
+    assert library.fields["joint_pos"][1].tolist() == [0.75, 0.25, 0.75]
+
+
+@pytest.mark.parametrize("name", ["sim_time", "timestamp_ns", "frame_no", "Frame Num"])
+def test_other_names_of_clocks_and_counters(tmp_path, name):
+    with pytest.raises(ValueError, match=f"has the column '{name}'"):
+        under(tmp_path, f"x,y,z,qw,qx,qy,qz,a,b,{name}")
+
+
+def test_a_very_long_cell_that_is_no_number(tmp_path):
+    with pytest.raises(ValueError, match="line 1, column 10"):
+        under(tmp_path, "0,0,1,1,0,0,0,0,0," + "1" * 100_000 + "x", quat_order="wxyz")

@@ -26,7 +26,7 @@ POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\ns
         ("a.json", "\ufeff [[0, 0, 1, 1, 0, 0, 0]]", "it is JSON"),
         ("a.npz", "\n<!DOCTYPE html>\n<html>", "a web page"),
         ("a.fbx", "Kaydara FBX Binary", "it is FBX"),
-        ("a.c3d", "P", r"must be an \.npz, \.csv, \.bvh"),
+        ("a.c3d", "P", r"must be a file of \.npz, \.csv, .* \.bvh"),
     ],
     ids=lambda value: value[:12],
 )

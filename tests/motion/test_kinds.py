@@ -73,6 +73,33 @@ def test_qpos_keeps_a_unit_root_quaternion(backend):
     assert joints.with_velocities({"joint_vel": "joint_pos"}).fields["joint_vel"].tolist() == [[1], [1]]
 
 
+def test_qpos_is_not_taken_for_plain_numbers(backend):
+    rows = torch.tensor([[0, 0, 0, 0.0, 0, 0, sign, 0, 0] for sign in (1, -0.95, 1)])
+    options = {"fps": 1, "metadata": {"joint_names": ["a", "b"]}}
+    library = MotionLibrary([{"joint_pos": rows}], **options)
+    for each in library, library.map(lambda clip: {"joint_pos": clip["joint_pos"][:, :8]}):
+        assert each.at(0, 0.5)["joint_pos"][6].item() == pytest.approx(0.975)
+    with pytest.raises(ValueError, match="'joint_pos' is MuJoCo's qpos, so not all angles"):
+        MotionLibrary([{"joint_pos": rows}], angles=["joint_pos"], **options)
+    rows[1, 6] = 0
+    with pytest.raises(ValueError, match=r"frame 1: the quaternion joint_pos\[3:7\] has length 0,"):
+        MotionLibrary([{"joint_pos": rows}], **options)
+
+
+def test_an_arms_qpos_is_plain_numbers():
+    joints = 0.5 + 0.05 * torch.randn(50, 14)  # Any four of them are about as long as a quaternion.
+    assert MotionLibrary([{"qpos": joints}], fps=1).kinds == {}
+
+
+def test_a_huge_rotation_vector_is_refused_and_cannot_stall_a_kernel(backend):
+    with pytest.raises(ValueError, match=r"frame 1: poses\[2\] is 1e\+18, which is too large"):
+        MotionLibrary([{"poses": [[0, 0, 0], [0, 0, 1e18]]}], fps=1, rotation_vectors=["poses"])
+    library = MotionLibrary([{"poses": torch.zeros(4, 3)}], fps=1, rotation_vectors=["poses"])
+    library.fields["poses"][3, 2] = 1e18
+    assert library.with_velocities({"spin": "poses"}).fields["spin"][:2].tolist() == [[0, 0, 0]] * 2
+    assert library.at(0, [0.5, 2.5])["poses"][0].tolist() == [0, 0, 0]
+
+
 def test_a_gap_in_markers_does_not_spread_to_the_frames_beside_it(backend):
     library = MotionLibrary([{"markers": [[1.0], [2], [math.nan], [4], [5]]}], fps=30)
     found = library.at(0, torch.arange(9) / 60)["markers"][:, 0]

@@ -85,7 +85,12 @@ def test_the_first_body_that_is_not_the_world_gives_the_travel(backend):
 
 @pytest.mark.parametrize(
     ("root", "bodies"),
-    [("trans", "markers"), ("root_trans_offset", "smpl_joints"), ("body_positions", "rigid_body_pos")],
+    [
+        ("trans", "markers"),
+        ("root_trans_offset", "smpl_joints"),
+        ("trans_orig", "marker_data"),
+        ("body_positions", "rigid_body_pos"),
+    ],
 )
 def test_other_formats_positions_move_too(backend, root, bodies):
     way, still = torch.tensor([[0.0, 0, 0], [1, 2, 3]]), torch.zeros(2, 2, 3)

@@ -252,3 +252,18 @@ def test_a_wrong_header_is_refused(tmp_path, library, change, message):
     write(file, arrays | {"trajops_motion_library": np.frombuffer(json.dumps(header).encode(), np.uint8)})
     with pytest.raises(ValueError, match=rf"library\.npz.*{message}"):
         MotionLibrary.load(file)
+
+
+@pytest.mark.parametrize(
+    "name", ["joints", "joint_name", "JOINT_NAMES", "jointNames", "body_ids", "up_axis", "units"]
+)
+def test_files_whose_layouts_differ_under_other_names(tmp_path, name):
+    for stem, order in ("a", ["hip", "knee"]), ("b", ["knee", "hip"]):
+        np.savez(tmp_path / stem, fps=30, joint_pos=np.zeros((5, 2)), **{name: order})
+    with pytest.raises(ValueError, match=rf"b.npz: {name}\[0\] is 'knee'"):
+        MotionLibrary.load(tmp_path)
+
+
+def test_poses_with_one_translation(tmp_path):
+    np.savez(tmp_path / "a", fps=30, poses=np.zeros((10, 72)), trans=np.ones((1, 3)))
+    assert MotionLibrary.load(tmp_path).metadata["trans"].tolist() == [[1, 1, 1]]

@@ -301,3 +301,16 @@ def test_a_fault_is_named_with_its_file_and_place(tmp_path, content, message):
 def test_a_bare_array_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"numpy\.npy: it holds one array of shape \[5, 3\]"):
         load(tmp_path, np.zeros((5, 3)), "numpy.npy")
+
+
+def test_keys_that_are_numpy_scalars_or_repeat_between_files(tmp_path):
+    clip = {"fps": 30, "dof": np.zeros((4, 2))}
+    (tmp_path / "run.pkl").write_bytes(pickle.dumps({np.str_("motion"): clip, np.int64(7): clip, 8: clip}))
+    (tmp_path / "walk.pkl").write_bytes(pickle.dumps({"motion": clip}))
+    assert MotionLibrary.load(tmp_path, skip=["8"]).names == ["run/motion", "7", "walk/motion"]
+
+
+def test_a_models_weights_are_named_for_what_they_are(tmp_path):
+    torch.save(torch.nn.Linear(2, 2).state_dict(), tmp_path / "policy.pt")
+    with pytest.raises(ValueError, match=r"policy\.pt.*a model's state_dict"):
+        MotionLibrary.load(tmp_path)

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from trajops import MotionLibrary
 from trajops._runtime.npz import write_npz
 from trajops._runtime.terminal import printable
-from trajops.cli._options import USER_ERRORS, add_reading, fail, positive, reading
+from trajops.cli._options import USER_ERRORS, add_reading, fail, load, positive
 
 _LONGEST_NAME = 255  # In bytes, on most file systems.
 
@@ -49,7 +48,7 @@ def _run(options: argparse.Namespace) -> int:
             model = mujoco.MjModel.from_xml_path(str(options.model))
         except ValueError as error:
             raise ValueError(f"{options.model}: {error}") from None
-        library = to_tracking(MotionLibrary.load(options.clips, fps=options.fps, **reading(options)), model)
+        library = to_tracking(load(options, options.fps), model)
         joints = _chosen("joints", options.joints, library.metadata.get("joint_names", []))
         bodies = _chosen("bodies", options.bodies, library.metadata["body_names"])
         files = _files(library.names, options.out, options.clips)
@@ -93,6 +92,8 @@ def _files(names: Sequence[str], out: Path, sources: Sequence[str]) -> list[Path
         Path(match) for x in map(os.path.expanduser, sources) for match in (x, *glob.glob(x, recursive=True))
     ]
     read_from = {path.resolve() for path in read}
+    if out.is_dir() and out.resolve() in read_from:  # Its clips would be overwritten, or no longer agree.
+        raise ValueError(f"{out} is among CLIPS; choose another --out")
     files: dict[str, Path] = {}
     for name in names:
         file = out / (re.sub(r'^\.|[<>:"/\\|?*\x00-\x1f]', "_", name or "_") + ".npz")
@@ -100,6 +101,6 @@ def _files(names: Sequence[str], out: Path, sources: Sequence[str]) -> list[Path
             raise ValueError(f"the name of the clip {name[:40]!r}... is too long for a file")
         if files.setdefault(file.name.casefold(), file) is not file:
             raise ValueError(f"two clips would both be written to {file}; convert them apart")
-        if file.exists() and {file.resolve(), out.resolve()} & read_from:
+        if file.resolve() in read_from:
             raise ValueError(f"{file} is among CLIPS, and would be overwritten; choose another --out")
     return list(files.values())

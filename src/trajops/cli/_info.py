@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trajops import MotionLibrary
 from trajops._runtime.terminal import printable
-from trajops.cli._options import USER_ERRORS, add_reading, fail, reading
+from trajops.cli._options import USER_ERRORS, add_reading, fail, load
 
 
 def add(commands: Any) -> None:
@@ -22,7 +22,7 @@ def add(commands: Any) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     try:
-        library = MotionLibrary.load(options.clips, **reading(options))
+        library = load(options)
     except USER_ERRORS as error:
         return fail(error)
     print(*_lines(library), sep="\n")

@@ -3,7 +3,10 @@
 import argparse
 import re
 import sys
+import warnings
 from typing import Any
+
+from trajops import MotionLibrary
 
 # What a user's files, options or missing packages raise.
 USER_ERRORS = ModuleNotFoundError, OSError, ValueError, TypeError
@@ -23,9 +26,10 @@ def fail(error: object) -> int:
 
 
 def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
+    whole = text.removesuffix(".0")
+    if not whole.isdecimal() or int(whole) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1, got {text!r}")
-    return int(text)
+    return int(whole)
 
 
 def add_reading(parser: argparse.ArgumentParser) -> None:
@@ -51,3 +55,13 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
 def reading(options: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `MotionLibrary.load` that `add_reading` stands for."""
     return {name: getattr(options, name) for name in _READING}
+
+
+def load(options: argparse.Namespace, fps: int | None = None) -> MotionLibrary:
+    """The clips, with a plain line for each thing that was left out."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        library = MotionLibrary.load(options.clips, fps=fps, **reading(options))
+    for warning in caught:
+        print("trajops:", warning.message, file=sys.stderr)
+    return library

@@ -1,6 +1,6 @@
 """A robot's body poses, from MuJoCo's forward kinematics."""
 
-from collections.abc import Mapping
+import re
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ def with_bodies(library: MotionLibrary, model: Any) -> MotionLibrary:
     """The library with `body_pos_w`, `body_quat_w` (wxyz) and the metadata `body_names`, the world left out.
 
     The clips hold `root_pos`, a root quaternion and `joint_pos` or `dof_pos`, or else a whole qpos. Joints
-    are matched by the metadata `joint_names` if there is any, and else must be in the order of `model`, an
+    are matched by the metadata `joint_names` or a csv's header, and else must be in the order of `model`, an
     `MjModel`. Body velocities that the library has are found again, so that they fit the new bodies.
     """
     bodies = _bodies(_qpos(library, model), model)
@@ -81,8 +81,11 @@ def _qpos(library: MotionLibrary, model: Any) -> Tensor:
         library.kinds.get(name) == "qpos" or (joints.shape[1] == model.nq and not has_root)
     ):
         root, joints = [joints[:, :7]], joints[:, 7:]
-        if (root[0][:, 3:].norm(dim=1) - 1).abs().max() > 0.02:
-            raise ValueError(f"{name!r} is as wide as qpos, but its columns 3 to 6 are no unit quaternion")
+        if (root[0][:, 3:].norm(dim=1) - 1).abs().max() > 0.1:
+            raise ValueError(
+                f"{name!r} is as wide as qpos, but its columns 3 to 6 are no unit quaternion; "
+                "to be resampled as qpos, it needs that name or the metadata joint_names"
+            )
     elif _floats(model):
         root = [
             library.fields[_find(library, _POSITIONS, "the root's position", 3)],
@@ -92,7 +95,7 @@ def _qpos(library: MotionLibrary, model: Any) -> Tensor:
         raise ValueError("the clips have a root that moves, but the model's first joint is no free joint")
     if (wanted := model.nq - 7 * _floats(model)) != joints.shape[1]:
         raise ValueError(f"{name!r} has {joints.shape[1]} joint columns, but the model has {wanted}")
-    qpos = torch.cat([*root, joints[:, _columns(library.metadata, model)]], 1).detach()
+    qpos = torch.cat([*root, joints[:, _columns(library, model)]], 1).detach()
     return qpos if qpos.dtype == torch.float64 else qpos.float()
 
 
@@ -114,12 +117,12 @@ def _root_quaternion(library: MotionLibrary) -> Tensor:
     return library.fields[name].roll(int(library.quaternions[name] == "xyzw"), 1)
 
 
-def _columns(metadata: Mapping[str, Any], model: Any) -> list[int]:
+def _columns(library: MotionLibrary, model: Any) -> list[int]:
     """Where the clips hold each joint column of the model's qpos."""
     joints = _joints(model)
     own = [name for name, _ in joints]
-    key = next((key for key in _JOINT_NAMES if key in metadata), "")
-    stated = metadata.get(key, own)
+    key = next((key for key in _JOINT_NAMES if key in library.metadata), "")
+    stated = library.metadata[key] if key else _in_header(library, own) or own
     stated = [stated] if isinstance(stated, str) else list(stated)
     if stated == own:
         return list(range(sum(len(columns) for _, columns in joints)))
@@ -132,6 +135,19 @@ def _columns(metadata: Mapping[str, Any], model: Any) -> list[int]:
         )
     owners = [name for name in stated for _ in dict(joints)[name]]
     return sorted(range(len(owners)), key=lambda column: own.index(owners[column]))
+
+
+def _in_header(library: MotionLibrary, joints: list[str]) -> list[str] | None:
+    """The model's joints in the order of a csv's header, or None if that has other names."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"[(\[].*|joint|dof|[\W_]", "", name.lower())
+
+    header = next((own["joint_columns"] for own in library.clip_metadata if "joint_columns" in own), [])
+    by_plain = {plain(name): name for name in joints}
+    if len(by_plain) < len(joints) or sorted(map(plain, header)) != sorted(by_plain):
+        return None
+    return [by_plain[plain(name)] for name in header]
 
 
 def _bodies(qpos: Tensor, model: Any) -> dict[str, Tensor]:

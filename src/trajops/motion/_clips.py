@@ -1,5 +1,6 @@
 """What makes clips valid, wherever they come from."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,8 @@ KINDS = (*ORDERS, ROTATION_VECTORS, ANGLES, QPOS, MARKERS)
 AXES = ("x", "y", "z")
 # Quaternions rounded to two decimals pass, and columns that hold something else seldom do.
 UNIT_TOLERANCE = 0.02
+NEARLY_UNIT = 0.1  # For the formats whose tools blend quaternions linearly.
+_LARGEST_ANGLE = 2.0**24  # Past this, float32 cannot tell one radian from the next.
 _CHECKED_AT_ONCE = 1 << 22
 
 
@@ -60,18 +63,26 @@ def with_evident_kinds(
     found = {name: kind for name, kind in kinds.items() if kind != QPOS}
     joints = metadata.get("joint_names")
     for name, values in fields.items():
-        if name in found or not values.is_floating_point() or values.is_meta:
+        if not values.is_floating_point() or values.is_meta:
             continue
-        if "marker" in name.lower():
-            found[name] = MARKERS
-        elif (
-            name in ("joint_pos", "qpos")
-            and isinstance(joints, list)
-            and values.shape[1:] == (7 + len(joints),)
-            and (values[:, 3:7].detach().norm(dim=1) - 1).abs().max() <= UNIT_TOLERANCE
-        ):
-            found[name] = QPOS
+        has_joints = isinstance(joints, list) and values.shape[1:] == (7 + len(joints),)
+        may_be_qpos = kinds.get(name) == QPOS or name == "qpos" or (name == "joint_pos" and has_joints)
+        # Without the joints' names to count, four joint angles must not pass for a quaternion.
+        if may_be_qpos and _root_quaternion_error(values) <= (NEARLY_UNIT if has_joints else 1e-4):
+            if found.setdefault(name, QPOS) != QPOS:
+                raise ValueError(
+                    f"{name!r} is MuJoCo's qpos, so not all {found[name]}: split it with map first"
+                )
+        elif "marker" in name.lower():
+            found.setdefault(name, MARKERS)
     return found
+
+
+def _root_quaternion_error(values: Tensor) -> float:
+    """The median over the frames, so that a damaged one is reported, and does not make the field plain."""
+    if values.ndim != 2 or values.shape[1] < 7:
+        return math.inf
+    return float((values[:, 3:7].detach().float().norm(dim=1) - 1).abs().median())
 
 
 def check_kinds(kinds: Mapping[str, str], fields: Mapping[str, Tensor]) -> None:
@@ -108,7 +119,7 @@ def check_alike(
 def check_values(
     fields: Mapping[str, Tensor], kinds: Mapping[str, str], place_of: Callable[[int], str]
 ) -> None:
-    """Refuse a value that is not finite, or a quaternion far from unit length. `place_of` names a row."""
+    """Refuse a value that is not finite, or is no rotation of its kind. `place_of` names a row."""
     for name, values in fields.items():
         if not values.is_floating_point() or values.is_meta or not values.numel():
             continue
@@ -123,12 +134,29 @@ def check_values(
                     f"{place_of(first + row)}: {name}{rest or ''} is {float(part[row, *rest])}, "
                     f"and must be a finite {str(values.dtype).removeprefix('torch.')}"
                 )
-            if kinds.get(name) in ORDERS and ((length := part.norm(dim=-1)) - 1).abs().max() > UNIT_TOLERANCE:
-                row, *rest = ((length - 1).abs() > UNIT_TOLERANCE).nonzero()[0].tolist()
-                raise ValueError(
-                    f"{place_of(first + row)}: the quaternion {name}{rest or ''} has length "
-                    f"{float(length[row, *rest]):.3g}, and must have length 1"
-                )
+            if fault := _first_fault(name, part, kinds.get(name)):
+                raise ValueError(f"{place_of(first + fault[0])}: {fault[1]}")
+
+
+def _first_fault(name: str, values: Tensor, kind: str | None) -> tuple[int, str] | None:
+    """The first row whose finite values are no rotations, and what is wrong with it."""
+    if kind in ORDERS or kind == QPOS:
+        length = (values[:, 3:7] if kind == QPOS else values).norm(dim=-1)
+        wrong = (length - 1).abs() > (NEARLY_UNIT if kind == QPOS else UNIT_TOLERANCE)
+        if wrong.any():
+            row, *rest = wrong.nonzero()[0].tolist()
+            place = f"{name}{'[3:7]' if kind == QPOS else rest or ''}"
+            return (
+                row,
+                f"the quaternion {place} has length {float(length[row, *rest]):.3g}, and must have length 1",
+            )
+    elif kind == ROTATION_VECTORS and (wrong := values.abs() > _LARGEST_ANGLE).any():
+        row, *rest = wrong.nonzero()[0].tolist()
+        return (
+            row,
+            f"{name}{rest} is {float(values[row, *rest]):.3g}, which is too large for a rotation vector",
+        )
+    return None
 
 
 def locate(row: int, lengths: list[int]) -> tuple[int, int]:

@@ -19,6 +19,7 @@ from trajops._runtime.cpu.vector import (
     full_like,
     lanewise,
     llvm_function,
+    maximum,
     minimum,
     select,
     sqrt,
@@ -87,7 +88,8 @@ def multiply(p: Quaternions, q: Quaternions) -> Quaternions:
 def from_rotation_vectors(v: Triples, tolerance: float) -> Quaternions:
     """wxyz, of either sign: whole turns come off the angle, to keep the series of sine and cosine short."""
     half = sqrt(dot_triples(v, v)) * 0.5
-    reduced = fma(nearest(half * (1 / math.pi)), -math.pi, half)
+    # The limits matter only where rounding has lost the angle, and there let the series end.
+    reduced = minimum(2, maximum(-2, fma(nearest(half * (1 / math.pi)), -math.pi, half)))
     step = -reduced * reduced
     term = cosine = sinc = full_like(half, 1)
     i = 1

@@ -10,7 +10,11 @@ from trajops.motion._clips import ORDERS, check_alike
 from trajops.motion.files._source import Request, Source
 
 # Metadata that says what a field's columns mean.
-_LAYOUT = re.compile(r"(?!marker)\w*(names|_list|order)|parents|parent_(ids|indices)|kintree_table")
+_LAYOUT = re.compile(
+    r"(?!marker)\w*(names|_list|order|units?|axis|format|convention|joints|dofs|bodies|links|bones)"
+    r"|(joint|dof|body|link|bone|parent)s?_?(name|ids?|idx|index|indexes|indices)|parents|kintree_table",
+    re.IGNORECASE,
+)
 
 
 def settle_coincidences(sources: list[Source]) -> None:
@@ -73,7 +77,9 @@ def split_metadata(sources: list[Source]) -> tuple[dict[str, Any], list[dict[str
         if all(_equal(source.metadata.get(name), value) for source in sources[1:])
     }
     return shared, [
-        {name: value for name, value in source.metadata.items() if name not in shared} | own
+        {name: value for name, value in source.metadata.items() if name not in shared}
+        | own
+        | ({"joint_columns": source.joint_columns} if source.joint_columns else {})
         for source in sources
         for own in source.clip_metadata or [{}]
     ]

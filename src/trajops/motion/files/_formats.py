@@ -18,6 +18,8 @@ READERS: dict[str, Reader] = {
     **dict.fromkeys((".pkl", ".pickle", ".joblib", ".pt", ".pth", ".motion"), _pickled.read_pickle),
     **dict.fromkeys((".z", ".gz", ".bz2", ".xz", ".lzma"), _pickled.read_pickle),  # joblib compresses these.
 }
+# A folder gives its files of the first group that it has: clips often lie beside their sources or a model.
+IN_FOLDERS = (".npz", ".csv"), (".bvh", ".pkl", ".pickle", ".joblib", ".npy", ".pt", ".motion")
 # How other files begin that turn up among clips.
 _FOREIGN = {
     rb"version https://git-lfs": "a Git LFS pointer, not the file itself; fetch that with `git lfs pull`",
@@ -50,5 +52,5 @@ def _reader_of(file: Path, head: bytes) -> Reader:
         with open_archive(file) as archive:
             return _pickled.read_torch if _pickled.torch_folder(archive) else _npz.read
     if suffix not in READERS:
-        raise ValueError(f"{file}: a clip must be an .npz, .csv, .bvh, .pkl, .npy, .pt or .motion file")
+        raise ValueError(f"{file}: a clip must be a file of {', '.join(READERS)}")
     return READERS[suffix]

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from trajops.motion._clips import ORDERS, ROTATION_VECTORS, is_quaternion, order_of
+from trajops.motion._clips import NEARLY_UNIT, ORDERS, ROTATION_VECTORS, is_quaternion, order_of
 from trajops.motion.files._source import Source
 
 SMPL_ROTATIONS = (
     *("poses", "root_orient", "pose_body", "pose_hand", "pose_jaw", "pose_eye"),
     *("global_orient", "body_pose", "pose_aa"),
 )
-_NEARLY_UNIT, _ROUNDING = 0.1, 1e-6
+_ROUNDING = 1e-6
 
 
 def settle_kinds(source: Source, given: Mapping[str, str], quat_order: str | None, know_smpl: bool) -> None:
@@ -45,4 +45,4 @@ def _normalised(quaternions: Tensor) -> Tensor:
     """Those that are right keep their bits, and those far off stay so, to be refused with their place."""
     length = quaternions.norm(dim=-1, keepdim=True)
     error = (length - 1).abs()
-    return torch.where((error > _ROUNDING) & (error <= _NEARLY_UNIT), quaternions / length, quaternions)
+    return torch.where((error > _ROUNDING) & (error <= NEARLY_UNIT), quaternions / length, quaternions)

@@ -16,7 +16,7 @@ from trajops.motion.files._source import Request, Source, whole_rate
 def as_clips(file: Path, content: Any, request: Request) -> list[Source]:
     if not isinstance(content, dict):
         raise ValueError(f"{file}: it must hold a dict of arrays or of clips, got {type(content).__name__}")
-    clips = {str(key): clip for key, clip in content.items() if clip is not None and key not in request.skip}
+    clips = {str(key): x for key, x in content.items() if x is not None and str(key) not in request.skip}
     if not clips or "skeleton_tree" in content or not all(isinstance(clip, dict) for clip in clips.values()):
         return [_read_clip(str(file), content, request.skip)]
     sources = [_read_clip(f"{file}, clip {key!r}", clip, request.skip) for key, clip in clips.items()]

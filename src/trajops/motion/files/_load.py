@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from trajops.motion._clips import (
     with_evident_kinds,
 )
 from trajops.motion.files import _agreement, _csv
-from trajops.motion.files._formats import READERS, read_file
+from trajops.motion.files._formats import IN_FOLDERS, READERS, read_file
 from trajops.motion.files._kinds import settle_kinds
 from trajops.motion.files._limits import Allowance
 from trajops.motion.files._paths import PathLike, clip_names, find_files
@@ -58,11 +59,11 @@ def load_clips(
         check_header=check_choice("header", header, ("check", "ignore")) == "check",
         allowance=Allowance(check_int("max_bytes", max_bytes, minimum=0)),
     )
-    files = find_files(paths)
+    files = find_files(paths, IN_FOLDERS)
     if degrees and all(READERS.get(file.suffix.lower()) is not _csv.read for file in files):
         raise ValueError(f"{files[0]}: degrees=True converts the joints of a csv, and no file is one")
 
-    sources, names, rates = [], [], []
+    sources, names, stems, rates = [], [], [], []
     if progress is None:
         progress = len(files) >= _MANY_FILES and sys.stderr is not None and sys.stderr.isatty()
     with progress_bar(check_bool("progress", progress), len(files), "file") as advance:
@@ -73,6 +74,9 @@ def load_clips(
                 settle_kinds(source, given, request.quat_order, know_smpl=rotation_vectors is None)
                 sources.append(source)
                 names += source.names or [stem]
+                # A saved library's names stay as they are, even if they repeat.
+                is_keyed = source.names is not None and source.clip_metadata is None
+                stems += [stem if is_keyed else None] * len(source.lengths)
                 rates += [rate] * len(source.lengths)
             advance(1)
     if not sources:
@@ -96,6 +100,10 @@ def load_clips(
         timing = torch.tensor(lengths, device="cpu"), torch.tensor(rates, dtype=torch.float64, device="cpu")
         fields, counts = resample(fields, kinds, *timing, fps)
         lengths = counts.tolist()
+    uses = Counter(names)
+    names = [
+        f"{stem}/{name}" if stem and uses[name] > 1 else name for name, stem in zip(names, stems, strict=True)
+    ]
     for what, places in request.left_out.items():
         _warn(what, places)
     return Clips(fields, lengths, names, fps, kinds, metadata, clip_metadata, up or sources[0].up)

@@ -3,7 +3,7 @@
 import glob
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import TypeAlias
@@ -11,9 +11,7 @@ from typing import TypeAlias
 from trajops._runtime.checks import describe
 
 PathLike: TypeAlias = str | os.PathLike[str]
-
-# A folder gives its files of the first group that it has: clips often lie beside their sources or a model.
-_SUFFIXES = (".npz", ".csv"), (".bvh", ".pkl", ".pickle", ".joblib", ".npy", ".pt", ".motion")
+Groups: TypeAlias = Sequence[Sequence[str]]  # Of suffixes. A folder gives those of the first that it has.
 
 
 def as_path(name: str, value: object) -> Path:
@@ -22,36 +20,34 @@ def as_path(name: str, value: object) -> Path:
     return Path(os.path.expanduser(value))
 
 
-def find_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
+def find_files(paths: PathLike | Iterable[PathLike], groups: Groups) -> list[Path]:
     given = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
     if not given:
         raise ValueError("paths must name one or more files, got none")
-    return [file for path in given for file in _expand(as_path("paths", path))]
+    return [file for path in given for file in _expand(as_path("paths", path), groups)]
 
 
-def _expand(path: Path) -> list[Path]:
+def _expand(path: Path, groups: Groups) -> list[Path]:
     if path.is_file():
         return [path]
     if path.is_dir():
         # Hidden files include the "._" companions that macOS leaves on other file systems.
-        found = _clips_among([file for file in path.iterdir() if file.name[0] != "."])
-        missing = (
-            "the folder holds no .npz, .csv, .bvh, .pkl, .npy, .pt or .motion file "
-            "(for its subfolders, use a glob with **)"
-        )
+        found = _clips_among([file for file in path.iterdir() if file.name[0] != "."], groups)
+        listed = ", ".join(suffix for suffixes in groups for suffix in suffixes)
+        missing = f"the folder holds no file of {listed} (for its subfolders, use a glob with **)"
     else:
         found = [Path(match) for match in glob.glob(str(path), recursive=True)]
         if path.name in ("*", "**"):
-            found = _clips_among(found)
+            found = _clips_among(found, groups)
         missing = "no file matches" if glob.has_magic(str(path)) else "no such file or folder"
     if files := sorted(file for file in found if not file.is_dir()):
         return files
     raise FileNotFoundError(f"{path}: {missing}")
 
 
-def _clips_among(paths: list[Path]) -> list[Path]:
-    groups = ([x for x in paths if x.suffix.lower() in suffixes and not x.is_dir()] for suffixes in _SUFFIXES)
-    return next(filter(None, groups), [])
+def _clips_among(paths: list[Path], groups: Groups) -> list[Path]:
+    found = ([x for x in paths if x.suffix.lower() in suffixes and not x.is_dir()] for suffixes in groups)
+    return next(filter(None, found), [])
 
 
 def clip_names(files: list[Path]) -> list[str]:

@@ -13,7 +13,7 @@ import numpy as np
 # Only titles and names go beyond ASCII, so one code page that takes any byte serves for all the others.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be", "latin-1"]
 DELIMITERS = (",", ";", "\t", "|", " ")
-NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
+NUMBER = re.compile(r"[+-]?((\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
 # What a spreadsheet writes for an error, in any language, or for a column too narrow: #N/A, #NV, #####.
 _ERROR_VALUE = re.compile(r"#[^\s\d,;|.+\-a-z][^\s,;|a-z]*")
 # A code fence or a remark, but not a row that begins with an error value.

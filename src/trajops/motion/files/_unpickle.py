@@ -152,7 +152,8 @@ class _Machine:
         return items
 
     def _set_items(self, items: list[Any]) -> None:
-        keys, values = items[::2], items[1::2]
+        keys = [x.item() if isinstance(x, np.ndarray) and not x.ndim else x for x in items[::2]]
+        values = items[1::2]
         # Other keys can take any time to hash.
         if not all(type(key) is str or (type(key) is int and abs(key) < 2**61) for key in keys):
             raise _RefusedError("a dict has a key that is neither text nor an integer")
@@ -168,6 +169,8 @@ class _Machine:
 
     def _build(self, state: Any) -> None:
         target = self._stack[-1]
+        if isinstance(target, dict):
+            raise _RefusedError("it holds a dict with attributes, such as a model's state_dict, and no clip")
         if not isinstance(target, Unbuilt):
             raise ValueError("state is given to a value that takes none")
         self._stack[-1] = value = target.build(state)

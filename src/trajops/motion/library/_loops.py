@@ -9,7 +9,7 @@ from torch import Tensor
 from trajops.motion._clips import MARKERS, QPOS, Clips
 
 # The fields that hold positions in the world, by their names in the formats that `load` reads.
-_ROOTS = ("root_pos", "trans", "transl", "root_trans", "root_trans_offset")
+_ROOTS = ("root_pos", "trans", "transl", "root_trans", "root_trans_offset", "trans_orig")
 _BODIES = ("body_pos_w", "body_positions", "rigid_body_pos", "global_translation", "smpl_joints")
 _MARKERS = ("markers", "markers_obs", "markers_sim", "marker_data")
 _MOVING = {*_ROOTS, *_BODIES, *_MARKERS, "local_pos"}

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from trajops._runtime.cpu.jit import inline, kernel
@@ -69,9 +68,8 @@ def _locate(arguments: _Arguments) -> None:
         period, periods = max(last, 1), 0.0
         if job.between:
             position = job.position[i]
-            if job.loop:
-                periods = np.floor(position / period)
-                position -= periods * period
+            if job.loop and not 0 <= position < period:
+                periods, position = divmod(position, float(period))
             whole, fraction = _split(position, period if job.loop else last, period - 1 if job.loop else last)
             wraps = job.loop and whole == period - 1
             job.lower[i], job.upper[i] = first + whole, first if wraps else first + min(whole + 1, last)
