@@ -98,10 +98,11 @@ def motion_loops(library, clip, frame, x):
     return *library.at(clip, x, loop=True).values(), *library.frames(clip, frame, loop=True).values()
 
 
-def motion_velocities(x, rotations):
+def motion_velocities(positions, rotations):
+    still = torch.ones(1, 3, device="cpu")
     clips = [
-        {"root_pos": x, "quat": rotations, "poses": x},
-        {"root_pos": x[:1], "quat": rotations[:1], "poses": x[:1]},
+        {"root_pos": positions, "quat": rotations, "poses": positions},
+        {"root_pos": still, "quat": torch.eye(4, device="cpu")[:1], "poses": still},
     ]
     library = trajops.MotionLibrary(clips, fps=10, quaternions={"quat": "xyzw"}, rotation_vectors=["poses"])
     sources = {"velocity": "root_pos", "spin": "quat", "turn": "poses"}
@@ -109,7 +110,7 @@ def motion_velocities(x, rotations):
 
 
 def relative_poses(x, **arguments):
-    return trajops.relative_poses(x, **arguments)
+    return tuple(result for result in trajops.relative_poses(x, **arguments) if result is not None)
 
 
 def pack_batches(**arguments):
@@ -349,7 +350,7 @@ def build(scale=1, seed=0):
         ),
         "with_velocities": (
             motion_velocities,
-            {"x": floats(5, 3), "rotations": torch.nn.functional.normalize(floats(5, 4))},
+            {"positions": floats(5, 3), "rotations": torch.nn.functional.normalize(floats(5, 4))},
         ),
         "relative_poses": (
             relative_poses,

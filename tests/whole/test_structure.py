@@ -81,7 +81,7 @@ def test_the_public_names_and_signatures():
 def test_one_module_names_the_private_api_of_torch():
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "_runtime" / "torch_internals.py"}:
         # The pickle reader compares these names with a file's text, and imports none of them.
-        source = re.sub(r'"torch\._utils\._rebuild_\w+"', "", path.read_text())
+        source = re.sub(r'"torch\.(_utils\._rebuild_\w+|storage\._load_from_bytes)"', "", path.read_text())
         assert not re.search(r"\btorch(\.\w+)*(\.| import )_(?!_)", source), path
 
 

@@ -143,7 +143,9 @@ def _in_header(library: MotionLibrary, joints: list[str]) -> list[str] | None:
     def plain(name: str) -> str:
         return re.sub(r"[(\[].*|joint|dof|[\W_]", "", name.lower())
 
-    header = next((own["joint_columns"] for own in library.clip_metadata if "joint_columns" in own), [])
+    header: list[str] = next(
+        (own["joint_columns"] for own in library.clip_metadata if "joint_columns" in own), []
+    )
     by_plain = {plain(name): name for name in joints}
     if len(by_plain) < len(joints) or sorted(map(plain, header)) != sorted(by_plain):
         return None

@@ -30,8 +30,8 @@ class Poses(NamedTuple):
 
 def relative(job: Job) -> Poses:
     stored, dtype = job.pos.dtype, compute_dtype(job.pos.dtype)
-    origin = rotations.to_wxyz(job.origin_quat.to(dtype), job.order)
-    undo = rotations.conjugate(rotations.normalise(_heading(origin, job.up) if job.up else origin))[:, None]
+    origin = rotations.normalise(rotations.to_wxyz(job.origin_quat.to(dtype), job.order))
+    undo = rotations.conjugate(rotations.normalise(_heading(origin, job.up)) if job.up else origin)[:, None]
     pos = rotations.rotate(undo, job.pos.to(dtype) - job.origin_pos.to(dtype)[:, None]).to(stored)
     if job.quat is None:
         return Poses(pos, pos.new_empty(0))
@@ -44,7 +44,7 @@ def _heading(q: Tensor, up: str) -> Tensor:
     w, x, y, z = q.unbind(-1)
     cosine = w * w + x * x - y * y - z * z
     sine = 2 * (w * z + x * y if up == "z" else w * y - x * z)
-    least = VERTICAL * torch.finfo(q.dtype).eps * q.square().sum(-1)
+    least = VERTICAL * torch.finfo(q.dtype).eps
     vertical = cosine * cosine + sine * sine < least * least
     cosine, sine = cosine.masked_fill(vertical, 1), sine.masked_fill(vertical, 0)
     # Two forms of the half angle, each used where it does not cancel.
