@@ -4,11 +4,12 @@ import argparse
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from trajops._runtime.npz import write_npz
 from trajops._runtime.terminal import printable
@@ -53,9 +54,9 @@ def _run(options: argparse.Namespace) -> int:
         bodies = _chosen("bodies", options.bodies, library.metadata["body_names"])
         files = _files(library.names, options.out, options.clips)
         options.out.mkdir(parents=True, exist_ok=True)
+        shared = {"fps": [options.fps]} | _names(library.metadata, joints, bodies, options.with_world)
         for file, clip in zip(files, library, strict=True):
-            arrays = {name: values.numpy() for name, values in clip.items()} | dict(library.metadata)
-            write_npz(file, _arranged(arrays, joints, bodies, options.with_world) | {"fps": [options.fps]})
+            write_npz(file, _arranged(clip, joints, bodies, options.with_world) | shared)
     except USER_ERRORS as error:
         return fail(error)
     world = "after the world" if options.with_world else "without the world (UniLab needs --with-world)"
@@ -72,18 +73,24 @@ def _chosen(part: str, wanted: list[str] | None, names: list[str]) -> list[int]:
     return list(range(len(names))) if wanted is None else [names.index(name) for name in wanted]
 
 
+def _names(
+    metadata: Mapping[str, Any], joints: list[int], bodies: list[int], with_world: bool
+) -> dict[str, list[str]]:
+    names = {"body_names": ["world"] * with_world + [metadata["body_names"][body] for body in bodies]}
+    return names | ({"joint_names": [metadata["joint_names"][joint] for joint in joints]} if joints else {})
+
+
 def _arranged(
-    arrays: dict[str, Any], joints: list[int], bodies: list[int], with_world: bool
-) -> dict[str, Any]:
-    arranged = {}
-    for name, values in arrays.items():
-        axis, is_body = 0 if name.endswith("names") else 1, name.startswith("body")
-        arranged[name] = np.take(values, bodies if is_body else joints, axis)
+    clip: dict[str, Tensor], joints: list[int], bodies: list[int], with_world: bool
+) -> dict[str, np.ndarray]:
+    arrays = {}
+    for name, values in clip.items():
+        is_body = name.startswith("body")
+        arrays[name] = values.numpy().take(bodies if is_body else joints, 1)
         if is_body and with_world:
-            world = {"body_names": "world", "body_quat_w": (1, 0, 0, 0)}.get(name, 0)
-            wide = np.promote_types(arranged[name].dtype, "U5") if axis == 0 else np.float32
-            arranged[name] = np.insert(arranged[name].astype(wide), 0, world, axis)
-    return arranged
+            world = (1, 0, 0, 0) if name == "body_quat_w" else 0
+            arrays[name] = np.insert(arrays[name].astype(np.float32), 0, world, 1)
+    return arrays
 
 
 def _files(names: Sequence[str], out: Path, sources: Sequence[str]) -> list[Path]:

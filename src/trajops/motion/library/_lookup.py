@@ -51,6 +51,5 @@ def resample(
     position = (torch.arange(len(clip), device="cpu") - (counts.cumsum(0) - counts)[clip]) * strides[clip]
     position = torch.where((position - position.round()).abs() < _SAME_FRAME, position.round(), position)
     tables = (lengths.cumsum(0) - lengths).to(device), (lengths - 1).to(device)
-    return read(
-        fields, kinds, Locate(*tables, clip.to(device), position.to(wide_dtype(device)).to(device))
-    ), counts
+    where = Locate(*tables, clip.to(device), position.to(wide_dtype(device)).to(device))
+    return read(fields, kinds, where), counts

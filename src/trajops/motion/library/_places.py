@@ -36,25 +36,24 @@ def shapes_of(job: Locate) -> list[tuple[tuple[int, ...], torch.dtype]]:
 
 
 def locate(job: Locate) -> Places:
-    first, last, position = (
-        job.first.index_select(0, job.clip),
-        job.last.index_select(0, job.clip),
-        job.position,
-    )
-    period, nothing = last.clamp(min=1), (first.new_empty(0), position.new_empty(0))
+    first, last = job.first.index_select(0, job.clip), job.last.index_select(0, job.clip)
+    return _wrapped(job, first, last) if job.loop else _clamped(job.position, first, last)
+
+
+def _clamped(position: Tensor, first: Tensor, last: Tensor) -> Places:
+    position = position.clamp(min=0).clamp(max=last.to(position.dtype))
     if not position.is_floating_point():
-        if not job.loop:
-            return Places(
-                first + position.clamp(min=0).minimum(last), *nothing, _shift(job, first, last, position)
-            )
-        periods = position.div(period, rounding_mode="floor")
-        return Places(first + position.remainder(period), *nothing, _shift(job, first, last, periods))
-    if not job.loop:
-        position = position.clamp(min=0).clamp(max=last.to(position.dtype))
-        whole = position.detach().nan_to_num(0).long().minimum(last)
-        upper = first + (whole + 1).minimum(last)
-        return Places(first + whole, upper, position - whole, _shift(job, first, last, position))
+        return Places(first + position, first.new_empty(0), position.new_empty(0), _no_shift(first))
+    whole = position.detach().nan_to_num(0).long().minimum(last)
+    return Places(first + whole, first + (whole + 1).minimum(last), position - whole, _no_shift(first))
+
+
+def _wrapped(job: Locate, first: Tensor, last: Tensor) -> Places:
+    position, period = job.position, last.clamp(min=1)
     within = position.remainder(period)
+    if not position.is_floating_point():
+        shift = _shift(job, first, last, position.div(period, rounding_mode="floor"))
+        return Places(first + within, first.new_empty(0), position.new_empty(0), shift)
     whole = within.detach().nan_to_num(0).long().minimum(period - 1)
     # A period's last interval ends at frame 0 moved on, so that the motion has no jump.
     fraction, wraps = within - whole, whole == period - 1
@@ -65,10 +64,14 @@ def locate(job: Locate) -> Places:
 
 def _shift(job: Locate, first: Tensor, last: Tensor, periods: Tensor) -> Tensor:
     if job.root is None:
-        return first.new_empty((0, 3), dtype=torch.float32)
+        return _no_shift(first)
     root, dtype = job.root.flatten(1).narrow(1, job.column, 3), compute_dtype(job.root.dtype)
     travel = root.index_select(0, first + last).to(dtype) - root.index_select(0, first).to(dtype)
     return periods[:, None].to(dtype) * travel * (torch.arange(3, device=first.device) != job.up)
+
+
+def _no_shift(like: Tensor) -> Tensor:
+    return like.new_empty((0, 3), dtype=torch.float32)
 
 
 locate_op = define_op(
