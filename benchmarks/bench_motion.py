@@ -128,14 +128,16 @@ def at_row(library, window):
     seconds = torch.rand(ENVS, 1, device=DEVICE) * 10 + torch.arange(window, device=DEVICE) / 30
     lengths, frame = library.lengths, (seconds * library.fps).long()
     first = lengths.cumsum(0) - lengths
+    later = seconds + 500 * torch.rand(ENVS, 1, device=DEVICE)  # Up to 50 periods on, so that loops wrap.
+    later_frame = (later * library.fps).long()
     calls = {
         "torch": lambda: plain_torch_at(
             library.fields, first[clip], lengths[clip] - 1, seconds.double() * library.fps
         ),
         "at": lambda: library.at(clip, seconds),
         "frames": lambda: library.frames(clip, frame),
-        "at, loop": lambda: library.at(clip, seconds, loop=True),
-        "frames, loop": lambda: library.frames(clip, frame, loop=True),
+        "at, loop": lambda: library.at(clip, later, loop=True),
+        "frames, loop": lambda: library.frames(clip, later_frame, loop=True),
     }
     torch.testing.assert_close(calls["at"](), calls["torch"]())
     times = race(calls, seconds=0.6)
