@@ -5,13 +5,14 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 
 class _Launch:
     """Who touched which element. The interpreter runs the programs one after another."""
 
     def __init__(self, arguments):
-        storages = [a.untyped_storage() for a in arguments if isinstance(a, torch.Tensor)]
+        storages = [a.untyped_storage() for a in tree_leaves(list(arguments)) if isinstance(a, torch.Tensor)]
         self.spans = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
         self.earlier_reads, self.earlier_writes = set(), set()
         self.reads, self.writes, self.since_barrier = set(), set(), set()
@@ -22,11 +23,13 @@ class _Launch:
         self.reads, self.writes, self.since_barrier = set(), set(), set()
 
     def addresses(self, pointers, mask):
-        used = set(pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)].tolist())
-        if used:
-            low, high = min(used), max(used)
-            assert any(start <= low and high < end for start, end in self.spans), "access out of bounds"
-        return used
+        used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        if used.size:
+            size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+            low, high = int(used.min()), int(used.max()) + size
+            assert any(start <= low and high <= end for start, end in self.spans), "access out of bounds"
+            assert not (used % size).any(), "misaligned access"  # A CPU allows it. On a GPU it is fatal.
+        return set(used.tolist())
 
     def load(self, pointers, mask):
         used = self.addresses(pointers, mask)
@@ -44,7 +47,7 @@ class _Launch:
 
 @contextmanager
 def watched():
-    """Fail on a race or an access out of bounds, and fill `torch.empty` with NaN.
+    """Fail on a race or an access that is out of bounds or misaligned, and fill `torch.empty` with NaN.
 
     Off the interpreter it does the last alone.
     """

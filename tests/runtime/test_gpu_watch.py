@@ -35,3 +35,16 @@ def test_a_planted_fault_is_found(arguments, fault):
         run(0, 1, 4, 1, 7)
         with pytest.raises(triton.runtime.errors.InterpreterError, match=fault):
             run(*arguments)
+
+
+@triton.jit
+def read_word(cells, start):
+    tl.load((cells + start).to(tl.pointer_type(tl.int64)))
+
+
+@pytest.mark.parametrize(("start", "fault"), [(1, "misaligned"), (4, "out of bounds")])
+def test_a_word_must_be_aligned_and_end_in_bounds(start, fault):
+    with watched():
+        read_word[(1,)](cells=torch.zeros(5), start=2)
+        with pytest.raises(triton.runtime.errors.InterpreterError, match=fault):
+            read_word[(1,)](cells=torch.zeros(5), start=start)

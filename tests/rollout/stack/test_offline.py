@@ -134,6 +134,29 @@ def test_channels_last_images(every_backend, device, threads, n, frame):
     assert torch.equal(result, stacks(x, starts, 0, n, fill=9, **options))
 
 
+def shifted(x, before, offset):
+    """A copy whose storage starts `before` elements past an aligned address, and `offset` before the copy."""
+    storage = torch.from_dlpack(x.new_empty(before + offset + x.numel())[before:])
+    return storage[offset:].view(x.shape).copy_(x)
+
+
+def test_frames_that_another_library_has_sliced(watch, device):
+    x, starts = torch.from_dlpack(torch.randn(5, 3, 8, device=device)[..., 1:7]), torch.rand(5, 3) < 0.3
+    assert (x.storage_offset(), x.data_ptr() % 8) == (0, 4)
+    assert torch.equal(stack_frames(x, Episodes.from_starts(starts, time_dim=0), 2), stacks(x, starts, 0, 2))
+
+
+@pytest.mark.parametrize("moved", ["x", "history", "next_frames", "out"])
+@pytest.mark.parametrize(("before", "offset"), [(1, 0), (4, 0), (0, 2), (3, 5)])
+def test_any_operand_may_start_at_any_address(watch, device, moved, before, offset):
+    shapes = {"x": (2, 1, 8), "history": (1, 3, 8), "next_frames": (2, 1, 8), "out": (2, 1, 3, 8)}
+    given = {name: random_frames(shape, torch.uint8, device) for name, shape in shapes.items()}
+    given[moved], starts = shifted(given[moved], before, offset), torch.zeros(2, 1)
+    result = stack_frames(**given, episodes=Episodes.from_starts(starts, time_dim=0), n=3)
+    expected = stacks(given["x"], starts, 0, 3, history=given["history"], next_frames=given["next_frames"])
+    assert torch.equal(result, expected)
+
+
 def test_frames_of_every_small_size(backend):
     episodes = Episodes.from_starts([1, 0], time_dim=0)
     for size in range(200):

@@ -84,8 +84,10 @@ def _widest_word(elements: int, axes: int, strided: list[Tensor | None], dense: 
     """The largest word, in bytes, that divides the size and the address of every chunk of every tensor."""
     tensors = [tensor for tensor in (*strided, *dense) if tensor is not None]
     strides = [stride for tensor in strided if tensor is not None for stride in tensor.stride()[:axes]]
+    # `view` needs whole words before a tensor in its storage. One from DLPack may itself start anywhere.
     offsets = [int(tensor.storage_offset()) for tensor in tensors]
-    return math.gcd(8, math.gcd(elements, *strides, *offsets) * tensors[0].itemsize)
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    return math.gcd(8, math.gcd(elements, *strides, *offsets) * tensors[0].itemsize, *addresses)
 
 
 def _as_words(tensor: Tensor | None, word: int) -> Tensor | None:
