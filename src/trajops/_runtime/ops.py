@@ -43,7 +43,8 @@ def define_op(
 
     Args:
         job_type: a NamedTuple, whose annotations give the schema. Its first field sets the device.
-        results: `Tensor`, a NamedTuple of tensors, or None. They are fresh, so a caller may change them.
+        results: `Tensor`, `list[Tensor]`, a NamedTuple of tensors, or None. They are fresh, so a caller may
+            change them.
         bodies: for each backend a function, or `"module:function"` to import at first use. `"torch"` must be
             among them.
         fake: returns empty results of the right shapes and strides. It must not read the job's floats. None

@@ -1,6 +1,7 @@
 """An op as torch's dispatcher sees it, which is how compilers, tracers, transforms and modes reach it."""
 
 from collections.abc import Callable, Collection, Sequence
+from itertools import chain
 from typing import Any, TypeAlias, get_type_hints
 
 import torch
@@ -17,6 +18,7 @@ _LIBRARY = torch.library.Library("trajops", "FRAGMENT")
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
+    list[Tensor]: "Tensor[]",
     float: "Tensor",  # torch.compile would compile again for each value of a plain float.
     int: "SymInt",
     int | None: "SymInt?",
@@ -45,19 +47,23 @@ def register(
     groups = [field for field, kind in kinds.items() if kind not in _SCHEMA_TYPES]
     floats = [field for field, kind in kinds.items() if kind is float]
     places = [place for place, kind in enumerate(kinds.values()) if kind in (Tensor, Tensor | None)]
+    lists = [place for place, kind in enumerate(kinds.values()) if kind == list[Tensor]]
     declared = []
     for place, (field, kind) in enumerate(kinds.items()):
         schema_type = _SCHEMA_TYPES.get(kind, "Tensor[]")
         if field in mutates:
             schema_type = schema_type.replace("Tensor", f"Tensor(a{place}!)")
         declared.append(f"{schema_type} {field}")
-    count = 0 if results is None else 1 if results is Tensor else len(results._fields)
-    schema = f"{name}({', '.join(declared)}, str backend) -> ({', '.join(['Tensor'] * count)})"
+    named = results is not None and results not in _SCHEMA_TYPES
+    returns = ["Tensor"] * len(results._fields) if named else [_SCHEMA_TYPES[results]] if results else []
+    schema = f"{name}({', '.join(declared)}, str backend) -> ({', '.join(returns)})"
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     raw_op = getattr(torch.ops.trajops, name).default
 
     def tensors_of(job: Any) -> list[Any]:
         tensors = [job[place] for place in places]
+        for place in lists:
+            tensors += job[place]
         return [job[0][0], *tensors] if groups else tensors
 
     def dispatch(job: Any, backend: str) -> Any:
@@ -66,7 +72,7 @@ def register(
             for field, value in zip(kinds, job, strict=True)
         ]
         returned = raw_op(*arguments, backend)
-        return results(*returned) if count > 1 else returned
+        return results(*returned) if named else returned
 
     def job_of(arguments: tuple[Any, ...]) -> Any:
         job = job_type._make(arguments[:-1])
@@ -87,7 +93,7 @@ def register(
             job_type._make(in_dims[:-1]),
             job._replace(**dict.fromkeys(floats)),
         )
-        return tuple(returned) if count > 1 else returned, out_dims
+        return tuple(returned) if named else returned, out_dims
 
     _LIBRARY.impl(name, on_real_tensors, "CompositeExplicitAutograd")
     if fake is not None:
@@ -116,7 +122,8 @@ def _refuse_derivatives(raw_op: Any, mutates: bool) -> Callable[..., Any]:
         def below_autograd() -> Any:
             return raw_op.redispatch(keys.remove(keys.highestPriorityTypeId()), *arguments)
 
-        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        flat = chain.from_iterable(each if isinstance(each, list) else [each] for each in arguments)
+        tensors = [argument for argument in flat if isinstance(argument, Tensor)]
         tracked = needs_gradient(*tensors)
         dual = in_forward_mode() and any(unpack_dual(tensor).tangent is not None for tensor in tensors)
         if dual or (tracked and mutates):
@@ -129,8 +136,8 @@ def _refuse_derivatives(raw_op: Any, mutates: bool) -> Callable[..., Any]:
 class _RaiseInBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, message: str, compute: Callable[[], Any], *inputs: Tensor) -> Any:
-        ctx.message = message
-        return compute()
+        ctx.message, results = message, compute()
+        return tuple(results) if isinstance(results, list) else results  # Autograd does not look into a list.
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> None:

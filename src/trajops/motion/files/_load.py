@@ -28,7 +28,7 @@ from trajops.motion.files._kinds import settle_kinds
 from trajops.motion.files._limits import Allowance
 from trajops.motion.files._paths import PathLike, clip_names, find_files
 from trajops.motion.files._source import Request, Source
-from trajops.motion.library._lookup import resample
+from trajops.motion.library._resample import resample
 
 _MANY_FILES = 100
 

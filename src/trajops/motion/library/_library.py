@@ -23,9 +23,10 @@ from trajops._runtime.indices import checked_indices
 from trajops.motion._clips import ANGLES, AXES, ORDERS, ROTATION_VECTORS, Clips
 from trajops.motion.files._paths import PathLike
 from trajops.motion.library import _arguments, _derived, _selection
-from trajops.motion.library._lookup import read, resample
-from trajops.motion.library._loops import root_of
-from trajops.motion.library._places import Locate
+from trajops.motion.library._lookup import Lookup, codes_of
+from trajops.motion.library._loops import moving_points, root_of
+from trajops.motion.library._op import lookup_op
+from trajops.motion.library._resample import resample
 
 
 class MotionLibrary:
@@ -78,6 +79,7 @@ class MotionLibrary:
             self._device = next(iter(fields.values())).device
             lengths = torch.tensor(clips.lengths, device=self._device)
             self._first, self._last = lengths.cumsum(0) - lengths, lengths - 1
+            self._fps = torch.tensor(clips.fps, dtype=wide_dtype(self._device), device=self._device)
             self._rows = [0, *accumulate(clips.lengths)]
         return self
 
@@ -252,7 +254,8 @@ class MotionLibrary:
 
         With `loop`, a clip repeats every T - 1 frames, and world positions move on by its horizontal travel.
         """
-        return self._read(fields, clip, "frame", as_integers("frame", frame, self._device), loop)
+        position = self._placed(as_integers("frame", frame, _device_of(frame)), frame)
+        return self._read(fields, clip, position, None, loop)
 
     def at(
         self,
@@ -263,7 +266,7 @@ class MotionLibrary:
         loop: bool = False,
     ) -> dict[str, Tensor]:
         """`frames` at any time: linear, rotations along the shorter arc, non-floats by nearest frame."""
-        return self._read(fields, clip, "seconds", self._as_seconds(seconds) * self.fps, loop)
+        return self._read(fields, clip, self._placed(self._as_seconds(seconds), seconds), self._fps, loop)
 
     def map(
         self,
@@ -314,31 +317,65 @@ class MotionLibrary:
         return {name: stored[name] for name in _arguments.field_names("fields", fields, stored)}
 
     def _as_seconds(self, seconds: TensorLike) -> Tensor:
-        dtype = wide_dtype(self._device)
+        dtype = self._fps.dtype
         if isinstance(seconds, float):  # torch.compile keeps a float symbolic only in a product.
-            return torch.ones((), dtype=dtype, device=self._device) * seconds
-        given = as_tensor("seconds", seconds, self._device)
+            return torch.ones((), dtype=dtype, device="cpu") * seconds
+        given = as_tensor("seconds", seconds, _device_of(seconds))
         if given.is_complex() or given.dtype == torch.bool:
             raise TypeError(f"seconds must be real numbers, got {describe(given)}")
         if isinstance(seconds, list | tuple):  # Read again, as `given` has rounded them to float32.
             return torch.tensor(seconds, dtype=dtype, device=self._device)
-        return given.to(dtype)
+        return given
+
+    def _placed(self, tensor: Tensor, given: TensorLike) -> Tensor:
+        """On the library's device. A plain number is not copied there, which a CUDA graph would refuse."""
+        if tensor.device == self._device:
+            return tensor
+        if tensor.ndim or isinstance(given, Tensor):
+            return tensor.to(self._device)
+        return self._first[0] + tensor  # Added to 0, it travels as an argument of a kernel.
 
     def _read(
-        self, fields: str | Iterable[str] | None, clip: TensorLike, name: str, position: Tensor, loop: bool
+        self,
+        fields: str | Iterable[str] | None,
+        clip: TensorLike,
+        position: Tensor,
+        fps: Tensor | None,
+        loop: bool,
     ) -> dict[str, Tensor]:
-        clip = checked_indices("clip", as_integers("clip", clip), 0, len(self) - 1)
+        clips = as_integers("clip", clip, _device_of(clip))
+        if clips.is_cpu:
+            clips = checked_indices("clip", clips, 0, len(self) - 1)
+        clips = self._placed(clips, clip)
         if any(
-            a != b and a != 1 and b != 1 for a, b in zip(clip.shape[::-1], position.shape[::-1], strict=False)
+            a != b and a != 1 and b != 1
+            for a, b in zip(clips.shape[::-1], position.shape[::-1], strict=False)
         ):
             raise ValueError(
-                f"clip and {name} must broadcast, got shapes {list(clip.shape)} and {list(position.shape)}; "
-                "for a window of frames, pass clip[:, None]"
+                f"clip and {'frame' if fps is None else 'seconds'} must broadcast, got shapes "
+                f"{list(clips.shape)} and {list(position.shape)}; for a window of frames, pass clip[:, None]"
             )
-        clip, position = torch.broadcast_tensors(clip.to(self._device), position)
-        loop = check_bool("loop", loop)
-        root, column = root_of(self._clips) if loop else (None, 0)
-        flat = clip.reshape(-1), position.reshape(-1)
-        where = Locate(self._first, self._last, *flat, loop, root, column, AXES.index(self.up))
-        found = read(self._select(fields), self._clips.kinds, where)
-        return {field: values.reshape((*clip.shape, *values.shape[1:])) for field, values in found.items()}
+        clips, position = torch.broadcast_tensors(clips, position)
+        chosen, kinds = self._select(fields), self._clips.kinds
+        root, column = root_of(self._clips) if check_bool("loop", loop) else (None, 0)
+        job = Lookup(
+            clip=clips,
+            position=position,
+            fps=fps,
+            first=self._first,
+            last=self._last,
+            fields=list(chosen.values()),
+            kinds=codes_of(chosen, kinds),
+            points=tuple(0 if root is None else moving_points(*field, kinds) for field in chosen.items()),
+            loop=bool(loop),
+            root=root,
+            column=column,
+            up=AXES.index(self.up),
+        )
+        found = zip(chosen, lookup_op(job), strict=True)
+        return {name: values.reshape((*clips.shape, *values.shape[1:])) for name, values in found}
+
+
+def _device_of(value: TensorLike) -> torch.device:
+    """Where a value lies, whatever torch's default device is."""
+    return value.device if isinstance(value, Tensor) else torch.device("cpu")

@@ -1,55 +1,73 @@
-"""Reads fields at rows, and between them."""
+"""A lookup's job, and the steps in which the portable and the CPU bodies take it, a field at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trajops._runtime.dtypes import wide_dtype
-from trajops._runtime.memory import check_fits
-from trajops.motion.library._loops import moving_points
-from trajops.motion.library._op import blend_op, gather_op
-from trajops.motion.library._places import Locate, locate_op
+from trajops.motion._clips import KINDS
+from trajops.motion.library import _places, _torch
+from trajops.motion.library._places import Locate, Places
 from trajops.motion.library._torch import PLAIN, Blend, Gather
 
-# A position this near a frame is that frame: float64 rounding must not cost a clip its last one.
-_SAME_FRAME = 1e-9
+CODES = (PLAIN, *KINDS)  # Jobs and kernels give a field's kind as its place here.
 
 
-def read(fields: Mapping[str, Tensor], kinds: Mapping[str, str], where: Locate) -> dict[str, Tensor]:
-    """`{field: [n, ...]}`. A NaN position gives NaN, or the first frame of a field that cannot hold one."""
-    lower, upper, fraction, shift = locate_op(where)
-    results = {}
-    for name, values in fields.items():
-        points = 0 if where.root is None else moving_points(name, values, kinds)
+class Lookup(NamedTuple):
+    """Its result is `[clip.numel(), ...]` for each field.
+
+    A NaN time gives NaN, or the first frame of a field that cannot hold one.
+    """
+
+    clip: Tensor  # int64. On the CPU it must be in range; elsewhere it is clamped.
+    position: Tensor  # Of the same shape: int64 frames, or with `fps`, seconds of any real dtype.
+    fps: Tensor | None  # One number, of the `wide_dtype`.
+    first: Tensor  # int64 [clips]: the row at which each begins
+    last: Tensor  # int64 [clips]: the number of its last frame
+    fields: list[Tensor]  # Each is [all frames, ...].
+    kinds: tuple[int, ...]  # For each field, from `codes_of`.
+    points: tuple[int, ...]  # For each field, how many triples at a frame's start move on with the root.
+    loop: bool = False  # These four are as in `Locate`.
+    root: Tensor | None = None
+    column: int = 0
+    up: int = 2
+
+
+class Steps(NamedTuple):
+    locate: Callable[[Locate], Places]
+    gather: Callable[[Gather], Tensor]
+    blend: Callable[[Blend], Tensor]
+
+
+def codes_of(names: Iterable[str], kinds: Mapping[str, str]) -> tuple[int, ...]:
+    return tuple(CODES.index(kinds.get(name, PLAIN)) for name in names)
+
+
+def read(job: Lookup) -> list[Tensor]:
+    """The portable body, which is differentiable."""
+    return read_in_steps(job, Steps(_places.locate, _torch.gather, _torch.blend))
+
+
+def read_in_steps(job: Lookup, steps: Steps) -> list[Tensor]:
+    clip = job.clip if job.clip.is_cpu else job.clip.clamp(0, len(job.first) - 1)
+    position = job.position if job.fps is None else job.position.to(job.fps.dtype) * job.fps
+    where = Locate(
+        job.first, job.last, clip.reshape(-1), position.reshape(-1), job.loop, job.root, job.column, job.up
+    )
+    lower, upper, fraction, shift = steps.locate(where)
+    results = []
+    for values, kind, points in zip(job.fields, job.kinds, job.points, strict=True):
         moves = shift if points else None
-        if not where.position.is_floating_point():
-            results[name] = gather_op(Gather(values, lower, moves, points))
+        if job.fps is None:
+            found = steps.gather(Gather(values, lower, moves, points))
         elif values.is_floating_point():
-            results[name] = blend_op(
-                Blend(values, lower, upper, fraction, kinds.get(name, PLAIN), moves, points)
-            )
+            found = steps.blend(Blend(values, lower, upper, fraction, CODES[kind], moves, points))
         elif points:
-            nearest = (where.position.detach() + 0.5).floor().nan_to_num(0, 0, 0).long()
-            results |= read({name: values}, kinds, where._replace(position=nearest))
+            frames = (where.position.detach() + 0.5).floor().nan_to_num(0, 0, 0).long()
+            nearest = steps.locate(where._replace(position=frames))
+            found = steps.gather(Gather(values, nearest.lower, nearest.shift, points))
         else:
-            results[name] = gather_op(Gather(values, torch.where(fraction >= 0.5, upper, lower)))
+            found = steps.gather(Gather(values, torch.where(fraction >= 0.5, upper, lower)))
+        results.append(found)
     return results
-
-
-def resample(
-    fields: Mapping[str, Tensor], kinds: Mapping[str, str], lengths: Tensor, rates: Tensor, fps: float
-) -> tuple[dict[str, Tensor], Tensor]:
-    """Clips of these `lengths` and `rates`, both on the CPU, at `fps`; and their new lengths."""
-    device = next(iter(fields.values())).device
-    strides = rates / fps
-    counts = ((lengths - 1) / strides + _SAME_FRAME).floor() + 1
-    frame_bytes = 64 + sum(values[0].nbytes for values in fields.values())
-    check_fits(f"resampling to {fps:g} fps", int(counts.sum().clamp(max=1e30)) * frame_bytes, device)
-    counts = counts.long()
-    clip = torch.repeat_interleave(counts)
-    position = (torch.arange(len(clip), device="cpu") - (counts.cumsum(0) - counts)[clip]) * strides[clip]
-    position = torch.where((position - position.round()).abs() < _SAME_FRAME, position.round(), position)
-    tables = (lengths.cumsum(0) - lengths).to(device), (lengths - 1).to(device)
-    where = Locate(*tables, clip.to(device), position.to(wide_dtype(device)).to(device))
-    return read(fields, kinds, where), counts

@@ -14,7 +14,6 @@ from trajops._runtime.cpu.span import Span, lanes_of, load_first, splat, store_f
 from trajops._runtime.cpu.vector import Vector, fma, select, sqrt
 from trajops._runtime.memory import empty
 from trajops._runtime.threads import Team, team_for
-from trajops.motion._clips import ANGLES, MARKERS, ORDERS, QPOS, ROTATION_VECTORS
 from trajops.motion._lanes import (
     Quaternions,
     Triples,
@@ -35,10 +34,11 @@ from trajops.motion._lanes import (
     wrap,
 )
 from trajops.motion.library import _torch
+from trajops.motion.library._lookup import CODES, Lookup, Steps, read_in_steps
+from trajops.motion.library._numba_places import locate
 from trajops.motion.library._torch import NEAR_A_FRAME, SMALLEST_SQUARE
 
-_KINDS = (_torch.PLAIN, *ORDERS, ROTATION_VECTORS, ANGLES, QPOS, MARKERS)
-_PLAIN, _WXYZ, _XYZW, _ROTATION_VECTORS, _ANGLES, _QPOS, _MARKERS = range(len(_KINDS))
+_PLAIN, _WXYZ, _XYZW, _ROTATION_VECTORS, _ANGLES, _QPOS, _MARKERS = range(len(CODES))
 _ROWS_PER_TASK = 256
 _ROWS_AHEAD, _PREFETCHED_REGISTERS = 4, 32
 
@@ -78,6 +78,10 @@ class _Velocity(NamedTuple):
     fps: float
     kind: int
     tolerance: float
+
+
+def read(job: Lookup) -> list[Tensor]:
+    return read_in_steps(job, Steps(locate, gather, blend))
 
 
 def gather(job: _torch.Gather) -> Tensor:
@@ -125,7 +129,7 @@ def blend(job: _torch.Blend) -> Tensor:
         result=pointers.to(result),
         rows=len(result),
         width=values.shape[1:].numel(),
-        kind=_KINDS.index(job.kind),
+        kind=CODES.index(job.kind),
         tolerance=tolerance_of(values),
     )
     _blend(team_for(result.numel() * 5e-4), arguments)
@@ -201,7 +205,7 @@ def velocity(job: _torch.Velocity) -> Tensor:
         width=values.shape[1:].numel(),
         result_width=result.shape[1:].numel(),
         fps=job.fps,
-        kind=_KINDS.index(job.kind),
+        kind=CODES.index(job.kind),
         tolerance=tolerance_of(values),
     )
     _velocity(team_for(result.numel() * 5e-4), arguments)

@@ -7,9 +7,10 @@ import torch
 from trajops._runtime.cpu.jit import inline, kernel
 from trajops._runtime.cpu.pointers import Pointers, spans
 from trajops._runtime.cpu.span import Span
+from trajops._runtime.dtypes import compute_dtype
 from trajops._runtime.memory import empty
 from trajops.motion.library import _places
-from trajops.motion.library._places import Locate, Places, shapes_of
+from trajops.motion.library._places import Locate, Places
 
 
 class _Arguments(NamedTuple):
@@ -37,7 +38,13 @@ def locate(job: Locate) -> Places:
     root, between, pointers = job.root, job.position.is_floating_point(), Pointers()
     if root is not None and root.dtype not in (torch.float32, torch.float64):
         return _places.locate(job)
-    places = Places(*(empty(shape, dtype) for shape, dtype in shapes_of(job)))
+    count = len(job.clip)
+    places = Places(
+        lower=empty((count,), torch.int64),
+        upper=empty((count * between,), torch.int64),
+        fraction=empty((count * between,), job.position.dtype),
+        shift=empty((0, 3), torch.float32) if root is None else empty((count, 3), compute_dtype(root.dtype)),
+    )
     arguments = _Arguments(
         first=pointers.to(job.first),
         last=pointers.to(job.last),
@@ -49,7 +56,7 @@ def locate(job: Locate) -> Places:
         upper=pointers.to(places.upper),
         fraction=pointers.to(places.fraction if between else None, torch.float64),
         shift=pointers.to(places.shift),
-        places=len(job.clip),
+        places=count,
         between=between,
         loop=job.loop,
         root_width=0 if root is None else root.shape[1:].numel(),

@@ -1,24 +1,21 @@
-"""The ops that read a field: at rows, between pairs of rows, and its velocity. Rows must be in range."""
+"""The library's ops: a lookup of all fields, and the velocity of one."""
 
 from torch import Tensor
 
 from trajops._runtime.ops import define_op
-from trajops.motion.library._torch import Blend, Gather, Velocity, blend, gather, velocity
+from trajops.motion.library._lookup import Lookup, read
+from trajops.motion.library._torch import Velocity, velocity
 
-gather_op = define_op(
-    "gather_frames",
-    Gather,
-    results=Tensor,
-    bodies={"torch": gather, "numba": "trajops.motion.library._numba:gather"},
-    fake=lambda job: job.values.new_empty((*job.rows.shape, *job.values.shape[1:])),
-    differentiable=True,
-)
-blend_op = define_op(
-    "blend_frames",
-    Blend,
-    results=Tensor,
-    bodies={"torch": blend, "numba": "trajops.motion.library._numba:blend"},
-    fake=lambda job: job.values.new_empty((*job.lower.shape, *job.values.shape[1:])),
+lookup_op = define_op(
+    "read_frames",
+    Lookup,
+    results=list[Tensor],
+    bodies={
+        "torch": read,
+        "numba": "trajops.motion.library._numba:read",
+        "triton": "trajops.motion.library._triton:read",
+    },
+    fake=lambda job: [values.new_empty((job.clip.numel(), *values.shape[1:])) for values in job.fields],
     differentiable=True,
 )
 velocity_op = define_op(

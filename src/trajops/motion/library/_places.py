@@ -1,4 +1,4 @@
-"""Finds the rows that a frame or a time of a clip lies between: the job, its portable body and its op."""
+"""Finds the rows that a frame or a time of a clip lies between: the job and its portable body."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.dtypes import compute_dtype
-from trajops._runtime.ops import define_op
 
 
 class Locate(NamedTuple):
@@ -25,14 +24,6 @@ class Places(NamedTuple):
     upper: Tensor  # int64 [n]: the row after it. For integer positions this and `fraction` are empty.
     fraction: Tensor  # [n]: from 0 at `lower` to 1 at `upper`
     shift: Tensor  # [n, 3]: how far world positions have moved on. It is empty without a root.
-
-
-def shapes_of(job: Locate) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """The shape and dtype of each of the `Places`."""
-    count = job.clip.shape[0]
-    between = (count if job.position.is_floating_point() else 0,)
-    shift = ((0, 3), torch.float32) if job.root is None else ((count, 3), compute_dtype(job.root.dtype))
-    return [((count,), torch.int64), (between, torch.int64), (between, job.position.dtype), shift]
 
 
 def locate(job: Locate) -> Places:
@@ -72,13 +63,3 @@ def _shift(job: Locate, first: Tensor, last: Tensor, periods: Tensor) -> Tensor:
 
 def _no_shift(like: Tensor) -> Tensor:
     return like.new_empty((0, 3), dtype=torch.float32)
-
-
-locate_op = define_op(
-    "locate_frames",
-    Locate,
-    results=Places,
-    bodies={"torch": locate, "numba": "trajops.motion.library._numba_places:locate"},
-    fake=lambda job: Places(*(job.clip.new_empty(shape, dtype=dtype) for shape, dtype in shapes_of(job))),
-    differentiable=True,
-)

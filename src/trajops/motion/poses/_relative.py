@@ -16,7 +16,11 @@ _relative_op = define_op(
     "relative_poses",
     Job,
     results=Poses,
-    bodies={"torch": relative, "numba": "trajops.motion.poses._numba:relative"},
+    bodies={
+        "torch": relative,
+        "numba": "trajops.motion.poses._numba:relative",
+        "triton": "trajops.motion.poses._triton:relative",
+    },
     fake=lambda job: Poses(
         job.pos.new_empty(job.pos.shape), job.pos.new_empty(0 if job.quat is None else job.quat.shape)
     ),
