@@ -13,8 +13,8 @@ def poses(*shape, dtype=torch.float64):
     return torch.randn(*shape, 3, dtype=dtype), normalize(torch.randn(*shape, 4, dtype=dtype), dim=-1)
 
 
-def assert_follows_oracle(bodies, origins, tolerance, **options):
-    pos, quat = relative_poses(*bodies, *origins, **options)
+def assert_follows_oracle(bodies, origins, tolerance, function=relative_poses, **options):
+    pos, quat = function(*bodies, *origins, **options)
     assert (pos.shape, quat.shape, pos.dtype) == (bodies[0].shape, bodies[1].shape, bodies[0].dtype)
     for index in np.ndindex(origins[0].shape[:-1]):
         given = [x[index].double().reshape(-1, x.shape[-1]).numpy() for x in (*bodies, *origins)]

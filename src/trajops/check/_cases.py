@@ -121,20 +121,25 @@ def _motion_sampler(given: Inputs) -> list[Tensor]:
 def _motion_library(given: Inputs) -> list[Tensor]:
     def clip_of(frames: int) -> dict[str, Tensor]:
         # Neighbouring frames lie well under half a turn apart, where rounding would choose the arc.
-        turning = given.floats(5, 4).sign() + 0.2 * given.floats(frames, 5, 4)
+        quat = nn.functional.normalize(given.floats(5, 4).sign() + 0.2 * given.floats(frames, 5, 4), dim=-1)
         return {
             "body_pos_w": given.floats(frames, 5, 3),
-            "quat": nn.functional.normalize(turning, dim=-1),
+            "quat": quat,
             "poses": 0.3 * given.floats(frames, 15),
             "angles": 0.3 * given.floats(frames, 5) + 6 * given.integers(2, frames, 5),
+            "qpos": torch.cat([given.floats(frames, 3), quat[:, 0], given.floats(frames, 29)], 1),
+            "markers": given.floats(frames, 7, 3).masked_fill(given.flags(5, frames, 7, 1), math.nan),
+            "contact": given.flags(2, frames, 2),
         }
 
     clips = [clip_of(frames) for frames in (1, 40, 7)]
     library = trajops.MotionLibrary(
         clips, fps=32, quaternions={"quat": "wxyz"}, rotation_vectors=["poses"], angles=["angles"]
     )
-    clip, ticks = given.integers(3, 3000), given.integers(400, 3000)
-    results = [*library.with_velocities({name: name for name in library.fields}).fields.values()]
+    places = given.size(3, 3000, 50_001)
+    clip, ticks = given.integers(3, places), given.integers(400, places)
+    moving = library.with_velocities({name: name for name in ("body_pos_w", "quat", "poses", "angles")})
+    results = [*moving.fields.values()]
     for loop in False, True:
         results += library.frames(clip, ticks // 8, loop=loop).values()
         results += library.at(clip, ticks / 256, loop=loop).values()
@@ -142,7 +147,7 @@ def _motion_library(given: Inputs) -> list[Tensor]:
 
 
 def _relative_poses(given: Inputs) -> list[Tensor]:
-    origins, results = given.size(9, 700, 5000), list[Any]()
+    origins, results = given.size(13, 700, 5000), list[Any]()
     pos, quat = given.floats(origins, 21, 3), given.floats(origins, 21, 4)
     # No origin's x axis is near the vertical, where its heading would be at the mercy of rounding.
     level = torch.tensor([1.0, 0.05, 0.05, 1.0]).to(quat)

@@ -4,7 +4,6 @@ Angles come from short series. Triton's interpreter has no arctangent, and the G
 """
 
 import math
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -13,24 +12,24 @@ _TAU = tl.constexpr(math.tau)
 
 
 @triton.jit
-def load_vectors(at: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> Any:
+def load_vectors(at: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
     """The `SIZE` numbers that begin at each address, as four tiles of float32 or float64."""
     at, mask = _spread(at, mask, SIZE)
     vectors = widened(tl.load(at, mask, 0))
-    even, odd = tl.split(tl.reshape(vectors, vectors.shape[:-1] + [2, 2]))
+    even, odd = tl.split(tl.reshape(vectors, vectors.shape[:-1] + [2, 2]))  # noqa: RUF005
     first, third = tl.split(even)
     second, fourth = tl.split(odd)
     return first, second, third, fourth
 
 
 @triton.jit
-def store_vectors(at: tl.tensor, v: Any, mask: tl.tensor, SIZE: tl.constexpr) -> None:
+def store_vectors(at: tl.tensor, v: tl.tuple, mask: tl.tensor, SIZE: tl.constexpr) -> None:
     at, mask = _spread(at, mask, SIZE)
     tl.store(at, tl.reshape(tl.join(tl.join(v[0], v[2]), tl.join(v[1], v[SIZE - 1])), at.shape), mask)
 
 
 @triton.jit
-def _spread(at: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> Any:
+def _spread(at: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
     """With the components as an axis of their own, neighbouring threads touch neighbouring addresses."""
     component = tl.arange(0, 4)
     return tl.expand_dims(at, -1) + component, tl.expand_dims(mask, -1) & (component < SIZE)
@@ -42,7 +41,7 @@ def widened(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def slerp(a: Any, b: Any, t: tl.tensor) -> Any:
+def slerp(a: tl.tuple, b: tl.tuple, t: tl.tensor) -> tl.tuple:
     """Along the shorter arc, in either order. Lengths are divided out, and blended linearly."""
     product, square_a, square_b = dot(a, b, 4), dot(a, a, 4), dot(b, b, 4)
     scale = 1 / tl.sqrt(square_a * square_b)
@@ -63,7 +62,7 @@ def slerp(a: Any, b: Any, t: tl.tensor) -> Any:
 
 
 @triton.jit
-def from_rotation_vectors(v: Any) -> Any:
+def from_rotation_vectors(v: tl.tuple) -> tl.tuple:
     """xyzw, of either sign: whole turns come off the angle, to keep the series short."""
     angle = tl.sqrt(dot(v, v, 3))
     reduced = wrap(angle)
@@ -74,14 +73,14 @@ def from_rotation_vectors(v: Any) -> Any:
 
 
 @triton.jit
-def to_rotation_vectors(q: Any) -> Any:
+def to_rotation_vectors(q: tl.tuple) -> tl.tuple:
     """Of xyzw quaternions. The angle is at most π."""
     scale = _angle_over_sine(dot(q, q, 3), tl.abs(q[3])) * tl.where(q[3] < 0, -2, 2)
     return q[0] * scale, q[1] * scale, q[2] * scale
 
 
 @triton.jit
-def dot(a: Any, b: Any, SIZE: tl.constexpr) -> tl.tensor:
+def dot(a: tl.tuple, b: tl.tuple, SIZE: tl.constexpr) -> tl.tensor:
     total = a[0] * b[0]
     for i in tl.static_range(1, SIZE):
         total += a[i] * b[i]

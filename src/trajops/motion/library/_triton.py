@@ -4,7 +4,6 @@ A program is one warp. It finds the rows of a few places once, and then walks th
 """
 
 import math
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -26,8 +25,9 @@ from trajops.motion._tiles import (
 from trajops.motion.library._lookup import CODES, Lookup
 from trajops.motion.library._torch import NEAR_A_FRAME, SMALLEST_SQUARE
 
-_ELEMENTS = 512  # Of a program, over all fields, unless one frame has more.
-_MOST_PLACES = 32
+# A program takes enough places for this many elements, unless they make more than this many pairs of a place
+# and a field: each field keeps the places' rows in registers of its own.
+_ELEMENTS, _PAIRS = 512, 16
 _TILE = tl.constexpr(256)  # The elements that a warp loads at a time.
 _WXYZ, _XYZW, _ROTATION_VECTORS, _ANGLES, _QPOS, _MARKERS = (
     tl.constexpr(CODES.index(kind))
@@ -45,7 +45,9 @@ def read(job: Lookup) -> list[Tensor]:
     # With two axes, a window of frames for each clip is still a view of its broadcast arguments.
     columns = job.clip.shape[-1] if job.clip.ndim else 1
     clip, position = job.clip.reshape(-1, columns), job.position.reshape(-1, columns)
-    places = min(triton.next_power_of_2(triton.cdiv(_ELEMENTS, sum(widths))), _MOST_PLACES)
+    places = triton.next_power_of_2(
+        min(triton.cdiv(_ELEMENTS, sum(widths)), triton.cdiv(_PAIRS, len(widths)))
+    )
     launch(
         _read,
         triton.cdiv(count, places),
@@ -130,7 +132,7 @@ def _read(
 
 
 @triton.jit
-def _locate_frame(frame: tl.tensor, end: tl.tensor, LOOP: tl.constexpr) -> Any:
+def _locate_frame(frame: tl.tensor, end: tl.tensor, LOOP: tl.constexpr) -> tl.tuple:
     """The frame within the clip, and how many periods lie before it."""
     if LOOP:
         period = tl.maximum(end, 1)
@@ -141,7 +143,7 @@ def _locate_frame(frame: tl.tensor, end: tl.tensor, LOOP: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _locate_time(position: tl.tensor, end: tl.tensor, LOOP: tl.constexpr) -> Any:
+def _locate_time(position: tl.tensor, end: tl.tensor, LOOP: tl.constexpr) -> tl.tuple:
     """The frames before and after, the way between them, the whole periods, and whether the second wraps."""
     span, periods = tl.maximum(end, 1) if LOOP else end, tl.zeros_like(position)
     length = span.to(tl.float64)
@@ -157,7 +159,7 @@ def _locate_time(position: tl.tensor, end: tl.tensor, LOOP: tl.constexpr) -> Any
 
 
 @triton.jit
-def _travel(root: tl.tensor, width: tl.tensor, start: tl.tensor, end: tl.tensor, up: tl.tensor) -> Any:
+def _travel(root: tl.tensor, width: tl.tensor, start: tl.tensor, end: tl.tensor, up: tl.tensor) -> tl.tuple:
     """How far the root moves in a period, along each axis but the vertical."""
     before, after = root + start * width, root + (start + end) * width
     return (
@@ -168,7 +170,7 @@ def _travel(root: tl.tensor, width: tl.tensor, start: tl.tensor, end: tl.tensor,
 
 
 @triton.jit
-def _shift(column: tl.tensor, periods: tl.tensor, travel: Any, POINTS: tl.constexpr) -> tl.tensor:
+def _shift(column: tl.tensor, periods: tl.tensor, travel: tl.tuple, POINTS: tl.constexpr) -> tl.tensor:
     along = tl.where(column % 3 == 0, travel[0], tl.where(column % 3 == 1, travel[1], travel[2]))
     return tl.where(column < 3 * POINTS, periods.to(along.dtype) * along, 0)
 
@@ -185,7 +187,7 @@ def _copy(
     source: tl.tensor,
     used: tl.tensor,
     periods: tl.tensor,
-    travel: Any,
+    travel: tl.tuple,
     WIDTH: tl.constexpr,
     POINTS: tl.constexpr,
 ) -> None:
@@ -210,13 +212,13 @@ def _blend(
     used: tl.tensor,
     fraction: tl.tensor,
     periods: tl.tensor,
-    travel: Any,
+    travel: tl.tuple,
     WIDTH: tl.constexpr,
     KIND: tl.constexpr,
     POINTS: tl.constexpr,
 ) -> None:
     t = fraction.to(tl.float64 if target.dtype.element_ty == tl.float64 else tl.float32)
-    if KIND == _WXYZ or KIND == _XYZW:
+    if KIND >= _WXYZ and KIND <= _XYZW:
         _blend_rotations(target, before, after, used, t, WIDTH // 4, 4)
     elif KIND == _ROTATION_VECTORS:
         _blend_rotations(target, before, after, used, t, WIDTH // 3, 3)
@@ -268,7 +270,7 @@ def _blend_rotations(
 
 
 @triton.jit
-def _between_vectors(a: Any, b: Any, t: tl.tensor) -> Any:
+def _between_vectors(a: tl.tuple, b: tl.tuple, t: tl.tensor) -> tl.tuple:
     """The angle is at most π, unless that of `a` is not: then whole turns are added, to stay near `a`."""
     v = to_rotation_vectors(slerp(from_rotation_vectors(a), from_rotation_vectors(b), t))
     square = dot(v, v, 3)

@@ -1,7 +1,5 @@
 """The GPU body of `relative_poses`: one launch, in which each body works out its origin's rotation."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -100,19 +98,19 @@ def _relative(
 
 
 @triton.jit
-def _load_wxyz(at: tl.tensor, mask: tl.tensor, W_IS_LAST: tl.constexpr) -> Any:
+def _load_wxyz(at: tl.tensor, mask: tl.tensor, W_IS_LAST: tl.constexpr) -> tl.tuple:
     q = load_vectors(at, mask, 4)
     return (q[3], q[0], q[1], q[2]) if W_IS_LAST else q
 
 
 @triton.jit
-def _normalised(q: Any) -> Any:
+def _normalised(q: tl.tuple) -> tl.tuple:
     scale = 1 / tl.sqrt(dot(q, q, 4))
     return q[0] * scale, q[1] * scale, q[2] * scale, q[3] * scale
 
 
 @triton.jit
-def _heading(q: Any, UP: tl.constexpr, LEAST: tl.constexpr) -> Any:
+def _heading(q: tl.tuple, UP: tl.constexpr, LEAST: tl.constexpr) -> tl.tuple:
     """The turn about `UP` that gives the x axis its horizontal direction, with w >= 0 and of any length."""
     w, x, y, z = q
     cosine = w * w + x * x - y * y - z * z
