@@ -1,6 +1,7 @@
 """`trajops check` must pass here, and must fail on each kind of fault."""
 
 import math
+from importlib.metadata import PackageNotFoundError
 
 import pytest
 import torch
@@ -12,6 +13,13 @@ from trajops._runtime.backend import chosen_backend
 from trajops.check import _run
 from trajops.cli import main
 from trajops.rollout.returns import _estimators
+
+
+@pytest.fixture(autouse=True)
+def _restore_the_precision():
+    """Once set, these no longer follow `torch.backends.fp32_precision`."""
+    yield
+    torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
 
 
 def test_every_op_passes_on_every_backend_with_no_race(capsys):
@@ -75,6 +83,39 @@ def test_a_gpu_is_checked_repeatedly(monkeypatch, capsys):
     assert main(["check", "gae", "--repeats", "5"]) == 1
     assert "in run 3" in capsys.readouterr().out
     assert calls[0].numel() > 10**6
+
+
+def test_triton_alone_can_be_chosen_and_an_op_that_launched_nothing_is_marked(capsys):
+    pytest.importorskip("triton")
+    assert main(["check", "gae", "Episodes", "--backend", "triton", "--repeats", "1"]) == 0
+    lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
+    assert {"torch", "numba"}.isdisjoint(lines["op"].split())
+    assert "no kernel" in lines["Episodes"]
+    assert "no kernel" not in lines["gae"]
+
+
+def test_a_backend_that_cannot_run_is_an_error_and_not_a_pass(monkeypatch, capsys):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert main(["check", "--backend", "triton"]) == 1
+    assert "a CUDA device or TRITON_INTERPRET=1" in capsys.readouterr().err
+
+
+def test_a_check_turns_tf32_off(monkeypatch):
+    seen = set()
+    plant(monkeypatch, "torch", lambda _: seen.add(torch.backends.cuda.matmul.fp32_precision))
+    torch.set_float32_matmul_precision("high")
+    assert main(["check", "gae", "--backend", "torch"]) == 0
+    assert seen == {"ieee"}
+
+
+def test_versions_need_no_package_metadata(monkeypatch, capsys):
+    def absent(package):
+        raise PackageNotFoundError(package)
+
+    monkeypatch.setattr(_run, "version", absent)
+    assert main(["check", "Episodes", "--backend", "torch"]) == 0
+    assert f"trajops {trajops.__version__}, torch of unknown version" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import math
 import os
 import platform
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
@@ -12,8 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trajops import use_backend
+from trajops import __version__, use_backend
 from trajops.check._cases import CASES, Case
+from trajops.check._launches import triton_launches
 from trajops.check._inputs import Inputs, Scale
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
@@ -26,30 +28,44 @@ class Target(NamedTuple):
     scale: Scale
 
 
-def run(names: Sequence[str], dtype: str, repeats: int) -> int:
-    """Print a line for each op, and return how many checks failed. A GPU runs each `repeats` times."""
+class Verdict(NamedTuple):
+    error: float  # The largest.
+    fault: str  # Empty if it passed.
+    no_kernel: bool  # Whether Triton was asked for, and launched nothing.
+
+    def __str__(self) -> str:
+        if self.fault:
+            return "FAILED"
+        return (f"{self.error:.0e}" if self.error else "exact") + " (no kernel)" * self.no_kernel
+
+
+def run(names: Sequence[str], dtype: str, repeats: int, backend: str | None = None) -> int:
+    """Print a line for each op, and return how many checks failed. A GPU runs each kernel `repeats` times."""
+    torch.set_float32_matmul_precision("highest")  # Some containers turn TF32 on, which keeps only 11 bits.
     print(*_environment(), sep="\n")
     print(f"\nErrors of {dtype} against the portable path in float64. The limit is {TOLERANCES[dtype]:g}.")
     print("An op with no kernel for a backend takes the portable path. A first run compiles the kernels.\n")
-    targets, failures = list(_targets(dtype)), []
-    print(f"{'op':22}", *(f"{f'{t.backend} on {t.device}':18}" for t in targets), sep="")
+    targets, failures = targets_of(dtype, backend), []
+    print(f"{'op':22}", *(f"{f'{t.backend} on {t.device}':20}" for t in targets), sep="")
     for name in names:
         print(f"{name:22}", end="", flush=True)
-        for target, (error, fault) in zip(targets, _check(CASES[name], targets, dtype, repeats), strict=True):
-            print(f"{'FAILED' if fault else f'{error:.0e}' if error else 'exact':18}", end="", flush=True)
-            if fault:
-                failures.append(f"{name}, {target.backend} on {target.device}: {fault}")
+        for target, verdict in zip(targets, verdicts(CASES[name], targets, dtype, repeats), strict=True):
+            print(f"{verdict!s:20}", end="", flush=True)
+            if verdict.fault:
+                failures.append(f"{name}, {target.backend} on {target.device}: {verdict.fault}")
         print()
     checks = len(names) * len(targets)
     print("", *failures, sep="\n")
     print(f"{len(failures)} of {checks} checks failed." if failures else f"All {checks} checks passed.")
     if not torch.cuda.is_available():
         print("No CUDA device was found, so the GPU kernels did not run on one.")
+    elif all(target.scale != "gpu" for target in targets):
+        print("The GPU kernels did not run on the GPU. They need Triton, and TRITON_INTERPRET unset.")
     return len(failures)
 
 
 def _environment() -> Iterator[str]:
-    yield ", ".join(map(_version, ("trajops", "torch", "numpy", "numba", "triton")))
+    yield ", ".join([f"trajops {__version__}", *map(_version, ("torch", "numpy", "numba", "triton"))])
     yield f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
     yield f"cpu: {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     for index in range(torch.cuda.device_count()):
@@ -62,6 +78,11 @@ def _version(package: str) -> str:
         return f"{package} {version(package)}"
     except PackageNotFoundError:  # Some builds of torch bring Triton under another name.
         return f"{package} {'of unknown version' if find_spec(package) else 'absent'}"
+
+
+def targets_of(dtype: str, backend: str | None) -> list[Target]:
+    """Where this backend, or else each, can run here."""
+    return [target for target in _targets(dtype) if backend in (None, target.backend)]
 
 
 def _targets(dtype: str) -> Iterator[Target]:
@@ -79,33 +100,34 @@ def _targets(dtype: str) -> Iterator[Target]:
         yield Target("torch", torch.device("mps"), "cpu")
 
 
-def _check(case: Case, targets: list[Target], dtype: str, repeats: int) -> Iterator[tuple[float, str]]:
-    """For each target, the largest error, and what went wrong if anything did."""
-
+def verdicts(case: Case, targets: list[Target], dtype: str, repeats: int) -> Iterator[Verdict]:
     @cache
     def reference(scale: Scale) -> list[Tensor]:
         with use_backend("torch"):
             return case(Inputs(scale, torch.float64, _CPU))
 
     for backend, device, scale in targets:
-        largest, fault = 0.0, ""
+        largest, fault, no_kernel = 0.0, "", False
         try:
             for attempt in range(repeats if scale == "gpu" else 1):
-                with use_backend(backend):
+                watch = triton_launches() if backend == "triton" else nullcontext()
+                with use_backend(backend), watch as launched:
                     results = case(Inputs(scale, getattr(torch, dtype), device))
+                no_kernel = launched == []
                 errors = [error_of(*pair) for pair in zip(results, reference(scale), strict=True)]
                 largest = max(largest, *errors)
                 if largest > TOLERANCES[dtype]:
                     fault = f"result {errors.index(largest)} is off by {largest:.1e} in run {attempt + 1}"
+                if fault or no_kernel:
                     break
         except Exception as error:  # One broken backend must not hide the state of the others.
             fault = f"{type(error).__name__}: {error}"
-        yield largest, fault
+        yield Verdict(largest, fault, no_kernel)
 
 
 def error_of(actual: Tensor, expected: Tensor) -> float:
     """The largest difference over the largest value. Shapes, integers, inf and NaN must be equal."""
-    actual, expected = actual.detach().cpu(), expected.detach()
+    actual, expected = actual.detach().to(expected.device), expected.detach()
     if actual.shape != expected.shape:
         return math.inf
     differs = (actual != expected) & ~(actual.isnan() & expected.isnan())

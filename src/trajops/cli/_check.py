@@ -16,6 +16,9 @@ def add(commands: Any) -> None:
     parser.add_argument(
         "--repeats", type=positive, default=20, metavar="N", help="runs of each GPU kernel (default: 20)"
     )
+    parser.add_argument(
+        "--backend", choices=["torch", "numba", "triton"], help="(default: all that are present)"
+    )
     parser.set_defaults(run=_run)
 
 
@@ -24,4 +27,8 @@ def _run(options: argparse.Namespace) -> int:
 
     if unknown := [name for name in options.ops if name not in check.CASES]:
         return fail(f"OP must be one of {', '.join(check.CASES)}, got {unknown[0]!r}")
-    return 1 if check.run(options.ops or list(check.CASES), options.dtype, options.repeats) else 0
+    if not check.targets_of(options.dtype, options.backend):
+        needs = ", and a CUDA device or TRITON_INTERPRET=1" if options.backend == "triton" else ""
+        return fail(f"--backend {options.backend} needs the {options.backend} package{needs}")
+    failures = check.run(options.ops or list(check.CASES), options.dtype, options.repeats, options.backend)
+    return 1 if failures else 0
