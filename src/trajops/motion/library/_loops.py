@@ -21,7 +21,9 @@ def moving_points(name: str, values: Tensor, kinds: Mapping[str, str]) -> int:
         return 1
     if name not in _MOVING or not _holds_points(name, values, kinds):
         return 0
-    return 1 if name == "local_pos" else math.prod(values.shape[1:-1])  # Only the root's parent is the world.
+    if name == "local_pos":
+        return 1  # Only the root's parent is the world.
+    return int(math.prod(values.shape[1:-1]))  # jit.trace gives sizes as tensors.
 
 
 def root_of(clips: Clips) -> tuple[Tensor | None, int]:
