@@ -34,13 +34,17 @@ def monotonic_alignment(
              [0., 0., 1., 1.]]])
     """
     scores, x_lengths, y_lengths = as_costs("scores", borrowed(scores), x_lengths, y_lengths)
-    return _search(Scores(computable(scores.detach()), x_lengths, y_lengths)).to(scores.dtype)
+    return _search(Scores(scores.detach(), x_lengths, y_lengths))
 
 
 class Scores(NamedTuple):
-    scores: Tensor
+    scores: Tensor  # In any float dtype, which is also the result's.
     x_lengths: Tensor | None
     y_lengths: Tensor | None
+
+    def job(self) -> Job:
+        scores = computable(self.scores)
+        return Job(scores, None, self.x_lengths, self.y_lengths, "given", 0.0, None, "alignment", "monotonic")
 
 
 def settle_scores(job: Job, results: Results) -> Tensor:
@@ -60,17 +64,19 @@ def settle_scores(job: Job, results: Results) -> Tensor:
 
 
 def _portable(given: Scores) -> Tensor:
-    job = Job(
-        -given.scores, None, given.x_lengths, given.y_lengths, "given", 0.0, None, "alignment", "monotonic"
-    )
-    return settle_scores(job, _torch.align(job, moves=MOVES["monotonic"][::-1]))
+    job = given._replace(scores=-given.scores).job()
+    return settle_scores(job, _torch.align(job, moves=MOVES["monotonic"][::-1])).to(given.scores.dtype)
 
 
 _search = define_op(
     "monotonic_alignment",
     Scores,
     results=Tensor,
-    bodies={"torch": _portable, "numba": "trajops.align._numba.strips.body:monotonic"},
+    bodies={
+        "torch": _portable,
+        "numba": "trajops.align._numba.strips.body:monotonic",
+        "triton": "trajops.align._triton.monotonic:monotonic",
+    },
     fake=lambda job: job.scores.new_empty(job.scores.shape),
     vmap=fold_into_batch,
 )

@@ -60,6 +60,15 @@ def _dtw_from_cost(given: Inputs) -> list[Tensor]:
     return given.with_gradients([trajops.dtw_from_cost(costs, **options) for options in [{}, *_STEPS]], costs)
 
 
+def _monotonic_alignment(given: Inputs) -> list[Tensor]:
+    batch, rows, spare = given.size(2, 5, 19), given.size(3, 40, 600), given.size(2, 130, 400)
+    scores, n = (4 * given.floats(batch, rows, rows + spare)).round(), rows - given.integers(rows, batch)
+    return [
+        trajops.monotonic_alignment(scores),
+        trajops.monotonic_alignment(scores, x_lengths=n, y_lengths=n + given.integers(spare, batch)),
+    ]
+
+
 def _warp(given: Inputs) -> list[Tensor]:
     x, y, lengths = _series(given, hard=True)
     options: dict[str, Any] = {"x_lengths": lengths["x_lengths"], "onto_lengths": lengths["y_lengths"]}
@@ -220,7 +229,7 @@ CASES: dict[str, Case] = {
     "dtw_path": _dtw_path,
     "dtw_from_cost": _dtw_from_cost,
     "dtw_path_from_cost": lambda given: trajops.dtw_path_from_cost(_whole_costs(given)),
-    "monotonic_alignment": lambda given: [trajops.monotonic_alignment(_whole_costs(given))],
+    "monotonic_alignment": _monotonic_alignment,
     "warp": _warp,
     "pairwise_dtw": _pairwise_dtw,
     "nearest_dtw": _nearest_dtw,

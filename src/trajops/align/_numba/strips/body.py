@@ -38,12 +38,11 @@ def align(job: Job) -> Results:
 
 
 def monotonic(given: Scores) -> Tensor:
-    job = Job(
-        given.scores, None, given.x_lengths, given.y_lengths, "given", 0.0, None, "alignment", "monotonic"
-    )
+    job = given.job()
     check_job(job)
     results = new_results(job, recycled)
-    return settle_scores(job, _run(job, results, scores=True) if len(job.x) else results)
+    paths = settle_scores(job, _run(job, results, scores=True) if len(job.x) else results)
+    return paths.to(given.scores.dtype)
 
 
 def _run(job: Job, results: Results, *, scores: bool) -> Results:
