@@ -19,6 +19,10 @@ class BackendError(RuntimeError):
     """A backend's package cannot be imported, or cannot compile a kernel."""
 
 
+class KernelError(BackendError):
+    """One kernel does not compile for a device, or does not fit it. The backend's other kernels may."""
+
+
 def _check_backend(label: str, name: object) -> str:
     name = check_choice(label, name, ("auto", "torch", *_DEVICE_OF))
     if name in _DEVICE_OF and find_spec(name) is None:
@@ -34,7 +38,8 @@ class _Override(threading.local):
 
 _override = _Override()
 _default = _check_backend("TRAJOPS_BACKEND", os.environ.get("TRAJOPS_BACKEND") or "auto")
-_failed: set[str] = set()
+_failed: set[tuple[str, str, str | None]] = set()  # A backend, a device, and an op or None for all.
+_warned: set[str] = set()
 
 
 def set_backend(name: str) -> None:
@@ -71,12 +76,15 @@ def chosen_backend() -> str:
     return _override.name or _default
 
 
-def resolve_backend(chosen: str, offered: Container[str], tensor: Tensor | None) -> str:
-    """Which of the `offered` bodies runs on `tensor`'s device. Without a tensor, the work is the host's."""
-    kind = "cpu" if tensor is None or tensor.is_cpu else tensor.device.type
+def resolve_backend(chosen: str, offered: Container[str], tensor: Tensor | None, op: str = "") -> str:
+    """Which of `op`'s `offered` bodies runs on `tensor`'s device. With no tensor, the work is the host's."""
+    device = _device_of(tensor)
+    kind = device.partition(":")[0]
     if chosen == "auto":
         name = "numba" if kind == "cpu" else "triton"
-        return name if name in offered and kind == _DEVICE_OF[name] and name not in _failed else "torch"
+        if _failed and ((name, device, None) in _failed or (name, device, op) in _failed):
+            return "torch"
+        return name if name in offered and kind == _DEVICE_OF[name] else "torch"
     if chosen == "torch" or chosen not in offered:
         return "torch"
     interpreted = chosen == "triton" and _INTERPRETED and kind == "cpu"
@@ -85,13 +93,24 @@ def resolve_backend(chosen: str, offered: Container[str], tensor: Tensor | None)
     return chosen
 
 
-def give_up_on(name: str, error: BackendError) -> None:
-    """Keep `"auto"` from choosing this backend again, and say so once."""
-    if name not in _failed:
-        _failed.add(name)
-        warnings.warn(
-            f"trajops cannot use {name}, and takes its slower portable path: {error}. "
-            "TRAJOPS_BACKEND=torch does the same with no warning.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+def give_up_on(name: str, tensor: Tensor | None, op: str, error: BackendError) -> None:
+    """Keep `"auto"` from choosing this backend again where it failed, and warn once for each cause."""
+    device, one_op = _device_of(tensor), isinstance(error, KernelError)
+    _failed.add((name, device, op if one_op else None))
+    if str(error) in _warned:
+        return
+    _warned.add(str(error))
+    place = (f" for {op}" if one_op else "") + ("" if device == "cpu" else f" on {device}")
+    cost = (
+        " Alignment will be slow: it takes many launches a frame." if name == "triton" and not one_op else ""
+    )
+    warnings.warn(
+        f"trajops cannot use {name}{place}, and takes its slower portable path: {error}.{cost} "
+        "TRAJOPS_BACKEND=torch does the same with no warning.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def _device_of(tensor: Tensor | None) -> str:
+    return "cpu" if tensor is None or tensor.is_cpu else str(tensor.device)

@@ -50,19 +50,21 @@ def define_op(
         fake: returns empty results of the right shapes and strides. It must not read the job's floats. None
             is for shapes that depend on values: all but eager calls then take the portable body in the open.
         vmap: see `fold_into_batch`.
-        mutates: the fields that bodies write to.
+        mutates: the fields that bodies write to. A body that raises `BackendError` must have written
+            nothing that counts twice, as the portable body then takes the whole job.
         differentiable: whether the portable body, given as a function, is plain torch ops that autograd can
             follow. It then serves the calls that need a derivative, and a compiler may fuse it.
     """
+    run = partial(_run, name, bodies)
     tensors_of, dispatch = register(
-        name, job_type, results=results, run=partial(_run, bodies), fake=fake, vmap=vmap, mutates=mutates
+        name, job_type, results=results, run=run, fake=fake, vmap=vmap, mutates=mutates
     )
     portable = bodies["torch"]
 
     def op(job: Job, backend: str | None = None) -> Any:
         backend, tensors = backend or chosen_backend(), tensors_of(job)
         if is_eager(*tensors):  # The dispatcher can take longer than a small kernel.
-            return _run(bodies, job, backend, tensors[0])
+            return _run(name, bodies, job, backend, tensors[0])
         if (
             fake is None
             or in_onnx_export()
@@ -71,7 +73,7 @@ def define_op(
                 and (
                     needs_gradient(*tensors)
                     or needs_torch_ops()
-                    or resolve_backend(backend, bodies, tensors[0]) == "torch"
+                    or resolve_backend(backend, bodies, tensors[0], name) == "torch"
                 )
             )
         ):
@@ -90,23 +92,23 @@ def host_loop(loop: Callable[..., Any]) -> Callable[..., Any]:
     """An op on NumPy arrays, with nothing for torch to trace. Its one source runs compiled or as it is."""
     compiled = cache(lambda: _load("trajops._runtime.cpu.jit:plain_kernel")(loop))
     bodies = {"torch": lambda args: loop(*args), "numba": lambda args: compiled()(*args)}
-    return lambda *args: _run(bodies, args, chosen_backend(), None)
+    return lambda *args: _run(loop.__name__, bodies, args, chosen_backend(), None)
 
 
 @hidden_from_dynamo
-def _run(bodies: Mapping[str, Body], job: Any, chosen: str, first: Tensor | None) -> Any:
+def _run(name: str, bodies: Mapping[str, Body], job: Any, chosen: str, first: Tensor | None) -> Any:
     if threads.would_hang():
         with threads.one_thread():
-            return _run(bodies, job, chosen, first)
-    backend = resolve_backend(chosen, bodies, first)
+            return _run(name, bodies, job, chosen, first)
+    backend = resolve_backend(chosen, bodies, first, name)
     body = bodies[backend]
     try:
         return (body if callable(body) else _load(body))(job)
     except BackendError as error:
         if chosen != "auto" or backend == "torch":
             raise
-        give_up_on(backend, error)
-    return _run(bodies, job, "torch", first)
+        give_up_on(backend, first, name, error)
+    return _run(name, bodies, job, "torch", first)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from trajops._runtime.backend import BackendError
+from trajops._runtime.gpu.failures import as_backend_error
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -27,11 +31,48 @@ def launch(function: Any, programs: int, /, **arguments: Any) -> None:
     """Run that many programs, if any, on the device and the current stream of the first tensor.
 
     The grid has one axis, as the others end at 65,535. Meta tensors launch nothing, so a body can run
-    on them to show that it reads no value on the host.
+    on them to show that it reads no value on the host. If Triton cannot build the kernel for the device,
+    this raises `BackendError`, and nothing has run.
     """
+    if programs:
+        _on_device(function, arguments, lambda: function[(programs,)](**arguments))
+
+
+def build(function: Any, /, **arguments: Any) -> None:
+    """Compile and load what `launch` would run, or raise its `BackendError`. Nothing runs.
+
+    A body that changes state with one kernel and then launches another builds that one first.
+    """
+
+    def compile_and_load() -> None:
+        compiled = function.warmup(grid=(1,), **arguments)
+        if compiled is not None:  # The interpreter builds nothing.
+            compiled[1, 1, 1]  # Builds the launcher, and loads the binary onto the device.
+
+    _on_device(function, arguments, compile_and_load)
+
+
+def _on_device(function: Any, arguments: dict[str, Any], action: Callable[[], object]) -> None:
     device = next(arg.device for arg in arguments.values() if isinstance(arg, Tensor))
-    if programs == 0 or device.type == "meta":
+    if device.type == "meta":
         return
-    # The interpreter computes with NumPy, which would warn of every inf and NaN, masked or not.
-    with torch.cuda.device(device.index) if device.type == "cuda" else np.errstate(all="ignore"):
-        function[(programs,)](**arguments)
+    if not isinstance(function, triton.JITFunction):
+        with np.errstate(all="ignore"):  # The interpreter's NumPy would warn of every inf and NaN.
+            action()
+        return
+    with torch.cuda.device(device.index):
+        _check_capability(device.index)
+        try:
+            action()
+        except Exception as error:
+            if (failure := as_backend_error(function.__name__, error)) is None:
+                raise
+            raise failure from error
+
+
+@cache
+def _check_capability(index: int) -> None:
+    """For an older card Triton's compiler may not raise, but abort the process. AMD's numbers are higher."""
+    major, minor = torch.cuda.get_device_capability(index)
+    if major < 8:
+        raise BackendError(f"it needs compute capability 8.0, and the card has {major}.{minor}")

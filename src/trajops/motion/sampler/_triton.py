@@ -5,12 +5,38 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trajops._runtime.gpu.jit import kernel, launch
+from trajops._runtime.gpu.jit import build, kernel, launch
 from trajops.motion.sampler import _tables as t
 from trajops.motion.sampler._tables import Refresh, Update
 
 ENVS_PER_PROGRAM = 128
 BLOCK = 1024
+
+# Triton's cache sees the value of a constant only as a constexpr that a kernel reads by its bare name.
+LENGTH = tl.constexpr(t.LENGTH)
+FIRST_BIN = tl.constexpr(t.FIRST_BIN)
+FIRST_FRAME = tl.constexpr(t.FIRST_FRAME)
+EXPOSURE = tl.constexpr(t.EXPOSURE)
+FAILURES = tl.constexpr(t.FAILURES)
+BASE = tl.constexpr(t.BASE)
+ADAPTIVE = tl.constexpr(t.ADAPTIVE)
+STEPS = tl.constexpr(t.STEPS)
+KEY = tl.constexpr(t.KEY)
+BIN_FRAMES = tl.constexpr(t.BIN_FRAMES)
+KERNEL_SIZE = tl.constexpr(t.KERNEL_SIZE)
+REFRESH_EVERY = tl.constexpr(t.REFRESH_EVERY)
+MIN_REMAINING = tl.constexpr(t.MIN_REMAINING)
+WEIGHT = tl.constexpr(t.WEIGHT)
+GROWTH = tl.constexpr(t.GROWTH)
+UNIFORM_RATIO = tl.constexpr(t.UNIFORM_RATIO)
+START_RATIO = tl.constexpr(t.START_RATIO)
+KERNEL_DECAY = tl.constexpr(t.KERNEL_DECAY)
+LARGEST_WEIGHT = tl.constexpr(t.LARGEST_WEIGHT)
+SMALLEST_MASS = tl.constexpr(t.SMALLEST_MASS)
+NUMBERS_PER_DRAW = tl.constexpr(t.NUMBERS_PER_DRAW)
+STRIDE = tl.constexpr(t.STRIDE)
+FIRST_MIXER = tl.constexpr(t.FIRST_MIXER)
+SECOND_MIXER = tl.constexpr(t.SECOND_MIXER)
 
 
 def update(job: Update) -> Tensor:
@@ -18,6 +44,18 @@ def update(job: Update) -> Tensor:
     envs, bins = len(tables.draws), len(tables.bin_clip)
     flags, active = (None if mask is None else mask.contiguous() for mask in (job.flags, job.active))
     ended = tables.draws.new_empty(envs if stages & t.ADVANCE else 0, dtype=torch.bool)
+    closing = {
+        "counts": tables.counts,
+        "integers": tables.integers,
+        "reals": tables.reals,
+        "failed": flags,
+        "active": active,
+        "envs": envs,
+        "bins": bins,
+        "BLOCK": BLOCK,
+    }
+    if stages & t.RECORD:  # Once the first kernel has counted, the portable body would count again.
+        build(_close_step, **closing)
     launch(
         _update,
         triton.cdiv(envs, ENVS_PER_PROGRAM),
@@ -43,18 +81,7 @@ def update(job: Update) -> Tensor:
         BLOCK=ENVS_PER_PROGRAM,
     )
     if stages & t.RECORD:
-        launch(
-            _close_step,
-            1,
-            counts=tables.counts,
-            integers=tables.integers,
-            reals=tables.reals,
-            failed=flags,
-            active=active,
-            envs=envs,
-            bins=bins,
-            BLOCK=BLOCK,
-        )
+        launch(_close_step, 1, **closing)
     if stages != t.RECORD:
         # Autograd must notice if it has saved one of them as an index.
         torch.autograd.graph.increment_version((tables.clip, tables.frame, tables.global_frame))
@@ -87,18 +114,18 @@ def _update(
     env = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     taking_part = _flags(active, env, envs)
     chosen = taking_part & _flags(flags, env, envs)
-    bin_frames = tl.load(integers + t.BIN_FRAMES)
+    bin_frames = tl.load(integers + BIN_FRAMES)
     # The user can write to `clip` and `frame`, so their values are clamped.
     clip = _clamp(tl.load(clip_of + env, taking_part, other=0), clip_count - 1)
-    last = tl.load(clips + 3 * clip + t.LENGTH) - 1
+    last = tl.load(clips + 3 * clip + LENGTH) - 1
     frame = _clamp(tl.load(frame_of + env, taking_part, other=0), last)
 
     if RECORD:
         # Every atomic add of a launch adds the same weight, so their order cannot change a sum.
-        weight = tl.load(reals + t.WEIGHT) * tl.load(reals + t.GROWTH) + tl.zeros([BLOCK], tl.float64)
-        count = counts + tl.load(clips + 3 * clip + t.FIRST_BIN) + frame // bin_frames
-        tl.atomic_add(count + t.EXPOSURE * (bins + 1), weight, taking_part, sem="relaxed")
-        tl.atomic_add(count + t.FAILURES * (bins + 1), weight, chosen, sem="relaxed")
+        weight = tl.load(reals + WEIGHT) * tl.load(reals + GROWTH) + tl.zeros([BLOCK], tl.float64)
+        count = counts + tl.load(clips + 3 * clip + FIRST_BIN) + frame // bin_frames
+        tl.atomic_add(count + EXPOSURE * (bins + 1), weight, taking_part, sem="relaxed")
+        tl.atomic_add(count + FAILURES * (bins + 1), weight, chosen, sem="relaxed")
     if ended is not None:
         tl.store(ended + env, taking_part & (frame == last), env < envs)
         chosen |= taking_part & (frame == last)
@@ -106,24 +133,24 @@ def _update(
     if RESET:
         if key is None:
             drawn = tl.load(draws + env, chosen, other=0)
-            stream = _number(tl.load(integers + t.KEY), env) + t.NUMBERS_PER_DRAW * drawn * t.STRIDE
+            stream = _number(tl.load(integers + KEY), env) + NUMBERS_PER_DRAW * drawn * STRIDE
             tl.store(draws + env, drawn + 1, chosen)
         else:
             stream = _number(tl.load(key), env)
         bin_ = _draw_bin(stream, chosen, cumulative, reals, bins)
         clip = tl.where(chosen, tl.load(bin_clip + bin_, chosen, other=0), clip)
-        starts = tl.maximum(tl.load(clips + 3 * clip + t.LENGTH) - tl.load(integers + t.MIN_REMAINING), 1)
-        start = tl.minimum((bin_ - tl.load(clips + 3 * clip + t.FIRST_BIN)) * bin_frames, starts - 1)
+        starts = tl.maximum(tl.load(clips + 3 * clip + LENGTH) - tl.load(integers + MIN_REMAINING), 1)
+        start = tl.minimum((bin_ - tl.load(clips + 3 * clip + FIRST_BIN)) * bin_frames, starts - 1)
         width = tl.minimum(starts - start, bin_frames)
         within = start + _shift(_number(stream, tl.full([BLOCK], 2, tl.int64)), 1) % width
         frame = tl.where(
-            chosen, tl.where(_uniform(stream, 3) < tl.load(reals + t.START_RATIO), 0, within), frame
+            chosen, tl.where(_uniform(stream, 3) < tl.load(reals + START_RATIO), 0, within), frame
         )
         tl.store(clip_of + env, clip, chosen)
     if RESET or ended is not None:
         moved = chosen if ended is None else taking_part
         tl.store(frame_of + env, frame, moved)
-        tl.store(global_frame_of + env, tl.load(clips + 3 * clip + t.FIRST_FRAME) + frame, moved)
+        tl.store(global_frame_of + env, tl.load(clips + 3 * clip + FIRST_FRAME) + frame, moved)
 
 
 @triton.jit
@@ -147,9 +174,9 @@ def _shift(bits: tl.tensor, places: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _number(stream: tl.tensor, index: tl.tensor) -> tl.tensor:
-    bits = stream + index * t.STRIDE
-    bits = (bits ^ _shift(bits, 30)) * t.FIRST_MIXER
-    bits = (bits ^ _shift(bits, 27)) * t.SECOND_MIXER
+    bits = stream + index * STRIDE
+    bits = (bits ^ _shift(bits, 30)) * FIRST_MIXER
+    bits = (bits ^ _shift(bits, 27)) * SECOND_MIXER
     return bits ^ _shift(bits, 31)
 
 
@@ -162,9 +189,9 @@ def _uniform(stream: tl.tensor, index: tl.constexpr) -> tl.tensor:
 def _draw_bin(
     stream: tl.tensor, chosen: tl.tensor, cumulative: tl.tensor, reals: tl.tensor, bins: tl.tensor
 ) -> tl.tensor:
-    any_failed = tl.load(cumulative + t.ADAPTIVE * (bins + 1) + bins) > t.SMALLEST_MASS
-    adapts = _uniform(stream, 0) >= tl.where(any_failed, tl.load(reals + t.UNIFORM_RATIO), 1)
-    sums = cumulative + tl.where(adapts, t.ADAPTIVE, t.BASE).to(tl.int64) * (bins + 1)
+    any_failed = tl.load(cumulative + ADAPTIVE * (bins + 1) + bins) > SMALLEST_MASS
+    adapts = _uniform(stream, 0) >= tl.where(any_failed, tl.load(reals + UNIFORM_RATIO), 1)
+    sums = cumulative + tl.where(adapts, ADAPTIVE, BASE).to(tl.int64) * (bins + 1)
     target = _uniform(stream, 1) * tl.load(sums + bins)
     # The last bin whose sum so far is at most the target. Eight loads at once wait no longer than one.
     found = tl.zeros(stream.shape, tl.int64)
@@ -199,30 +226,30 @@ def _close_step(
         exposed += taking_part.to(tl.int32)
         failures += (taking_part & _flags(failed, first + tl.arange(0, BLOCK), envs)).to(tl.int32)
         first += BLOCK
-    exposure_of, failures_of = counts + t.EXPOSURE * (bins + 1), counts + t.FAILURES * (bins + 1)
-    weight = tl.load(reals + t.WEIGHT) * tl.load(reals + t.GROWTH)
+    exposure_of, failures_of = counts + EXPOSURE * (bins + 1), counts + FAILURES * (bins + 1)
+    weight = tl.load(reals + WEIGHT) * tl.load(reals + GROWTH)
     total_exposure = tl.load(exposure_of + bins) + tl.sum(exposed).to(tl.float64) * weight
     total_failures = tl.load(failures_of + bins) + tl.sum(failures).to(tl.float64) * weight
-    steps = tl.load(integers + t.STEPS) + 1
+    steps = tl.load(integers + STEPS) + 1
     tl.debug_barrier()  # Every warp has read these scalars before one overwrites them.
-    if weight > t.LARGEST_WEIGHT:
+    if weight > LARGEST_WEIGHT:
         first = tl.zeros([], tl.int64)
         while first < bins:
             bin_ = first + tl.arange(0, BLOCK)
             tl.store(
-                exposure_of + bin_, tl.load(exposure_of + bin_, bin_ < bins) / t.LARGEST_WEIGHT, bin_ < bins
+                exposure_of + bin_, tl.load(exposure_of + bin_, bin_ < bins) / LARGEST_WEIGHT, bin_ < bins
             )
             tl.store(
-                failures_of + bin_, tl.load(failures_of + bin_, bin_ < bins) / t.LARGEST_WEIGHT, bin_ < bins
+                failures_of + bin_, tl.load(failures_of + bin_, bin_ < bins) / LARGEST_WEIGHT, bin_ < bins
             )
             first += BLOCK
-        weight /= t.LARGEST_WEIGHT
-        total_exposure /= t.LARGEST_WEIGHT
-        total_failures /= t.LARGEST_WEIGHT
+        weight /= LARGEST_WEIGHT
+        total_exposure /= LARGEST_WEIGHT
+        total_failures /= LARGEST_WEIGHT
     tl.store(exposure_of + bins, total_exposure)
     tl.store(failures_of + bins, total_failures)
-    tl.store(reals + t.WEIGHT, weight)
-    tl.store(integers + t.STEPS, steps)
+    tl.store(reals + WEIGHT, weight)
+    tl.store(integers + STEPS, steps)
 
 
 def refresh(job: Refresh) -> None:
@@ -242,7 +269,7 @@ def refresh(job: Refresh) -> None:
 
 @triton.jit
 def _is_wanted(integers: tl.tensor, only_if_due: tl.tensor) -> tl.tensor:
-    return (only_if_due == 0) | (tl.load(integers + t.STEPS) % tl.load(integers + t.REFRESH_EVERY) == 0)
+    return (only_if_due == 0) | (tl.load(integers + STEPS) % tl.load(integers + REFRESH_EVERY) == 0)
 
 
 @kernel
@@ -260,13 +287,13 @@ def _sum_block(
     """The running sums of base x score, from the block's start."""
     if _is_wanted(integers, only_if_due):
         bin_ = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-        exposure, failures = counts + t.EXPOSURE * (bins + 1), counts + t.FAILURES * (bins + 1)
-        weight, total = tl.load(reals + t.WEIGHT), tl.load(exposure + bins)
+        exposure, failures = counts + EXPOSURE * (bins + 1), counts + FAILURES * (bins + 1)
+        weight, total = tl.load(reals + WEIGHT), tl.load(exposure + bins)
         prior = weight * (tl.load(failures + bins) / tl.where(total > 0, total, 1))
         clip = tl.load(bin_clip + bin_, bin_ < bins, other=-1)
         score, shares = tl.zeros([BLOCK], tl.float64), tl.zeros([BLOCK], tl.float64)
         ahead, share = tl.zeros([], tl.int64), tl.full([], 1, tl.float64)
-        while ahead < tl.load(integers + t.KERNEL_SIZE):
+        while ahead < tl.load(integers + KERNEL_SIZE):
             at = bin_ + ahead
             inside = tl.load(bin_clip + at, at < bins, other=-2) == clip
             rate = (tl.load(failures + at, inside, other=0) + prior) / (
@@ -275,11 +302,11 @@ def _sum_block(
             score += tl.where(inside, share * rate, 0)
             shares += tl.where(inside, share, 0)
             ahead += 1
-            share *= tl.load(reals + t.KERNEL_DECAY)
-        base = cumulative + t.BASE * (bins + 1) + bin_
+            share *= tl.load(reals + KERNEL_DECAY)
+        base = cumulative + BASE * (bins + 1) + bin_
         mass = tl.load(base + 1, bin_ < bins, other=0) - tl.load(base, bin_ < bins, other=0)
         mass *= score / tl.maximum(shares, 1)
-        tl.store(cumulative + t.ADAPTIVE * (bins + 1) + bin_ + 1, tl.cumsum(mass, 0), bin_ < bins)
+        tl.store(cumulative + ADAPTIVE * (bins + 1) + bin_ + 1, tl.cumsum(mass, 0), bin_ < bins)
         tl.store(block_totals + tl.program_id(0), tl.sum(mass))
 
 
@@ -300,5 +327,5 @@ def _offset_block(
             earlier += tl.load(block_totals + other, other < block, other=0)
             first += BLOCK
         bin_ = block * BLOCK + tl.arange(0, BLOCK)
-        sums = cumulative + t.ADAPTIVE * (bins + 1) + bin_ + 1
+        sums = cumulative + ADAPTIVE * (bins + 1) + bin_ + 1
         tl.store(sums, tl.load(sums, bin_ < bins) + tl.sum(earlier), bin_ < bins)
