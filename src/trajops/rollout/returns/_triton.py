@@ -105,7 +105,7 @@ def _scan(
     exists = column < columns
     origin = column // width * steps * width + column % width
     flag_origin, flag_stride = origin // features, width // features
-    after_last = tl.load(last_value + column, exists, 0).to(FLOAT)
+    after_last = _load(last_value, column, exists).to(FLOAT)
     next_gain = tl.zeros_like(after_last)
 
     end = tl.full((), steps, tl.int64)
@@ -115,28 +115,26 @@ def _scan(
         inner = used & (t < steps - 1)
         at, flag_at = origin + t * width, flag_origin + t * flag_stride
         if last is None:
-            done = _is_set(flags + flag_at, used)
+            done = _is_set(flags, flag_at, used)
         else:
             done = tl.where(
                 inner,
-                _is_set(flags + flag_at + flag_stride, inner),
-                _is_set(last + column // features, exists),
+                _is_set(flags, flag_at + flag_stride, inner),
+                _is_set(last, column // features, exists),
             )
         at_end = tl.zeros(at.shape, FLOAT)
         if final_values is not None:
-            timed_out = done & used & ~_is_set(terminated + flag_at, used)
-            at_end = tl.load(final_values + at, timed_out, 0).to(FLOAT)
-        discount = tl.full((), gamma, FLOAT) if gammas is None else tl.load(gammas + at, used, 0).to(FLOAT)
-        mix = tl.full((), lam, FLOAT) if lams is None else tl.load(lams + at, used, 0).to(FLOAT)
-        value = tl.load(values + at, used, 0).to(FLOAT)
-        next_value = tl.where(inner, tl.load(values + at + width, inner, 0).to(FLOAT), after_last)
-        error = (
-            tl.load(rewards + at, used, 0).to(FLOAT) + discount * tl.where(done, at_end, next_value) - value
-        )
+            timed_out = done & used & ~_is_set(terminated, flag_at, used)
+            at_end = _load(final_values, at, timed_out).to(FLOAT)
+        discount = tl.full((), gamma, FLOAT) if gammas is None else _load(gammas, at, used).to(FLOAT)
+        mix = tl.full((), lam, FLOAT) if lams is None else _load(lams, at, used).to(FLOAT)
+        value = _load(values, at, used).to(FLOAT)
+        next_value = tl.where(inner, _load(values, at + width, inner).to(FLOAT), after_last)
+        error = _load(rewards, at, used).to(FLOAT) + discount * tl.where(done, at_end, next_value) - value
 
         rho, trace = tl.full((), 1, FLOAT), mix
         if log_ratios is not None:
-            ratio = tl.exp(tl.load(log_ratios + at, used, 0).to(FLOAT))
+            ratio = tl.exp(_load(log_ratios, at, used).to(FLOAT))
             rho = _at_most(ratio, tl.full((), rho_clip, FLOAT))
             trace = trace * _at_most(ratio, tl.full((), c_clip, FLOAT))
         sums, decay = tl.associative_scan((rho * error, tl.where(done, 0, discount * trace)), TIME, _extend)
@@ -147,15 +145,26 @@ def _scan(
             later = tl.gather(gain, tl.broadcast_to(tl.maximum(back - 1, 0), gain.shape), TIME)
             later = tl.where(done, 0, tl.where(back == 0, next_gain, later))
             advantage = rho * (error + discount * mix * later)
-        tl.store(advantages + at, advantage, used)
-        tl.store(targets + at, value + gain, used)
+        _store(advantages, at, advantage, used)
+        _store(targets, at, value + gain, used)
         next_gain = tl.sum(tl.where(back == STEPS - 1, gain, 0), TIME, keep_dims=True)
         end -= STEPS
 
 
 @triton.jit
-def _is_set(flags: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(flags, mask, 0) != 0
+def _load(tensor: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Flat, so that lanes lie along the last axis. Given a tile, Triton 3.6 lays them along the first."""
+    return tl.load(tensor + tl.ravel(at), tl.ravel(mask), 0).reshape(at.shape)
+
+
+@triton.jit
+def _store(tensor: tl.tensor, at: tl.tensor, tile: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(tensor + tl.ravel(at), tl.ravel(tile), tl.ravel(mask))
+
+
+@triton.jit
+def _is_set(flags: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return _load(flags, at, mask) != 0
 
 
 @triton.jit
