@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import trajops
-from benchmarks.harness import DEVICE, duration, headline, peak_megabytes, print_machine, print_table, race
+from benchmarks.harness import duration, headline, peak_megabytes, print_machine, print_table, race
 
 HEADLINE = [(128, 100, 100, 2), (32, 512, 512, 64), (1, 4096, 4096, 16)]
 ODD = [
@@ -51,9 +51,7 @@ def with_gradients(loss, *inputs):
 
 def gradient_error(results, exact):
     """Relative L2, of the first pair."""
-    return max(
-        ((a[0].cpu() - b[0]).norm() / b.norm()).item() for a, b in zip(results[1:], exact[1:], strict=True)
-    )
+    return max(((a[0] - b[0]).norm() / b.norm()).item() for a, b in zip(results[1:], exact[1:], strict=True))
 
 
 def exact_first_pair(x, y, lengths):
@@ -73,10 +71,7 @@ def speed_row(batch, rows, columns, channels, ragged=False):
     x, y = (torch.randn(batch, length, channels, requires_grad=True) for length in (rows, columns))
     n, m = (torch.randint(length // 4, length + 1, (batch,)) for length in (rows, columns))
     lengths = {"x_lengths": n, "y_lengths": m} if ragged else {}
-    # On a GPU, the peers stay on the CPU.
-    moved = (series.detach().to(DEVICE).requires_grad_() for series in (x, y))
-    placed = {name: value.to(DEVICE) for name, value in lengths.items()}
-    contenders = {"trajops": with_gradients(lambda x, y: trajops.soft_dtw(x, y, **placed), *moved)}
+    contenders = {"trajops": with_gradients(lambda x, y: trajops.soft_dtw(x, y, **lengths), x, y)}
     exact, results = exact_first_pair(x, y, lengths), contenders["trajops"]()
     errors = {"trajops": gradient_error(results, exact)}
     assert errors["trajops"] < 1e-4
@@ -94,7 +89,7 @@ def speed_row(batch, rows, columns, channels, ragged=False):
                 with_gradients(one_by_one, x, y),
             )
         theirs = contenders[name]()
-        torch.testing.assert_close(results[0].cpu(), theirs[0], rtol=1e-4, atol=1e-3)
+        torch.testing.assert_close(results[0], theirs[0], rtol=1e-4, atol=1e-3)
         errors[name] = gradient_error(theirs, exact)
     times = race(contenders, **turns(batch * rows * columns))
     ours = times.pop("trajops")
@@ -135,13 +130,13 @@ def batch_sizes():
 
 def given_row(batch, rows, columns):
     costs = matmul_cost(torch.randn(batch, rows, 2), torch.randn(batch, columns, 2)).requires_grad_()
-    ours = with_gradients(trajops.soft_dtw_from_cost, costs.detach().to(DEVICE).requires_grad_())
+    ours = with_gradients(trajops.soft_dtw_from_cost, costs)
     contenders = {
         name: with_gradients(lambda costs, loss=loss: loss(costs, costs), costs)
         for name, loss in peers(lambda costs, _: costs).items()
     }
     for theirs in contenders.values():
-        torch.testing.assert_close(ours(), theirs(), rtol=1e-4, atol=5e-3, check_device=False)
+        torch.testing.assert_close(ours(), theirs(), rtol=1e-4, atol=5e-3)
     times = race(contenders | {"trajops": ours}, **turns(costs.numel()))
     time = times.pop("trajops")
     fastest = min(times, key=times.get)
@@ -162,13 +157,13 @@ def given():
 def hard():
     from dtaidistance import dtw
 
-    x = torch.randn(200, 256, 1).to(DEVICE)
-    theirs = x[..., 0].double().numpy(force=True)
+    x = torch.randn(200, 256, 1)
+    theirs = x[..., 0].double().numpy()
     contenders = {
         "trajops": lambda: trajops.pairwise_dtw(x),
         "dtaidistance": lambda: dtw.distance_matrix_fast(theirs, use_pruning=False),
     }
-    np.testing.assert_allclose(contenders["trajops"]().sqrt().cpu(), contenders["dtaidistance"](), rtol=1e-5)
+    np.testing.assert_allclose(contenders["trajops"]().sqrt(), contenders["dtaidistance"](), rtol=1e-5)
     ours, peer = race(contenders, seconds=1, rounds=2).values()
     row = (
         "200, 256",

@@ -1,20 +1,21 @@
 """The sampler against UniLab's, `at` and the kinematics against plain code, and the time to load clips.
 
-Give `sampler`, `at`, `kinematics` or `load` as arguments to run only those. UniLab installs with
-`pip install --no-deps`.
+Give `sampler`, `at`, `kinematics` or `load` as arguments to run only those. UniLab is optional, and
+installs with `pip install --no-deps`.
 """
 
 import itertools
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch.nn.functional import normalize
 
-from benchmarks.harness import DEVICE, duration, headline, print_machine, print_table, race
+from benchmarks.harness import duration, headline, print_machine, print_table, race
 from benchmarks.motion_files import print_bvh_table
 from benchmarks.motion_kinematics import print_kinematics_table
 from trajops import MotionLibrary, MotionSampler, use_backend
@@ -34,10 +35,10 @@ def unilab_trainer(sampler_class, bins):
         mode="adaptive", num_envs=ENVS, num_frames=int(ends[-1]), clip_offsets=ends - CLIP_FRAMES,
         clip_end_frames=ends - 1, bin_count=bins, adaptive_lambda=0.8, adaptive_kernel_size=1,
         adaptive_uniform_ratio=0.1, adaptive_alpha=0.001, start_ratio=0.0, initial_frames=frames,
-        initial_clip_end_frames=frames + CLIP_FRAMES - 1, device=DEVICE,
+        initial_clip_end_frames=frames + CLIP_FRAMES - 1, device=torch.device("cpu"),
     )  # fmt: skip
-    generator = torch.Generator(DEVICE).manual_seed(0)
-    sampler.sample_frames(torch.ones(ENVS, dtype=torch.bool, device=DEVICE), generator)
+    generator = torch.Generator().manual_seed(0)
+    sampler.sample_frames(torch.ones(ENVS, dtype=torch.bool), generator)
 
     def step(failed):
         sampler.update_failure_stats(failed)
@@ -49,7 +50,7 @@ def unilab_trainer(sampler_class, bins):
 
 def check_step(step, frames):
     """The failed restart, and all others but those at a clip's end move on one frame."""
-    failed, before = torch.rand(ENVS, device=DEVICE) < 0.1, frames.clone()
+    failed, before = torch.rand(ENVS) < 0.1, frames.clone()
     step(failed)
     inside = ~failed & (before % CLIP_FRAMES < CLIP_FRAMES - 1)
     assert torch.equal(frames[inside], before[inside] + 1)
@@ -58,7 +59,7 @@ def check_step(step, frames):
 
 def one_period(step):
     """As many steps as lie between two refreshes, with 1% failing in each."""
-    masks = itertools.cycle((torch.rand(10 * REFRESH_EVERY + 1, ENVS, device=DEVICE) < 0.01).unbind())
+    masks = itertools.cycle((torch.rand(10 * REFRESH_EVERY + 1, ENVS) < 0.01).unbind())
     return lambda: [step(next(masks)) for _ in range(REFRESH_EVERY)]
 
 
@@ -70,30 +71,25 @@ def portable(function):
     return run
 
 
-def graphed(sampler):
-    """`sampler.step` as the replay of a CUDA graph."""
-    failed, graph = torch.zeros(ENVS, dtype=torch.bool, device=DEVICE), torch.cuda.CUDAGraph()
-    for _ in range(REFRESH_EVERY):
-        sampler.step(failed)
-    with torch.cuda.graph(graph):
-        sampler.step(failed)
-    return lambda mask: (failed.copy_(mask), graph.replay())
-
-
 def sampler_rows():
-    from unilab.tasks.motion_tracking.common.tensor_sampler import MotionSampler as Peer
-
     for bins in 100, 10**4, 10**6:
-        peer, peer_step = unilab_trainer(Peer, bins)
-        fast, plain, captured = (MotionSampler(clip_lengths(bins), ENVS, device=DEVICE) for _ in range(3))
-        steps = {"UniLab": peer_step, "trajops": fast.step, "portable": portable(plain.step)}
-        steps |= {"graph": graphed(captured)} if DEVICE.type == "cuda" else {}
-        frames = peer.current_frames, fast.global_frame, plain.global_frame, captured.global_frame
-        for step, live in zip(steps.values(), frames, strict=False):
-            check_step(step, live)
-        times = race({name: one_period(step) for name, step in steps.items()}, seconds=0.6)
-        gain = headline(f"sampler step, {bins:,} bins", "UniLab", times["UniLab"] / times["trajops"])
-        yield f"{bins:,}", *(duration(each / REFRESH_EVERY) for each in times.values()), gain
+        fast, plain = (MotionSampler(clip_lengths(bins), ENVS) for _ in range(2))
+        steps = {
+            "trajops": (fast.step, fast.global_frame),
+            "portable": (portable(plain.step), plain.global_frame),
+        }
+        if find_spec("unilab"):
+            from unilab.tasks.motion_tracking.common.tensor_sampler import MotionSampler as Peer
+
+            peer, peer_step = unilab_trainer(Peer, bins)
+            steps["UniLab"] = peer_step, peer.current_frames
+        for step, frames in steps.values():
+            check_step(step, frames)
+        times = race({name: one_period(step) for name, (step, _) in steps.items()}, seconds=0.6)
+        shown, gain = {name: duration(each / REFRESH_EVERY) for name, each in times.items()}, ""
+        if "UniLab" in times:
+            gain = headline(f"sampler step, {bins:,} bins", "UniLab", times["UniLab"] / times["trajops"])
+        yield f"{bins:,}", shown.get("UniLab", "not installed"), shown["trajops"], shown["portable"], gain
 
 
 def make_clip(frames, bodies):
@@ -124,11 +120,11 @@ def plain_torch_at(fields, first, last, position):
 
 
 def at_row(library, window):
-    clip = torch.randint(len(library), (ENVS, 1), device=DEVICE)
-    seconds = torch.rand(ENVS, 1, device=DEVICE) * 10 + torch.arange(window, device=DEVICE) / 30
+    clip = torch.randint(len(library), (ENVS, 1))
+    seconds = torch.rand(ENVS, 1) * 10 + torch.arange(window) / 30
     lengths, frame = library.lengths, (seconds * library.fps).long()
     first = lengths.cumsum(0) - lengths
-    later = seconds + 500 * torch.rand(ENVS, 1, device=DEVICE)  # Up to 50 periods on, so that loops wrap.
+    later = seconds + 500 * torch.rand(ENVS, 1)  # Up to 50 periods on, so that loops wrap.
     later_frame = (later * library.fps).long()
     calls = {
         "torch": lambda: plain_torch_at(
@@ -146,7 +142,7 @@ def at_row(library, window):
 
 
 def at_rows():
-    library = MotionLibrary([make_clip(500, 30) for _ in range(100)], fps=50).to(DEVICE)
+    library = MotionLibrary([make_clip(500, 30) for _ in range(100)], fps=50)
     return (at_row(library, window) for window in (1, 5))
 
 
@@ -178,14 +174,7 @@ if __name__ == "__main__":
     chosen = sys.argv[1:] or ["sampler", "at", "kinematics", "load"]
     print_machine("unilab", "scipy", "pybvh")
     if "sampler" in chosen:
-        header = [
-            "bins",
-            "UniLab",
-            "`step`",
-            "`step`, portable",
-            *["in a graph"] * (DEVICE.type == "cuda"),
-            "gain",
-        ]
+        header = ["bins", "UniLab", "`step`", "`step`, portable", "gain"]
         print_table("One sampler step: 4,096 environments, 1% failing", header, sampler_rows())
     if "at" in chosen:
         header = [

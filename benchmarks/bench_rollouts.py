@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from torchrl.envs.transforms import CatFrames
 from torchrl.objectives.value import functional as torchrl_values
 
-from benchmarks.harness import DEVICE, duration, headline, print_machine, print_table, race
+from benchmarks.harness import duration, headline, print_machine, print_table, race
 from trajops import Episodes, gae, stack_frames, vtrace
 
 N = 4
@@ -25,11 +25,11 @@ def speed_up(theirs, ours, label, peer):
 
 
 def random_flags(shape, chance=0.02):
-    return torch.rand(shape, device=DEVICE) < chance
+    return torch.rand(shape) < chance
 
 
 def stack_row(dtype, shape, dim, label=None):
-    x, dones = torch.randint(256, shape, device=DEVICE).to(dtype), random_flags(shape[:2])
+    x, dones = torch.randint(256, shape).to(dtype), random_flags(shape[:2])
     data = TensorDict({"x": x, ("next", "done"): dones[..., None]}, shape[:2], names=[None, "time"])
     transform = CatFrames(N, dim, in_keys=["x"], out_keys=["stack"])
 
@@ -58,15 +58,15 @@ def stack_row(dtype, shape, dim, label=None):
 
 def ring_samplers(steps, batch, features=48):
     """Each call draws a new minibatch. A bare gather, blind to episodes, shows what the memory costs."""
-    x = torch.arange(steps, dtype=torch.float32, device=DEVICE)[:, None].repeat(1, features)
+    x = torch.arange(steps, dtype=torch.float32)[:, None].repeat(1, features)
     episodes = Episodes.from_dones(random_flags(steps), time_dim=0)
 
     def sample():
-        at = torch.randint(steps, (batch,), device=DEVICE)
+        at = torch.randint(steps, (batch,))
         return at, stack_frames(x, episodes, N, at=(at,), circular=True)
 
     def gather():
-        at = torch.randint(steps - N, (batch, 1), device=DEVICE) + torch.arange(N, device=DEVICE)
+        at = torch.randint(steps - N, (batch, 1)) + torch.arange(N)
         return x.index_select(0, at.flatten())
 
     at, stacks = sample()
@@ -85,8 +85,8 @@ def ring_row(batch):
 
 def returns_rows(steps, rows, time_dim):
     shape = (steps, rows) if time_dim == 0 else (rows, steps)
-    rewards, values, log_ratios = torch.randn(3, *shape, device=DEVICE)
-    dones, last_value = random_flags(shape), torch.randn(rows, device=DEVICE)
+    rewards, values, log_ratios = torch.randn(3, *shape)
+    dones, last_value = random_flags(shape), torch.randn(rows)
     following = torch.cat([values.narrow(time_dim, 1, steps - 1), last_value.unsqueeze(time_dim)], time_dim)
     # TorchRL takes [B, T, 1], and Stable-Baselines3 [T, B] arrays with the starts.
     value, next_value, reward, done, log_ratio = (
@@ -95,7 +95,7 @@ def returns_rows(steps, rows, time_dim):
     )
     on_policy = GAMMA, LAM, value, next_value, reward, done, done
     buffer = RolloutBuffer(steps, Discrete(2), Discrete(2), "cpu", LAM, GAMMA, rows)
-    buffer.rewards[:], buffer.values[:], ends = (x[..., 0].T.cpu().numpy() for x in (reward, value, done))
+    buffer.rewards[:], buffer.values[:], ends = (x[..., 0].T.numpy() for x in (reward, value, done))
     buffer.episode_starts[:] = np.roll(ends, 1, 0)
 
     def sb3():
@@ -123,7 +123,7 @@ def returns_rows(steps, rows, time_dim):
         ours, *peers = contenders.values()
         expected = [result.movedim(time_dim, 1)[..., None] for result in ours()]
         for peer in peers:
-            torch.testing.assert_close(list(peer()), expected, rtol=1e-4, atol=1e-4, check_device=False)
+            torch.testing.assert_close(list(peer()), expected, rtol=1e-4, atol=1e-4)
         times = race(contenders, seconds=0.3)
         sb3_cell = ""
         if sb3_time := times.get("Stable-Baselines3"):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.harness import DEVICE, duration, headline, print_machine, print_table, race
+from benchmarks.harness import duration, headline, print_machine, print_table, race
 from trajops import Episodes, unroll
 
 # T, B, input, hidden, and dones: a period in steps, or a chance.
@@ -56,21 +56,18 @@ METHODS = {
 
 def measure(kind, steps, rows, features, hidden, ends):
     torch.manual_seed(0)
-    with DEVICE:
-        rnn, x = kind(features, hidden), torch.randn(steps, rows, features, requires_grad=True)
-        parts = [torch.randn(1, rows, hidden, requires_grad=True) for _ in range(1 + (kind is nn.LSTM))]
-        incoming = torch.randn(steps, rows, hidden)
-        if ends < 1:
-            dones = torch.rand(steps, rows) < ends
-        else:
-            dones = torch.arange(steps * rows).view(rows, steps).T % ends == ends - 1
+    rnn, x = kind(features, hidden), torch.randn(steps, rows, features, requires_grad=True)
+    parts = [torch.randn(1, rows, hidden, requires_grad=True) for _ in range(1 + (kind is nn.LSTM))]
+    incoming = torch.randn(steps, rows, hidden)
+    if ends < 1:
+        dones = torch.rand(steps, rows) < ends
+    else:
+        dones = torch.arange(steps * rows).view(rows, steps).T % ends == ends - 1
     state = tuple(parts) if kind is nn.LSTM else parts[0]
 
     def train(method):
         output = method(rnn, x, Episodes.from_dones(dones, time_dim=0), state)
         grads = torch.autograd.grad(output, [x, *parts, *rnn.parameters()], incoming)
-        if DEVICE.type == "cuda":
-            torch.cuda.synchronize()
         return output.detach(), *grads
 
     expected, times, errors = train(step_loop), {}, {}
@@ -106,24 +103,22 @@ def measure(kind, steps, rows, features, hidden, ends):
 
 @torch.no_grad()
 def matrix_products(size=1024):
-    a = torch.randn(size, size, device=DEVICE)
-    products = {"torch.mm": lambda: (a @ a)[0, 0].item()}
-    if DEVICE.type == "cpu":
-        if torch.backends.mkldnn.is_available():
-            blocked = a.to_mkldnn()
-            products["oneDNN"] = lambda: nn.functional.linear(blocked, blocked)
-        products["NumPy"] = lambda: np.matmul(a.numpy(), a.numpy())
+    a = torch.randn(size, size)
+    products = {"torch.mm": lambda: a @ a}
+    if torch.backends.mkldnn.is_available():
+        blocked = a.to_mkldnn()
+        products["oneDNN"] = lambda: nn.functional.linear(blocked, blocked)
+    products["NumPy"] = lambda: np.matmul(a.numpy(), a.numpy())
     # One after another, as each library's idle threads spin for a while and would slow the next.
     for name, product in products.items():
         yield name, f"{2 * size**3 / race({name: product}, seconds=0.6)[name] / 1e9:.0f}"
 
 
 def main(chosen=()):
-    torch.backends.cudnn.allow_tf32 = False
     print_machine()
     shapes = [SHAPES[int(index)] for index in chosen] or SHAPES
     print_table(
-        f"unroll on {DEVICE.type}, forward + backward (in brackets: times as long as unroll)",
+        "unroll on cpu, forward + backward (in brackets: times as long as unroll)",
         ["", "T, B, input -> hidden, dones", "unroll", "GFLOP/s", *list(METHODS)[1:], "error"],
         (measure(kind, *shape) for shape in shapes for kind in (nn.GRU, nn.LSTM)),
     )

@@ -7,18 +7,14 @@ import statistics
 import subprocess
 import sys
 import time
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 from llvmlite.binding import get_host_cpu_name
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def _wait_for_the_gpu():
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+import trajops
 
 
 def race(contenders, *, seconds=1.0, rounds=3):
@@ -30,13 +26,11 @@ def race(contenders, *, seconds=1.0, rounds=3):
     samples = {name: [] for name in contenders}
     for function in contenders.values():
         function()
-    _wait_for_the_gpu()
     for _ in range(rounds):
         for name, function in contenders.items():
             end = time.perf_counter() + seconds / rounds
             while (start := time.perf_counter()) < end:
                 function()
-                _wait_for_the_gpu()
                 samples[name].append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in samples.items()}
 
@@ -81,11 +75,22 @@ def headline(work, peer, ratio):
     return f"{ratio:.1f} x"
 
 
-def print_machine(*peers):
+def _version(package):
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "of unknown version" if find_spec(package) else "absent"
+
+
+def machine(*peers):
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     model = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
     model += f" ({get_host_cpu_name()})"  # A virtual machine may not name its generation.
-    versions = ", ".join(f"{name} {version(name)}" for name in ("trajops", "torch", "numba", *peers))
-    model = f"{torch.cuda.get_device_name()} and {model}" if DEVICE.type == "cuda" else model
-    print(f"{model}, {torch.get_num_threads()} threads; Python {platform.python_version()}, {versions}")
+    versions = ", ".join(f"{name} {_version(name)}" for name in ("torch", "numba", *peers))
+    python = f"Python {platform.python_version()}, trajops {trajops.__version__}"
+    return f"{model}, {torch.get_num_threads()} threads; {python}, {versions}"
+
+
+def print_machine(*peers):
+    print(machine(*peers))

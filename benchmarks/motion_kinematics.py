@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from scipy.spatial.transform import Rotation
 from torch.nn.functional import normalize
 
 from benchmarks.harness import duration, headline, print_table, race
@@ -77,6 +76,8 @@ def pose_rows():
 
 
 def with_scipy(clip, sources):
+    from scipy.spatial.transform import Rotation
+
     velocities = {}
     for name, source in sources.items():
         values = clip[source]
