@@ -1,7 +1,7 @@
 """`python -m benchmarks [NAME ...]` runs benchmarks, each in its own process, and updates the manual.
 
 A name is that of `bench_NAME.py`, or `interop.TOOL`, or `interop` for all of those. The default is every
-`bench_NAME.py`.
+`bench_NAME.py`. `python -m benchmarks gpu-all --help` describes the GPU's own command.
 """
 
 import json
@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from benchmarks.publish import publish_headlines, publish_tables
@@ -39,11 +40,18 @@ def run(name):
                 lines.append(line)
         if process.returncode:
             return False
-        publish_tables(name, "".join(lines))
+        if lines:  # One that cannot run on this machine prints nothing.
+            publish_tables(name, "".join(lines))
         if headlines.exists():
             publish_headlines(name, [json.loads(line) for line in headlines.read_text().splitlines()])
     return True
 
+
+if sys.argv[1:2] == ["gpu-all"]:
+    began = time.monotonic()
+    from benchmarks.gpu.command import main
+
+    sys.exit(main(sys.argv[2:], began))
 
 failed = [name for name in chosen(sys.argv[1:]) if not run(name)]
 sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

@@ -1,40 +1,23 @@
-"""Soft-DTW's Triton kernel beside the portable path, on a CUDA device."""
+"""`gpu-all` as one of the benchmarks, whose tables go into the manual. With no GPU, it keeps what it had."""
 
-import torch
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
 
-import trajops
-from benchmarks.bench_align import HEADLINE, ODD, exact_first_pair, gradient_error, with_gradients
-from benchmarks.harness import duration, print_machine, print_table, race
+from benchmarks.gpu import command, devices
 
-DEVICE = "cuda"
-
-
-def row(batch, rows, columns, channels):
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    x, y = (torch.randn(batch, n, channels, device=DEVICE, requires_grad=True) for n in (rows, columns))
-
-    def run(backend):
-        with trajops.use_backend(backend):
-            results = with_gradients(trajops.soft_dtw, x, y)()
-        torch.cuda.synchronize()
-        return results
-
-    error = gradient_error(run("triton"), exact_first_pair(x.cpu(), y.cpu(), {}))
-    peak = (torch.cuda.max_memory_allocated() - before) / 1e6
-    assert error < 1e-4
-    ours, portable = race(
-        {name: lambda name=name: run(name) for name in ("triton", "torch")}, rounds=1
-    ).values()
-    shape = f"{batch}, {rows} x {columns}, {channels}"
-    return shape, duration(ours), f"{peak:.1f} MB", duration(portable), f"{error:.0e}"
-
+SECONDS = 1800  # So that a machine with few cores also fills the tables.
 
 if __name__ == "__main__":
-    if torch.cuda.is_available():
-        print(torch.cuda.get_device_name(), end="; ")
-        print_machine("triton")
-        header = ["B, N x M, D", "Triton", "peak memory with the inputs", "portable path", "gradient error"]
-        print_table("Soft-DTW, forward and backward", header, (row(*shape) for shape in HEADLINE + ODD))
+    gpu, report = devices.present(), None
+    if not gpu.interpreted:
+        with tempfile.TemporaryDirectory() as folder:
+            jobs, deadline = command.jobs_of(gpu, SECONDS), time.monotonic() + SECONDS
+            report = command.run(gpu, jobs, Path(folder), deadline, os.cpu_count())
+    if report is None:
+        print("Not measured: no CUDA device was found, or TRITON_INTERPRET is set.", file=sys.stderr)
     else:
-        print("Not measured: the machine has no CUDA device.")
+        print(report.text())
+        sys.exit(1 if report.faults or report.not_reached else 0)
