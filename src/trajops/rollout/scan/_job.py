@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from trajops.episodes._layout import without_time
+
 
 class Recurrence(NamedTuple):
     """Its tensors of numbers have one dtype, of at least 32 bits a float."""
@@ -35,3 +37,9 @@ class Gradients(NamedTuple):
     x: Tensor
     gates: Tensor  # One for each step, even if the steps share their gates. Empty without `h`.
     state: Tensor
+
+
+def empty_gradients(job: Adjoint) -> Gradients:
+    shape = job.grad_h.shape
+    shapes = shape, (0,) if job.h is None else shape, without_time(shape, job.time_dim)
+    return Gradients._make(map(job.grad_h.new_empty, shapes))
