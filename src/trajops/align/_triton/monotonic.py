@@ -114,7 +114,8 @@ def best_monotonic_paths(
 def _load_columns(sources: tl.tuple, left: tl.tensor, m: tl.tensor) -> tl.tuple:
     """For `BITS` columns, the strip's scores and Q[top-1, j-1]. Lanes lie rows apart, so these are slow."""
     row_starts, column_stride, has_row, edge, has_edge = sources
-    scores, above = (), ()
+    scores: tl.tuple = ()
+    above: tl.tuple = ()
     for bit in tl.static_range(BITS):
         column = left + bit
         scores += (tl.load(row_starts + column * column_stride, has_row & (column < m), 0.0),)
