@@ -1,6 +1,7 @@
 """The CPU kernel in every layout, and at lengths where rounding could pile up."""
 
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -129,12 +130,29 @@ def test_a_pair_does_not_depend_on_its_batch():
 
 @pytest.mark.parametrize("band", [10, 50, 200])
 @pytest.mark.parametrize(("batch", "length"), [(32, 20_000), (16, 100_000), (64, 100_000), (16, 400_000)])
-def test_no_layout_buys_speed_with_gigabytes(threads, batch, length, band):
+def test_no_plan_asks_for_gigabytes(threads, batch, length, band):
     """In a band, longer tiles make larger checkpoints and no fewer."""
     for count in (1, 2, 8):
         threads(count)
         call = plan.Call(channels=1, itemsize=4, band=band, want=GRADIENT, threads=count)
         assert plan.plan_full(call, batch, length, length).scratch_bytes < count * 400e6
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "band"), [(32, 20_000, 200), (16, 100_000, 50), (16, 400_000, 10)]
+)
+def test_no_layout_buys_speed_with_gigabytes(threads, batch, length, band):
+    """What is really allocated: a kernel adds its own memory where the plan's falls short."""
+    threads(2)
+    x, y = torch.randn(2, batch, length, 1)
+    results(x[:, :99], y[:, :99], band=band)  # Compiling allocates too.
+    tracemalloc.start()  # It sees the arrays of NumPy and of Numba.
+    try:
+        results(x, y, band=band)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 2 * 400e6
 
 
 def relative_error(actual, expected):

@@ -1,6 +1,7 @@
 """A damaged file gives an error that names it, or a valid library: under a checksum, the true one."""
 
 import io
+import re
 import tracemalloc
 import zipfile
 
@@ -11,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.motion import test_bvh
-from tests.motion.test_csv import FORMS
+from tests.motion.test_csv import FORMS, HEADER, ROWS, VALUES, table_of, text
 from tests.motion.test_npz import assert_same, tracking
 from tests.motion.writers import PICKLERS, gmr, mimickit, poselib, written
 from trajops import MotionLibrary
@@ -102,9 +103,45 @@ def test_a_damaged_array_with_a_good_checksum(archive, edits, member):
     load(file, rebuilt.getvalue())
 
 
-@settings(max_examples=600)
+def plain_row(line):
+    """The nine finite numbers of a line that is beyond doubt a row, with a unit quaternion; else None."""
+    if re.fullmatch(rb"-?\d+(\.\d+)?(,-?\d+(\.\d+)?){8}", line):
+        row = torch.tensor([float(cell) for cell in line.split(b",")])
+        return row if row.isfinite().all() and abs(row[3:7].norm() - 1) < 1e-6 else None
+
+
+@settings(max_examples=400)
+@given(edits=EDITS, place=st.integers(1, 5), header=st.booleans())
+def test_a_damaged_table(tmp_path, edits, place, header):
+    """Damage to one row is reported at its line, or leaves the other rows as they are.
+
+    The first row is spared, as damage can make a title or a header of it.
+    """
+    lines = text([HEADER] * header + ROWS * 2).encode().splitlines(keepends=True)
+    damaged = damage(lines[header + place].rstrip(), edits)
+    lines[header + place] = damaged + b"\n"
+    (file := tmp_path / "clip.csv").write_bytes(b"".join(lines))
+    expected, row = torch.tensor(VALUES * 2), plain_row(damaged)
+    try:
+        found = table_of(MotionLibrary.load(file, source_fps=30, quat_order="wxyz"))
+    except ValueError as error:
+        message = str(error)
+    else:
+        assert torch.equal(found[:place], expected[:place])
+        assert torch.equal(found[len(found) - (5 - place) :], expected[place + 1 :])
+        assert row is None or (len(found) == 6 and torch.equal(found[place], row))
+        return
+    assert row is None
+    if named := re.match(r", line (\d+)", message.removeprefix(str(file))):
+        assert 0 < int(named[1]) - header - place <= len(lines[header + place].splitlines())
+    else:
+        start = len(b"".join(lines[: header + place]))
+        assert 0 <= int(re.search(r"damaged at byte (\d+)", message)[1]) - start <= len(damaged)
+
+
+@settings(max_examples=400)
 @given(edits=EDITS, form=st.sampled_from(list(FORMS.values())))
-def test_a_damaged_table(tmp_path, edits, form):
+def test_any_form_of_table_with_damage_anywhere(tmp_path, edits, form):
     content = damage(form if isinstance(form, bytes) else form.encode(), edits)
     if (library := load(tmp_path / "clip.csv", content, source_fps=30, quat_order="wxyz")) is not None:
         length = library.fields["root_quat"].norm(dim=1)
