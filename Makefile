@@ -5,7 +5,7 @@ INTEROP := $(VENV)-interop
 CLIPS ?=
 OUT ?= out
 
-.PHONY: demo track test test-interop lint bench
+.PHONY: demo track test test-interop lint docs bench
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-plot
@@ -25,6 +25,9 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.has-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs $(OUT)/site
 
 bench: $(VENV)/.has-bench $(INTEROP)/.has-peers
 	$(BIN)/python -m pip install --quiet --no-deps -c tests_interop/requirements-no-deps.txt unilab wildboar==1.2.1

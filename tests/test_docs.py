@@ -1,6 +1,7 @@
 """The manual's code runs, its links lead somewhere, and the docstrings' examples hold."""
 
 import doctest
+import inspect
 import re
 from importlib import import_module
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import trajops
+import trajops.plot
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -40,7 +42,30 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+PUBLIC = {
+    name: getattr(module, name)
+    for module in (trajops, trajops.plot)
+    for name in module.__all__
+    if callable(getattr(module, name))
+}
+RESULTS = {"Batches", "InflightBatch", "ReplayBatch"}  # Only trajops builds these.
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^\.\. auto\w+:: (\w+)", (ROOT / "docs" / "reference.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(PUBLIC)
+
+
+@pytest.mark.parametrize("name", sorted(PUBLIC.keys() - RESULTS))
+def test_a_docstring_names_each_argument_and_has_an_example(name):
+    text = inspect.getdoc(PUBLIC[name])
+    assert ">>> " in text
+    if name != "Episodes":  # Its class methods build it.
+        assert set(inspect.signature(PUBLIC[name]).parameters) <= set(re.findall(r"\w+", text))
+
+
 def test_docstring_examples():
+    matplotlib.use("agg")
     package = Path(trajops.__file__).parent
     sources = [path for path in package.rglob("*.py") if ">>> " in path.read_text()]
     names = [".".join(path.relative_to(package.parent).with_suffix("").parts) for path in sources]

@@ -45,9 +45,9 @@ _warned: set[str] = set()
 def set_backend(name: str) -> None:
     """Set the backend of all threads. It starts as the variable `TRAJOPS_BACKEND`, or else as `"auto"`.
 
-    `"torch"` is the portable path, `"numba"` the CPU kernels, `"triton"` the GPU kernels, and `"auto"`
-    the fastest that works for each input. An op with no body for the chosen backend takes the portable
-    path. With `TRITON_INTERPRET=1`, `"triton"` also takes CPU tensors, very slowly.
+    `name` is `"torch"` for the portable path, `"numba"` for the CPU kernels, `"triton"` for the GPU kernels,
+    or `"auto"` for the fastest that works for each input. An op with no kernel for that backend takes the
+    portable path. With `TRITON_INTERPRET=1`, `"triton"` also takes CPU tensors, very slowly.
 
     >>> set_backend("auto")
     """
@@ -57,7 +57,7 @@ def set_backend(name: str) -> None:
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Override `set_backend` for the calls that this thread makes inside the block.
+    """Use the backend `name`, as in `set_backend`, for the calls that this thread makes inside the block.
 
     A backward pass uses the backend of its forward pass.
 

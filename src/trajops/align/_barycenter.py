@@ -45,15 +45,20 @@ def barycenter(
     aligned with it. The problem is not convex, so this is the minimum near `init`. It carries no gradient.
 
     Args:
-        x: the series, in any form that `soft_dtw` takes.
+        x: the series, `[B, N, D]` or any form that `soft_dtw` takes.
         lengths: `[B]`, the lengths of a padded `x`.
         weights: `[B]`, none negative; by default equal.
         gamma: in the unit of the costs. The default over-smooths data of unit variance: try 0.01 to 0.1.
+        band: as in `soft_dtw`.
         init: `[N, D]`, where to start. By default the series' weighted mean, each stretched to the longest;
             the first quarter of the iterations then runs at ten times `gamma`.
         max_iter: the most iterations.
         tol: stop when an iteration gains less, with the data scaled to unit variance.
         progress: show a progress bar.
+
+    >>> early, late = torch.tensor([0.0, 4, 0, 0]), torch.tensor([0.0, 0, 6, 0])
+    >>> barycenter([early[:, None], late[:, None]], gamma=0, init=early[:, None]).flatten()  # One peak.
+    tensor([0., 5., 0., 0.])
     """
     check_not_traced("barycenter")
     gamma = check_float("gamma", gamma, minimum=0)

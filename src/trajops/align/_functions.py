@@ -26,7 +26,7 @@ def soft_dtw(
     open_begin: bool = False,
     open_end: bool = False,
 ) -> Tensor:
-    """The soft minimum, over all warping paths, of the summed costs (Cuturi and Blondel 2017).
+    """The soft minimum, over all warping paths, of the summed costs (Cuturi and Blondel 2017)::
 
         R[i, j] = cost(x[i], y[j]) - gamma * log(sum of exp(-R / gamma) at [i-1, j-1], [i-1, j], [i, j-1])
 
@@ -78,7 +78,16 @@ def soft_dtw_divergence(
     """`soft_dtw(x, y) - (soft_dtw(x, x) + soft_dtw(y, y)) / 2`, `[B]` (Blondel, Mensch and Vert 2021).
 
     It is 0 for equal series. It can be negative with a band and unequal lengths, or `"asymmetric"` steps.
-    Arguments: see `soft_dtw`; open ends are refused.
+
+    Args:
+        x, y: `[B, N, D]` and `[B, M, D]`, or any form that `soft_dtw` takes.
+        x_lengths, y_lengths: `[B]`, the lengths of a padded `x` and `y`.
+        gamma, band, cost, steps, penalty: as in `soft_dtw`.
+        open_begin, open_end: must be false.
+
+    >>> x = torch.tensor([[[0.0], [1.0], [2.0]]])
+    >>> soft_dtw(x, x), soft_dtw_divergence(x, x)
+    (tensor([-1.1904]), tensor([0.]))
     """
     options = soft_options(gamma, band, cost, check_steps(steps, penalty, open_begin, open_end))
     check_pinned(options.steps)
@@ -110,7 +119,15 @@ def soft_alignment(
     """The expected alignment `[B, N, M]`: each cell's chance of lying on the path.
 
     It is the gradient of `soft_dtw` in the costs, but for `"symmetric2"`, and is itself differentiable.
-    Arguments: see `soft_dtw`.
+
+    Args:
+        x, y: `[B, N, D]` and `[B, M, D]`, or any form that `soft_dtw` takes.
+        x_lengths, y_lengths: `[B]`, the lengths of a padded `x` and `y`.
+        gamma, band, cost, steps, penalty, open_begin, open_end: as in `soft_dtw`.
+
+    >>> soft_alignment(torch.zeros(1, 2, 1), torch.zeros(1, 2, 1))  # Three paths, all equally good.
+    tensor([[[1.0000, 0.3333],
+             [0.3333, 1.0000]]])
     """
     options = soft_options(gamma, band, cost, check_steps(steps, penalty, open_begin, open_end))
     first, second = as_series_pair(x, y, x_lengths, y_lengths)
@@ -129,9 +146,15 @@ def soft_dtw_from_cost(
     open_begin: bool = False,
     open_end: bool = False,
 ) -> Tensor:
-    """`soft_dtw` of given costs `[B, N, M]`.
+    """`soft_dtw` of given costs, `[B]`. With no allowed path the value is inf, and its gradient 0.
 
-    +inf forbids a cell. With no allowed path the value is inf, and its gradient 0.
+    Args:
+        costs: `[B, N, M]`, which may be negative. +inf forbids a cell.
+        x_lengths, y_lengths: `[B]`, the rows and the columns of each pair.
+        gamma, band, steps, penalty, open_begin, open_end: as in `soft_dtw`.
+
+    >>> soft_dtw_from_cost(torch.zeros(1, 2, 2))  # Three paths of cost 0, so -log(3).
+    tensor([-1.0986])
     """
     options = soft_options(gamma, band, "sqeuclidean", check_steps(steps, penalty, open_begin, open_end))
     given = as_costs("costs", costs, x_lengths, y_lengths)
@@ -151,9 +174,19 @@ def dtw(
     open_begin: bool = False,
     open_end: bool = False,
 ) -> Tensor:
-    """The summed costs of the best warping path, `[B]`, with no square root.
+    """The summed costs of the best warping path, `[B]`, with no square root::
 
-    The gradient is taken along `dtw_path`. Arguments: see `soft_dtw`.
+        R[i, j] = cost(x[i], y[j]) + min(R[i-1, j-1], R[i-1, j], R[i, j-1])
+
+    The gradient is taken along `dtw_path`.
+
+    Args:
+        x, y: `[B, N, D]` and `[B, M, D]`, or any form that `soft_dtw` takes.
+        x_lengths, y_lengths: `[B]`, the lengths of a padded `x` and `y`.
+        band, cost, steps, penalty, open_begin, open_end: as in `soft_dtw`.
+
+    >>> dtw(torch.tensor([[[0.0], [0.0], [1.0]]]), torch.tensor([[[0.0], [3.0]]]))
+    tensor([4.])
     """
     options = check_options(0.0, band, cost, check_steps(steps, penalty, open_begin, open_end))
     first, second = as_series_pair(x, y, x_lengths, y_lengths)
@@ -171,7 +204,12 @@ def dtw_from_cost(
     open_begin: bool = False,
     open_end: bool = False,
 ) -> Tensor:
-    """`dtw` of given costs `[B, N, M]`. +inf forbids a cell.
+    """`dtw` of given costs, `[B]`.
+
+    Args:
+        costs: `[B, N, M]`, which may be negative. +inf forbids a cell.
+        x_lengths, y_lengths: `[B]`, the rows and the columns of each pair.
+        band, steps, penalty, open_begin, open_end: as in `soft_dtw`.
 
     >>> dtw_from_cost(torch.tensor([[[1.0, 5.0], [5.0, 2.0]]]), steps="symmetric2")
     tensor([5.])

@@ -47,11 +47,14 @@ def dtw_kmeans(
     distance falls by less than a thousandth. There is no gradient.
 
     Args:
-        x: the series, in any form that `soft_dtw` takes.
+        x: the series, `[P, N, D]` or any form that `soft_dtw` takes.
+        k: the number of clusters.
         lengths: `[P]`, the lengths of a padded `x`.
         gamma: 0 for `dtw` and a step of DBA; more for `soft_dtw_divergence` and a few steps of L-BFGS.
+        band: as in `soft_dtw`.
         init: `[k, N, D]`, the first centres. By default k-means++ draws series, and stretches them to the
             longest one's length.
+        max_iter: the most iterations.
         seed: that of k-means++.
         progress: show a progress bar.
 

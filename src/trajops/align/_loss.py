@@ -12,8 +12,16 @@ from trajops.align._steps import PLAIN, check_steps
 class SoftDTWLoss(nn.Module):
     """`soft_dtw`, or with `divergence` `soft_dtw_divergence`, reduced over the batch.
 
-    `reduction` is `"mean"`, `"sum"` or `"none"`. A `cost` that is a module becomes a submodule, and
-    a `gamma` that is an `nn.Parameter` is learned. The other arguments are those of `soft_dtw`.
+    Args:
+        gamma: as in `soft_dtw`. An `nn.Parameter` is learned.
+        cost: as in `soft_dtw`. A module becomes a submodule.
+        divergence: whether to subtract the mean of each side's value against itself.
+        reduction: `"mean"`, `"sum"` or `"none"`.
+        band, steps, penalty, open_begin, open_end: as in `soft_dtw`.
+
+    >>> loss = SoftDTWLoss(gamma=0.1, divergence=True)
+    >>> loss(torch.zeros(4, 1, 2), torch.ones(4, 1, 2))
+    tensor(2.)
     """
 
     steps, penalty, open_begin, open_end = PLAIN  # For a pickled module that has none of its own.
@@ -44,6 +52,7 @@ class SoftDTWLoss(nn.Module):
     def forward(
         self, x: SeriesLike, y: SeriesLike, x_lengths: TensorLike = None, y_lengths: TensorLike = None
     ) -> Tensor:
+        """The loss between `x`, `[B, N, D]`, and `y`, `[B, M, D]`, in any form that `soft_dtw` takes."""
         function = soft_dtw_divergence if self.divergence else soft_dtw
         values = function(
             x,

@@ -40,7 +40,14 @@ def nearest_dtw(
 
     They are the smallest of each row of `pairwise_dtw(x, y)`, nearest first, with ties to the lower index and
     NaN last. That matrix is never held, and on the CPU lower bounds skip most of it. The values are
-    differentiable. The other arguments are those of `pairwise_dtw`.
+    differentiable.
+
+    Args:
+        x, y: `[P, N, D]` and `[Q, M, D]`, or any form that `soft_dtw` takes.
+        x_lengths, y_lengths: `[P]` and `[Q]`, the lengths of a padded `x` and `y`.
+        k: the number of neighbours.
+        band, cost: as in `soft_dtw`.
+        progress: show a progress bar.
 
     >>> nearest_dtw(torch.zeros(1, 2, 1), torch.tensor([[[3.0], [0]], [[0], [1]], [[2], [2]]]), k=2)
     (tensor([[1., 8.]]), tensor([[1, 2]]))

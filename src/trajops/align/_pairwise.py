@@ -46,12 +46,17 @@ def pairwise_dtw(
     """`[P, Q]`: each of x's P series against each of y's Q. It is differentiable.
 
     Args:
-        y: by default `x`, which with a named cost and symmetric steps takes half the work.
+        x: `[P, N, D]`, or any form that `soft_dtw` takes.
+        y: `[Q, M, D]`. By default `x`, which with a named cost and symmetric steps takes half the work.
+        x_lengths, y_lengths: `[P]` and `[Q]`, the lengths of a padded `x` and `y`.
         gamma: 0 for `dtw`; more, or a 0-d tensor, for `soft_dtw`.
         divergence: subtract the mean of each side's value against itself, as `soft_dtw_divergence` does.
         progress: show a progress bar.
+        band, cost, steps, penalty, open_begin, open_end: as in `soft_dtw`.
 
-    The other arguments are those of `soft_dtw`.
+    >>> pairwise_dtw([torch.zeros(2, 1), torch.ones(3, 1)])
+    tensor([[0., 3.],
+            [3., 0.]])
     """
     options = check_options(
         check_gamma(gamma, may_be_zero=True), band, cost, check_steps(steps, penalty, open_begin, open_end)

@@ -41,7 +41,15 @@ def dtw_path(
 
     Read from the end, ties go as `steps` lists them: by default diagonal, then up (back in x), then left. An
     open end takes the lowest j, and an open beginning wins over going on. A pair that holds a NaN or has no
-    allowed path is an error. Arguments: see `soft_dtw`.
+    allowed path is an error.
+
+    Args:
+        x, y: `[B, N, D]` and `[B, M, D]`, or any form that `soft_dtw` takes.
+        x_lengths, y_lengths: `[B]`, the lengths of a padded `x` and `y`.
+        band, cost, steps, penalty, open_begin, open_end: as in `soft_dtw`.
+
+    >>> dtw_path(torch.tensor([[[0.0], [0.0], [1.0]]]), torch.tensor([[[0.0], [3.0]]]))[0].tolist()
+    [[0, 0], [1, 0], [2, 1]]
     """
     options = check_options(0.0, band, cost, check_steps(steps, penalty, open_begin, open_end))
     first, second = as_series_pair(x, y, x_lengths, y_lengths)
@@ -61,7 +69,12 @@ def dtw_path_from_cost(
     open_begin: bool = False,
     open_end: bool = False,
 ) -> list[Tensor]:
-    """`dtw_path` through given costs `[B, N, M]`, which may be negative. +inf forbids a cell.
+    """`dtw_path` through given costs.
+
+    Args:
+        costs: `[B, N, M]`, which may be negative. +inf forbids a cell.
+        x_lengths, y_lengths: `[B]`, the rows and the columns of each pair.
+        band, steps, penalty, open_begin, open_end: as in `soft_dtw`.
 
     >>> dtw_path_from_cost(torch.tensor([[[0.0, 0.0, 9.0], [9.0, 9.0, 0.0]]]))[0].tolist()
     [[0, 0], [0, 1], [1, 2]]
@@ -99,8 +112,13 @@ def warp(
 ) -> Tensor:
     """`[B, M, D]`: x on the clock of `onto`. Frame j is the mean of x's frames that are aligned with onto[j].
 
-    With `gamma` above 0, they are weighed by `soft_alignment`. Padding gets 0, and a pair with no path NaN.
-    It is differentiable. Arguments: see `soft_dtw`.
+    Padding gets 0, and a pair with no path NaN. It is differentiable.
+
+    Args:
+        x, onto: `[B, N, D]` and `[B, M, D]`, or any form that `soft_dtw` takes.
+        x_lengths, onto_lengths: `[B]`, the lengths of a padded `x` and `onto`.
+        gamma: 0 follows `dtw_path`. Above 0, the frames are weighed by `soft_alignment`.
+        band: as in `soft_dtw`.
 
     >>> warp(torch.arange(4.0).view(1, 4, 1), torch.tensor([[[0.0], [3.0]]])).flatten()
     tensor([0.5000, 2.5000])

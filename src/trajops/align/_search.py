@@ -53,6 +53,7 @@ def dtw_search(
     Args:
         query: `[Q, N, D]`.
         stream: `[M, D]`. It is read a piece at a time, so a memory map may be larger than the memory.
+        k: the matches for each query.
         fixed_length: a match has N frames. By default it has any number.
         band: that of `dtw`. It needs `fixed_length`.
         normalize: give each channel of the query, and of every window, mean 0 and deviation 1; a constant

@@ -20,6 +20,9 @@ class Packed(NamedTuple):
 def collate_packed(items: Iterable[Tensor]) -> Packed:
     """Join `[n, ...]` tensors on axis 0, with no padding. It can be a `DataLoader`'s `collate_fn`.
 
+    Args:
+        items: tensors `[n, ...]` that differ only in n.
+
     Returns:
         A named tuple of `values`, `cu_seqlens` (int32), `position_ids` and `max_length`.
 

@@ -167,6 +167,7 @@ class Episodes:
 
     @property
     def device(self) -> torch.device:
+        """Where the flags lie."""
         return self._marks.flags.device
 
     def to(self, device: torch.device | str) -> Self:

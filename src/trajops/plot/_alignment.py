@@ -17,6 +17,8 @@ def alignment(weights: TensorLike, ax: "Axes | None" = None, *, path: TensorLike
         weights: `[N, M]`, such as `soft_alignment(x, y)[0]`.
         ax: where to draw; by default, a new figure.
         path: `[K, 2]` from `dtw_path`, drawn as a line on top.
+
+    >>> ax = alignment(torch.eye(3), path=[[0, 0], [1, 1], [2, 2]])
     """
     weights = as_tensor("weights", weights)
     if weights.ndim != 2 or not weights.is_floating_point() or not weights.numel():

@@ -20,6 +20,8 @@ def occupancy(history: TensorLike, names: Sequence[str] | None = None, ax: "Axes
         history: `[steps]` or `[steps, R]` shares, such as a list of `scheduler.occupancy`.
         names: one for each resource.
         ax: where to draw; by default, a new figure.
+
+    >>> ax = occupancy([[0.9, 0.5], [1.0, 0.7]], names=["atoms", "edges"])
     """
     shares = _as_table(history)
     resources = shares.shape[1]

@@ -25,6 +25,9 @@ def sampling_distribution(
         sampler: its distribution is that of its last refresh, before `start_ratio`.
         names: one for each clip, such as `library.names`. Those of very narrow clips are left out.
         ax: where to draw; by default, a new figure.
+
+    >>> from trajops import MotionSampler
+    >>> ax = sampling_distribution(MotionSampler([200, 90], num_envs=8), names=["walk", "hop"])
     """
     if not isinstance(sampler, MotionSampler):
         raise TypeError(f"sampler must be a MotionSampler, got {describe(sampler)}")

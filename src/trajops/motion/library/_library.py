@@ -185,14 +185,17 @@ class MotionLibrary:
 
     @property
     def fps(self) -> float:
+        """Frames a second, the same for all clips."""
         return self._clips.fps
 
     @property
     def device(self) -> torch.device:
+        """Where the fields lie."""
         return self._device
 
     @property
     def names(self) -> list[str]:
+        """Each clip's name."""
         return list(self._clips.names)
 
     @property
@@ -217,10 +220,12 @@ class MotionLibrary:
 
     @property
     def rotation_vectors(self) -> tuple[str, ...]:
+        """The fields that hold axes times angles."""
         return tuple(name for name, kind in self._clips.kinds.items() if kind == ROTATION_VECTORS)
 
     @property
     def angles(self) -> tuple[str, ...]:
+        """The fields that hold radians which wrap."""
         return tuple(name for name, kind in self._clips.kinds.items() if kind == ANGLES)
 
     @property
@@ -230,6 +235,7 @@ class MotionLibrary:
 
     @property
     def up(self) -> str:
+        """The vertical axis: `"x"`, `"y"` or `"z"`."""
         return self._clips.up
 
     @property
@@ -250,9 +256,16 @@ class MotionLibrary:
         *,
         loop: bool = False,
     ) -> dict[str, Tensor]:
-        """`{field: [..., *shape]}`. `clip` and `frame` broadcast, and `frame` is clamped to its clip.
+        """Stored frames, as `{field: [..., *its shape]}`.
 
-        With `loop`, a clip repeats every T - 1 frames, and world positions move on by its horizontal travel.
+        Args:
+            clip: `[...]`, the numbers of clips.
+            frame: integers that broadcast with `clip`. Without `loop` they are clamped to their clip.
+            fields: the names to read; by default all.
+            loop: repeat a clip every T - 1 frames, with world positions moved on by its horizontal travel.
+
+        >>> MotionLibrary([{"x": [0.0, 1.0, 4.0]}], fps=10).frames(0, [1, 2, 3], loop=True)
+        {'x': tensor([1., 0., 1.])}
         """
         position = self._placed(as_integers("frame", frame, _device_of(frame)), frame)
         return self._read(fields, clip, position, None, loop)
@@ -265,7 +278,18 @@ class MotionLibrary:
         *,
         loop: bool = False,
     ) -> dict[str, Tensor]:
-        """`frames` at any time: linear, rotations along the shorter arc, non-floats by nearest frame."""
+        """The clips at any time, as `{field: [..., *its shape]}`.
+
+        Numbers are blended linearly, and rotations along the shorter arc. Integers and flags take the nearest
+        frame.
+
+        Args:
+            seconds: times from each clip's start, which broadcast with `clip`.
+            clip, fields, loop: as in `frames`.
+
+        >>> MotionLibrary([{"x": [0.0, 1.0, 4.0]}], fps=10).at(0, [0.05, 0.15])
+        {'x': tensor([0.5000, 2.5000])}
+        """
         return self._read(fields, clip, self._placed(self._as_seconds(seconds), seconds), self._fps, loop)
 
     def map(

@@ -126,10 +126,12 @@ class MotionSampler:
 
     @property
     def num_envs(self) -> int:
+        """How many environments play at once."""
         return self._num_envs
 
     @property
     def device(self) -> torch.device:
+        """Where all state lies."""
         return self._device
 
     @property
@@ -149,6 +151,7 @@ class MotionSampler:
 
     @property
     def clip_lengths(self) -> Tensor:
+        """Each clip's frames: int64 `[clips]`."""
         return self._tables.clips[:, t.LENGTH].clone()
 
     @property
@@ -163,9 +166,11 @@ class MotionSampler:
 
     @property
     def training(self) -> bool:
+        """Whether `record` and `step` count exposure and failures."""
         return self._training
 
     def train(self, mode: bool = True) -> Self:
+        """Record again after `eval`, or with `mode` false, stop."""
         self._training = check_bool("mode", mode)
         return self
 
@@ -265,6 +270,7 @@ class MotionSampler:
         self.refresh()
 
     def state_dict(self) -> dict[str, Any]:
+        """The counts, the distribution, the environments' places and the random state."""
         tables = self._tables
         return seal_state(
             "MotionSampler",

@@ -31,7 +31,7 @@ def unroll_cell(
     *,
     initial: Any = None,
 ) -> tuple[Any, Any]:
-    """Run any recurrent cell over a rollout, with its state reset at the start of every episode.
+    """Run any recurrent cell over a rollout, with its state reset at the start of every episode::
 
         state = initial where episodes.starts[t]
         output[t], state = cell(x[t], state)

@@ -23,7 +23,7 @@ def unroll(
     *,
     initial: Tensor | Sequence[Tensor] | None = None,
 ) -> tuple[Tensor, Any]:
-    """Run a recurrent module over a rollout, with its state reset at the start of every episode.
+    """Run a recurrent module over a rollout, with its state reset at the start of every episode::
 
         state = initial where episodes.starts[t]
         output[t], state = rnn(x[t], state)

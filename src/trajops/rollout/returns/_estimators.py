@@ -88,7 +88,7 @@ def vtrace(
 ) -> tuple[Tensor, Tensor]:
     """V-trace (Espeholt et al. 2018), for steps taken by another policy. Returns `(advantages, targets)`.
 
-    With `rho` and `c` the probability ratio cut to `rho_clip` and `c_clip`, inside an episode:
+    With `rho` and `c` the probability ratio cut to `rho_clip` and `c_clip`, inside an episode::
 
         targets[t] = values[t] + rho[t] * (rewards[t] + gamma * values[t + 1] - values[t])
                                + gamma * lam * c[t] * (targets[t + 1] - values[t + 1])

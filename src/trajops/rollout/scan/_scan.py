@@ -14,7 +14,7 @@ from trajops.rollout.scan._job import Recurrence
 def linear_scan(
     gates: Tensor, x: Tensor, episodes: Episodes, state: Tensor | None = None, *, reverse: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """A linear recurrence that begins anew in every episode. Returns `(h, state)`.
+    """A linear recurrence that begins anew in every episode. Returns `(h, state)`::
 
         h[t] = gates[t] * h[t - 1] + x[t]      and h[t] = x[t] at a start
         h[t] = gates[t] * h[t + 1] + x[t]      and h[t] = x[t] at a done, with `reverse`

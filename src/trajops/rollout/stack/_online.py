@@ -72,10 +72,12 @@ class FrameStack:
         return stacks_at(ring.frames, ring.starts, ring.places[self._newest], dim=self._dim, fill=ring.fill)
 
     def state_dict(self) -> dict[str, Any]:
+        """The present stacks."""
         stack = None if self._ring is None else self.peek().detach()
         return seal_state("FrameStack", _STATE_VERSION, self._settings(), stack=stack)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from `state`, which must come from a `FrameStack` with the same settings."""
         stack = check_state(state, "FrameStack", _STATE_VERSION, self._settings(), ["stack"])["stack"]
         ring = None
         if stack is not None:

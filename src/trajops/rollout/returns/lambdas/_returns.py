@@ -27,11 +27,12 @@ def lambda_returns(
     gamma: Tensor | float = 0.99,
     lam: Tensor | float = 0.95,
 ) -> Tensor:
-    """The returns of TD(lambda) (Sutton 1988), differentiable in `rewards`, `next_values`, `gamma` and `lam`.
+    """The returns of TD(lambda) (Sutton 1988), shaped as `rewards`::
 
         G[t] = rewards[t] + gamma[t] * ((1 - lam[t]) * next_values[t] + lam[t] * G[t + 1])
 
-    At step T-1 and at a done, G[t + 1] is `next_values[t]`. At a terminal done, G[t] = rewards[t].
+    At step T-1 and at a done, G[t + 1] is `next_values[t]`. At a terminal done, G[t] = rewards[t]. They are
+    differentiable in `rewards`, `next_values`, `gamma` and `lam`.
 
     Args:
         rewards: `[*episodes.shape, ...]`.
