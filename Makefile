@@ -5,7 +5,7 @@ INTEROP := $(VENV)-interop
 CLIPS ?=
 OUT ?= out
 
-.PHONY: demo track test test-interop lint docs bench
+.PHONY: demo track test test-old-triton test-interop lint docs bench
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-plot
@@ -17,6 +17,10 @@ track: $(VENV)/.has-track
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n 2 --dist loadfile
 	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -n 2 tests/whole/test_wrong_input.py
+
+# Torch 2.11 brings Triton 3.6, which lays a kernel out over memory in its own way.
+test-old-triton: $(VENV)/.has-test $(VENV)/triton-3.6.0
+	PYTHONPATH=$(VENV)/triton-3.6.0 $(BIN)/pytest tests/rollout/test_gpu_layouts.py
 
 test-interop: $(INTEROP)/.has-peers
 	$(INTEROP)/bin/pytest -n 2 --dist loadfile tests_interop
@@ -36,6 +40,9 @@ bench: $(VENV)/.has-bench $(INTEROP)/.has-peers
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/triton-%: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==$*
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
