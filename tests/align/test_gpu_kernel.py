@@ -12,25 +12,17 @@ from tests.gpu_watch import watched
 from tests.oracles import align as oracle
 from trajops.align import _torch as portable
 from trajops.align._op import Job
+from trajops.align._steps import PLAIN, Steps
 
 pytest.importorskip("triton")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-@pytest.fixture
-def body(monkeypatch):
-    from trajops.align._triton import body
-
-    monkeypatch.setattr(body, "TILE", 4)
-    monkeypatch.setattr(body, "MAX_PROGRAMS", 3)  # So that a program takes several tiles.
-    return body
-
-
-def assert_matches_portable(body, x, y, n, m, cost, gamma, band, want):
+def assert_matches_portable(body, x, y, n, m, cost, gamma, band, want, steps=PLAIN):
     """Lengths go unchecked, as on a GPU. The portable body has its own tests against the oracle."""
     tensors = x.detach(), y if y is None else y.detach(), torch.tensor(n), torch.tensor(m)
-    settings = cost, gamma, band, want
+    settings = cost, gamma, band, want, *steps
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("trajops.align._op.check_lengths", lambda *_: None)
         expected = portable.align(Job(*tensors, *settings))
@@ -70,6 +62,23 @@ def test_nan_inf_and_lengths_out_of_range(body, gamma, want):
     assert values.isnan().tolist() == [True, False, True, True, False]
 
 
+@pytest.mark.parametrize(
+    ("gamma", "steps"),
+    [
+        (1, Steps("symmetric2", 0.5, open_begin=True, open_end=True)),
+        (0, Steps("asymmetric", open_end=True)),
+        (1, Steps("monotonic", open_begin=True)),
+    ],
+)
+def test_other_steps_with_a_nan_off_every_path_an_infinite_frame_and_a_bad_length(body, gamma, steps):
+    x, y = torch.randn(5, 5, 1), torch.randn(5, 6, 1)
+    y[0, 5], y[1, 0], y[2, 5 if steps.open_end else 0], x[3, 1] = math.nan, math.nan, math.inf, math.inf
+    n, m = [2, 5, 2, 2, 0], [6, 6, 6, 3, 2]
+    values, *_ = assert_matches_portable(body, x, y, n, m, "sqeuclidean", gamma, None, "gradient", steps)
+    assert values.nan_to_num(-1, -2)[[0, 1, 3, 4]].tolist() == [-1, -1, -2, -1]
+    assert values[2].isfinite()
+
+
 def test_lengths_below_one(body):
     x = torch.ones(2, 6, 1)
     values, *_ = assert_matches_portable(body, x, x, [0, 3], [6, -(2**40)], "sqeuclidean", 1, 6, "alignment")
@@ -104,10 +113,13 @@ def test_float32_at_length_2000_is_accurate_and_repeats_bit_for_bit(gamma):
         assert (narrow.cpu() - wide).norm() < 1e-4 * wide.norm()
 
 
+@pytest.mark.parametrize("steps", [PLAIN, Steps("asymmetric", open_end=True)], ids=["plain", "open"])
 @pytest.mark.parametrize("gamma", [5e-324, 1e-8, 1e300])
-def test_any_gamma(body, gamma):
+def test_any_gamma(body, gamma, steps):
     x, y = torch.randn(2, 1, 6, 2) * 1e15
-    _, alignment, _ = assert_matches_portable(body, x, y, [6], [6], "sqeuclidean", gamma, 6, "alignment")
+    _, alignment, _ = assert_matches_portable(
+        body, x, y, [6], [6], "sqeuclidean", gamma, 6, "alignment", steps
+    )
     assert gamma > 1 or alignment.unique().tolist() == [0, 1]
 
 

@@ -60,6 +60,12 @@ def _dtw_from_cost(given: Inputs) -> list[Tensor]:
     return given.with_gradients([trajops.dtw_from_cost(costs, **options) for options in [{}, *_STEPS]], costs)
 
 
+def _dtw_path_from_cost(given: Inputs) -> list[Tensor]:
+    costs = _whole_costs(given)
+    settings = [{}, *_STEPS, {"steps": "monotonic", "open_begin": True, "open_end": True}]
+    return [path for options in settings for path in trajops.dtw_path_from_cost(costs, **options)]
+
+
 def _monotonic_alignment(given: Inputs) -> list[Tensor]:
     batch, rows, spare = given.size(2, 5, 19), given.size(3, 40, 600), given.size(2, 130, 400)
     scores, n = (4 * given.floats(batch, rows, rows + spare)).round(), rows - given.integers(rows, batch)
@@ -208,6 +214,7 @@ def _run_inflight(given: Inputs) -> list[Tensor]:
 
 
 _STEPS: list[dict[str, Any]] = [
+    {"penalty": 0.5, "open_begin": True, "open_end": True},
     {"steps": "symmetric2", "penalty": 0.5, "band": 20},
     {"steps": "asymmetric", "open_begin": True, "open_end": True},
     {"steps": "monotonic", "penalty": 0.5},
@@ -228,7 +235,7 @@ CASES: dict[str, Case] = {
     "dtw": partial(_values, trajops.dtw, [{}, {"cost": "manhattan", "band": 20}]),
     "dtw_path": _dtw_path,
     "dtw_from_cost": _dtw_from_cost,
-    "dtw_path_from_cost": lambda given: trajops.dtw_path_from_cost(_whole_costs(given)),
+    "dtw_path_from_cost": _dtw_path_from_cost,
     "monotonic_alignment": _monotonic_alignment,
     "warp": _warp,
     "pairwise_dtw": _pairwise_dtw,

@@ -58,6 +58,7 @@ def add_gradient(
     costs: tl.tensor,
     OWN_STRIDE: tl.constexpr,
     COST: tl.constexpr,
+    SKIPS: tl.constexpr,
     TILE: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
@@ -83,6 +84,8 @@ def add_gradient(
                 weight /= tl.where(distance > 0, distance, INF)
             elif COST == "manhattan":
                 slope = tl.where(slope > 0, 1.0, tl.where(slope < 0, -1.0, 0.0))
+            if SKIPS:  # A frame that no path meets may be infinite.
+                slope = tl.where(weight == 0, 0, slope)
             start += TERMS
             more = term < other_count - start
             next_b = _load(other + start * channels, block, block_exists & more)

@@ -6,6 +6,8 @@ R is float64, so the differences are exact enough however long the path and howe
 through exp and log in the input's precision, which for float32 is cheap on a GPU. The three terms'
 shares of their sum are the chances that a path came that way, and the backward pass only multiplies by them.
 
+The other patterns add a penalty, or the cost once more, to these options. `lines` shares `cell_value`.
+
 A NaN passes to all three successors, so it reaches the last cell, and in the backward pass every cell.
 
 A step loads what the next one needs, so that it does not wait for memory.
@@ -42,25 +44,72 @@ class Cells(NamedTuple):
     columns: tl.tensor
 
 
+class Rule(NamedTuple):
+    """The options that are numbers, so that no value of theirs compiles another kernel."""
+
+    penalty: tl.tensor
+    beginning: tl.tensor  # What it costs to begin past the first column: 0 or inf.
+
+
+@triton.jit
+def cell_value(cost: tl.tensor, options: tl.tuple, smoothing: tl.tuple, SOFT: tl.constexpr) -> tl.tuple:
+    """R, and each option's term of the sum, for `shares_of`. Two or three options, in the order of ties."""
+    FLOAT: tl.constexpr = cost.dtype
+    per_bit, bits_per_unit = smoothing
+    lowest = options[0]
+    for move in tl.static_range(len(options) - 1, 0, -1):  # `tl.minimum` is slow in float64.
+        lowest = tl.where(options[move] < lowest, options[move], lowest)
+    value = lowest + cost.to(tl.float64)
+    if SOFT:  # Where no path arrives, inf - inf must not count.
+        parts = [
+            tl.where(option == lowest, 1, tl.exp2(((lowest - option) * bits_per_unit).to(FLOAT)))
+            for option in options
+        ]
+        value -= per_bit * tl.log2(_total(parts)).to(tl.float64)
+    else:
+        parts = [(option == lowest).to(FLOAT) for option in options]
+    return value, parts
+
+
+@triton.jit
+def shares_of(parts: tl.tuple, SOFT: tl.constexpr) -> tl.tuple:
+    """The chance that a path came by each option."""
+    if SOFT:  # A biased quotient would drain or swell the flow along a long path.
+        total = _total(parts)
+        inverse = tl.div_rn(1.0, total) if total.dtype.is_fp32() else 1 / total
+        return [part * inverse for part in parts]
+    else:
+        second = tl.where(parts[1] > 0, 1 - parts[0], 0)
+        return (parts[0], second) if len(parts) == 2 else (parts[0], second, 1 - parts[0] - second)
+
+
+@triton.jit
+def _total(parts: tl.tuple) -> tl.tensor:
+    return parts[0] + parts[1] if len(parts) == 2 else parts[0] + parts[2] + parts[1]
+
+
 @triton.jit
 def sweep_forward(
     entering: Entering,
     cells: Cells,
     bottom: Edge,
+    ends: Edge,
     shares: tl.tensor,
     smoothing: tl.tuple,
+    rule: Rule,
+    begins: tl.tensor,
     SOFT: tl.constexpr,
+    PATTERN: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
     """R in the tile's last column.
 
-    If `shares` is None, `bottom` gets R in the last row. Otherwise `shares` gets three planes, in the order
-    of the steps.
+    If `shares` is None, `bottom` gets R in the last row, and so does `ends` unless it is None. Otherwise
+    `shares` gets three planes, in the order of the steps. `begins` marks the pair's first row, where the
+    diagonal stands for a path's beginning.
     """
     costs, first, end, rows, columns = cells.costs, cells.first, cells.end, cells.rows, cells.columns
     corner, top, has_top, left = entering.corner, entering.top.pointer, entering.top.exists, entering.left
-    FLOAT: tl.constexpr = costs.dtype.element_ty
-    per_bit, bits_per_unit = smoothing
     lane = tl.arange(0, TILE)
     above, is_first, is_last = tl.maximum(lane - 1, 0), lane == 0, (lane == TILE - 1) & bottom.exists
     diagonal = tl.full((TILE,), corner, tl.float64)
@@ -73,37 +122,29 @@ def sweep_forward(
         next_cost = tl.load(costs + next_column, (next_column >= first) & (next_column < end), INF)
         next_top = tl.load(top + next_step, has_top & (next_step < columns), INF)
 
-        lowest = tl.where(diagonal < left, diagonal, left)  # `tl.minimum` is slow in float64.
-        lowest = tl.where(up < lowest, up, lowest)
-        value = lowest + tl.where(cost == -INF, float("nan"), cost).to(tl.float64)
-        if SOFT:  # Where no path arrives, inf - inf must not count.
-            by_diagonal = tl.where(
-                diagonal == lowest, 1, tl.exp2(((lowest - diagonal) * bits_per_unit).to(FLOAT))
-            )
-            by_up = tl.where(up == lowest, 1, tl.exp2(((lowest - up) * bits_per_unit).to(FLOAT)))
-            by_left = tl.where(left == lowest, 1, tl.exp2(((lowest - left) * bits_per_unit).to(FLOAT)))
-            total = by_diagonal + by_left + by_up
-            value -= per_bit * tl.log2(total).to(tl.float64)
-        else:
+        options = diagonal, up, left
+        if PATTERN != "plain":
+            again = tl.where(begins, 0, cost).to(tl.float64) if PATTERN == "symmetric2" else 0.0
+            options = diagonal + again, up + rule.penalty, left + rule.penalty
+        value, parts = cell_value(tl.where(cost == -INF, float("nan"), cost), options, smoothing, SOFT)
+        if not SOFT:
             together = diagonal + left + up
             value = tl.where(together == together, value, together)
 
         inside = (column >= 0) & (column < columns)
         if shares is not None:
-            if SOFT:  # A biased quotient would drain or swell the flow along a long path.
-                inverse = tl.div_rn(1.0, total) if FLOAT.is_fp32() else 1 / total
-                by_diagonal, by_up, by_left = by_diagonal * inverse, by_up * inverse, by_left * inverse
-            else:
-                by_diagonal = (diagonal == lowest).to(FLOAT)
-                by_up = tl.where(up == lowest, 1 - by_diagonal, 0)
-                by_left = 1 - by_diagonal - by_up
+            by_diagonal, by_up, by_left = shares_of(parts, SOFT)
             at = shares + ((step & (TILE - 1)) * TILE + lane)
             tl.store(at, by_diagonal, inside)
             tl.store(at + TILE * TILE, by_up, inside)
             tl.store(at + 2 * TILE * TILE, by_left, inside)
         else:
             tl.store(bottom.pointer + column, value, inside & is_last)
+            if ends is not None:
+                tl.store(ends.pointer + column, value, inside & ends.exists & (lane == rows - 1))
         diagonal, left = up, tl.where(inside, value, left)
+        if PATTERN != "plain":
+            diagonal = tl.where(begins, rule.beginning, diagonal)
         column, step = next_column, next_step
     return left
 
@@ -111,19 +152,22 @@ def sweep_forward(
 @triton.jit
 def sweep_backward(
     bottom: Edge,
+    ends: Edge,
     right: tl.tensor,
     top: Edge,
     shares: tl.tensor,
     extent: tl.tuple,
     weights: tl.tensor,
+    doubles: tl.tensor,
     row_numbers: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tensor:
     """The flows out of the tile's left side, from those into its `bottom` and its `right` side.
 
+    `ends`, unless it is None, has the chance that a path ends in each cell of the last row.
     `top` gets the flows out of the first row, from column -1 on.
     `weights` points at each row, and gets each cell's share of all paths; or, if `row_numbers` is not None,
-    the cells on the path get those.
+    the cells on the path get those. In the rows that `doubles` marks, paths that come diagonally count twice.
     """
     rows, columns = extent
     lane = tl.arange(0, TILE)
@@ -141,7 +185,8 @@ def sweep_backward(
         to_above = flow * by_up + to_diagonal
         to_diagonal, to_left = flow * by_diagonal, flow * by_left
         if row_numbers is None:
-            tl.store(weights + column, flow, inside)
+            weight = flow if doubles is None else tl.where(doubles, flow + to_diagonal, flow)
+            tl.store(weights + column, weight, inside)
         else:
             tl.store(weights + column, row_numbers, inside & (flow > 0))
         tl.store(top.pointer + column, to_above, is_first & (column < columns))
@@ -153,4 +198,6 @@ def sweep_backward(
         by_left = tl.load(at + 2 * TILE * TILE, inside, 1)
         last_column = step - (TILE - 1)
         entering = tl.load(bottom.pointer + last_column, bottom.exists & (last_column >= 0), 0)
+        if ends is not None:
+            to_left += tl.load(ends.pointer + column, inside & ends.exists & (lane == rows - 1), 0)
     return to_left
