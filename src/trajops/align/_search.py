@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trajops._runtime.backend import chosen_backend, resolve_backend
 from trajops._runtime.checks import TensorLike, check_bool, check_choice, check_device, check_int, describe
 from trajops._runtime.dtypes import compute_dtype, wide_dtype
 from trajops._runtime.memory import as_array, check_fits
@@ -32,6 +33,7 @@ from trajops.align._series import Series, SeriesLike, as_floats, as_series
 _QUERIES = 16  # At a time.
 _FIRST_PIECE = 4096  # Frames. Pieces grow, and each need only beat the matches before it.
 _PIECE_ELEMENTS, _PIECE_CELLS = 1 << 18, 1 << 31
+_GPU_SCALE = 16  # A GPU's pieces are that many times as large, or they would not fill it.
 
 
 def dtw_search(
@@ -155,9 +157,9 @@ def _scan(
         queries, cost = cosine_features(Series(queries, None), 0), "sqeuclidean"
     score = score_copied_windows if cost == "cosine" else score_windows
     cells = length * (min(length, 2 * band_width(job.band, length, length) + 8) if job.fixed_length else 1)
-    longest = max(
-        min(_PIECE_ELEMENTS // max(count, channels), _PIECE_CELLS // (count * cells * channels)), 16
-    )
+    scale = _GPU_SCALE if resolve_backend(chosen_backend(), ("triton",), queries) == "triton" else 1
+    fitting = min(_PIECE_ELEMENTS // max(count, channels), _PIECE_CELLS // (count * cells * channels))
+    longest = scale * max(fitting, 16)
     every = [Matches(job.k) for _ in queries]
     column, start = queries.new_full((count, 2, length), math.inf), 0
     while start < positions:

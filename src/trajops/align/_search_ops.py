@@ -82,7 +82,11 @@ match_ends = define_op(
     "match_ends",
     Stretch,
     results=Ends,
-    bodies={"torch": _match_by_rows, "numba": "trajops.align._numba.subsequence:match_ends"},
+    bodies={
+        "torch": _match_by_rows,
+        "numba": "trajops.align._numba.subsequence:match_ends",
+        "triton": "trajops.align._triton.subsequence:match_ends",
+    },
     fake=lambda job: Ends._make(
         [
             *(job.stream.new_empty(len(job.queries), len(job.stream)) for _ in range(2)),

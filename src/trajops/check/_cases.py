@@ -94,12 +94,14 @@ def _nearest_dtw(given: Inputs) -> list[Tensor]:
 
 
 def _dtw_search(given: Inputs) -> list[Tensor]:
-    query, stream = (
-        _walks(given, given.size(1, 2, 2), given.size(3, 20, 20)),
-        _walks(given, given.size(5, 5000, 20_000)),
-    )
+    count = given.size(1, 2, 2)
+    query, stream = _walks(given, count, given.size(3, 20, 20)), _walks(given, given.size(5, 5000, 20_000))
+    # One match runs along a plateau, too far for the thread or the program that ends it to guess its start.
+    long_query = _walks(given, count, given.size(3, 20, 150))
+    first, last = long_query[0].tensor_split(2)
+    plateau = torch.cat([first, first[-1].expand(given.size(130, 2000, 2000), -1), last])
     return [
-        *trajops.dtw_search(query, stream, k=3),
+        *trajops.dtw_search(long_query, torch.cat([stream, plateau]), k=3),
         *trajops.dtw_search(query, stream, k=3, fixed_length=True, band=3),
     ]
 
