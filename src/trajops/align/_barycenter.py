@@ -19,6 +19,7 @@ from trajops._runtime.checks import (
 from trajops._runtime.dtypes import compute_dtype, wide_dtype
 from trajops._runtime.modes import check_not_traced
 from trajops._runtime.progress import progress_bar
+from trajops._runtime.rows import add_rows
 from trajops.align._options import Options, check_options
 from trajops.align._paths import aligned_sums
 from trajops.align._series import Series, SeriesLike, as_floats, as_series, check_lengths, within
@@ -97,7 +98,7 @@ def averaged(
     """One step of DBA for each of `centres`, with the series of its label, and their values before it."""
     values, sums, counts = aligned_sums(options, x, Series(centres[labels], None))
     sums, counts = (
-        part.new_zeros(len(centres), *part.shape[1:]).index_add_(0, labels, part * weights[:, None, None])
+        add_rows(part.new_zeros(len(centres), *part.shape[1:]), labels, part * weights[:, None, None])
         for part in (sums, counts)
     )
     return torch.where(counts > 0, sums / counts, centres), values

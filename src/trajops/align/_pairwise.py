@@ -13,6 +13,7 @@ from trajops._runtime.dtypes import compute_dtype, wide_dtype
 from trajops._runtime.memory import check_fits
 from trajops._runtime.modes import is_recorded, uncompiled
 from trajops._runtime.progress import progress_bar
+from trajops._runtime.rows import add_rows, take_rows
 from trajops.align._autograd import gradients_of
 from trajops.align._functions import divergence_of
 from trajops.align._gamma import check_gamma, times
@@ -93,7 +94,7 @@ def pairwise_dtw(
                 shape,
                 False,
                 chunks,
-                lambda i, j: options.values(options.pairs(first.select(i), second.select(j)), working),
+                lambda i, j: options.values(options.pairs(_taken(first, i), _taken(second, j)), working),
                 advance,
             )
     if not divergence:
@@ -149,13 +150,17 @@ def _sides(pairs: Pairs) -> tuple[Series, Series]:
     return Series(pairs.x, pairs.x_lengths), Series(pairs.y, pairs.y_lengths)
 
 
+def _taken(series: Series, index: Tensor) -> Series:
+    return Series(take_rows(series.frames, index), None if series.lengths is None else series.lengths[index])
+
+
 def _selected(pairs: Pairs, i: Tensor, j: Tensor) -> Pairs:
-    x, y = (side.select(index) for side, index in zip(_sides(pairs), (i, j), strict=True))
+    x, y = (_taken(side, index) for side, index in zip(_sides(pairs), (i, j), strict=True))
     return pairs._replace(x=x.frames, y=y.frames, x_lengths=x.lengths, y_lengths=y.lengths)
 
 
 def _backend_of(pairs: Pairs) -> str:
-    return resolve_backend(pairs.settings.backend, _CHUNK_CELLS, pairs.x)
+    return resolve_backend(pairs.settings.backend, _CHUNK_CELLS, pairs.x, "align")
 
 
 def _cells_in_band(x: Tensor, y: Tensor | None, band: int | None) -> int:
@@ -248,5 +253,5 @@ class _AllValues(torch.autograd.Function):
         x_gradient, y_gradient = (torch.zeros_like(side.frames) for side in _sides(pairs))
         for i, j in _chunks_of(pairs, (len(x_gradient), len(y_gradient)), ctx.symmetric):
             x_parts, y_parts = gradients_of(_selected(pairs, i, j), upstream[i, j])
-            x_gradient, y_gradient = x_gradient.index_add(0, i, x_parts), y_gradient.index_add(0, j, y_parts)
+            x_gradient, y_gradient = add_rows(x_gradient, i, x_parts), add_rows(y_gradient, j, y_parts)
         return x_gradient, y_gradient, *(None,) * 6

@@ -8,6 +8,7 @@ from torch import Tensor
 from trajops._runtime.checks import TensorLike, describe
 from trajops._runtime.dtypes import without_autocast
 from trajops._runtime.modes import check_not_traced, is_eager
+from trajops._runtime.rows import add_rows, take_rows
 from trajops.align._gamma import check_gamma
 from trajops.align._op import Pairs
 from trajops.align._options import Cost, Options, check_options
@@ -150,11 +151,12 @@ def aligned_sums(options: Options, x: Series, onto: Series) -> tuple[Tensor, Ten
     frames = computable(x.zero_padded())
     # A pair with a NaN has no path, yet its gradient must be NaN too.
     frames = frames * torch.where(values.isnan(), values, 1).to(frames.dtype)[:, None, None]
-    rows = rows[..., None]
     batch, length, channels = onto.frames.shape
+    pairs = torch.arange(batch, device=rows.device)[:, None]
     # The diagonals that the path passes over add to a spare frame.
-    columns = torch.where(rows < 0, length, torch.arange(rows.shape[1], device=rows.device)[:, None] - rows)
-    aligned = frames.gather(1, rows.clamp(min=0).expand(-1, -1, channels))
-    sums = frames.new_zeros(batch, length + 1, channels).scatter_add(1, columns.expand_as(aligned), aligned)
-    counts = frames.new_zeros(batch, length + 1, 1).scatter_add(1, columns, frames.new_ones(columns.shape))
-    return values, sums[:, :length], counts[:, :length]
+    columns = torch.where(rows < 0, length, torch.arange(rows.shape[1], device=rows.device) - rows)
+    aligned = take_rows(frames.flatten(0, 1), (pairs * frames.shape[1] + rows.clamp(min=0)).flatten())
+    targets = (pairs * (length + 1) + columns).flatten()
+    sums = add_rows(frames.new_zeros(batch * (length + 1), channels), targets, aligned)
+    counts = frames.new_zeros(batch, length + 1).scatter_add(1, columns, frames.new_ones(columns.shape))
+    return values, sums.view(batch, length + 1, channels)[:, :length], counts[:, :length, None]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.dtypes import wide_dtype
+from trajops._runtime.rows import add_rows
 from trajops.episodes._layout import over_features
 from trajops.episodes.reduce._job import Reduction
 
@@ -23,7 +24,7 @@ def reduce(job: Reduction) -> Tensor:
     segments, is_exact = begins.cumsum(0) - 1, not (x.is_floating_point() or x.is_complex())
     if job.how == "sum":
         wide = torch.int64 if is_exact else torch.promote_types(dtype, wide_dtype(x.device))
-        return torch.zeros_like(picked, dtype=wide).index_add(0, segments, x.to(wide)).to(dtype)
+        return add_rows(torch.zeros_like(picked, dtype=wide), segments, x.to(wide)).to(dtype)
     # The start is left out of the result, but would share the gradient if it tied. NaN ties with nothing.
     start = picked.long() if is_exact else torch.full_like(picked, math.nan)
     segments = over_features(segments, x).expand_as(x)

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.indices import checked_indices
+from trajops._runtime.rows import add_rows, take_rows
 from trajops.episodes._layout import without_time
 from trajops.rollout.stack._job import Job, Slots, join_frames, split_stacks
 
 # torch 2.11 has no `where` for these.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_SPARE_ROWS = 256  # They collect the padding's gradient. A GPU would add it all to one row serially.
 
 
 def stack(job: Job) -> Tensor:
@@ -52,9 +54,11 @@ def copy_into(out: Tensor, stacks: Tensor) -> None:
 
 def add_to_frames(job: Slots) -> Tensor:
     slots, sources, frames = job
-    sums = slots.new_zeros(frames + 1, slots.shape[1], slots.shape[3])  # Row 0 collects the padding's.
+    spares = min(len(sources), _SPARE_ROWS)
+    sums = slots.new_zeros(frames + spares, slots.shape[1], slots.shape[3])
+    spare = frames + torch.arange(len(sources), device=sources.device)[:, None] % _SPARE_ROWS
     by_slot = slots.transpose(1, 2).reshape(sources.numel(), *sums.shape[1:])
-    return sums.index_add(0, sources.flatten() + 1, by_slot)[1:]
+    return add_rows(sums, torch.where(sources < 0, spare, sources).flatten(), by_slot)[:frames]
 
 
 def wrapped_indices(at: Tensor, shape: torch.Size) -> list[Tensor]:
@@ -104,4 +108,4 @@ def _gather(source: Tensor, index: list[Tensor]) -> Tensor:
     flat = index[0]
     for size, part in zip(source.shape[1:], index[1:], strict=False):
         flat = flat * size + part
-    return source.flatten(0, len(index) - 1).index_select(0, flat.flatten()).unflatten(0, flat.shape)
+    return take_rows(source.flatten(0, len(index) - 1), flat.flatten()).unflatten(0, flat.shape)
