@@ -6,18 +6,18 @@ from torch.utils._pytree import tree_leaves
 
 
 class DeviceOps(TorchDispatchMode):
-    """`names` gains each op that writes to the meta device. Views and allocations launch nothing.
+    """`names` gains each op that writes to `device`. Views and allocations launch nothing.
 
-    Use it with the `bodies_on_meta` fixture.
+    On the meta device, use it with the `bodies_on_meta` fixture.
     """
 
-    def __init__(self):
+    def __init__(self, device="meta"):
         super().__init__()
-        self.names = []
+        self.device, self.names = torch.device(device), []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result, name = function(*args, **kwargs or {}), function.overloadpacket.__name__
-        written = any(isinstance(x, torch.Tensor) and x.is_meta for x in tree_leaves(result))
+        written = any(isinstance(x, torch.Tensor) and x.device == self.device for x in tree_leaves(result))
         if written and not function.is_view and "empty" not in name and name != "_unsafe_view":
             self.names.append(name)
         return result

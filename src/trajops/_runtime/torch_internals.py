@@ -55,6 +55,12 @@ def forward_pre_hooks(module: torch.nn.Module) -> Iterable[Any] | None:
     return None if hooks is None else hooks.values()
 
 
+def stated_lengths(jagged: torch.Tensor) -> tuple[int, int] | None:
+    """The `min_seqlen` and `max_seqlen` that a jagged tensor keeps on the host, if it has both."""
+    shortest, longest = getattr(jagged, "_maybe_min_seqlen", None), getattr(jagged, "_maybe_max_seqlen", None)
+    return None if shortest is None or longest is None else (shortest, longest)
+
+
 def hidden_from_dynamo(function: Function) -> Function:
     """`torch.compiler.disable`, without the second that it takes to import a compiler that is not in use.
 

@@ -7,18 +7,21 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence, pad_sequence
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from trajops._runtime.checks import (
     TensorLike,
     as_integers,
     as_tensor,
+    can_read,
     check_device,
     check_float_tensor,
     describe,
 )
 from trajops._runtime.dtypes import compute_dtype
 from trajops._runtime.indices import checked_indices
+from trajops._runtime.torch_internals import stated_lengths
 
 # Padded [B, N, D], a list of [n, D], a PackedSequence, or a jagged nested tensor.
 SeriesLike: TypeAlias = Tensor | np.ndarray | PackedSequence | Sequence[Tensor | np.ndarray]
@@ -40,9 +43,10 @@ class Series(NamedTuple):
     def last_frame_padded(self) -> Tensor:
         if self.lengths is None:
             return self.frames
-        steps = torch.arange(self.frames.shape[1], device=self.frames.device)
-        index = torch.minimum(steps, self.lengths[:, None] - 1).clamp(min=0)
-        return self.frames.gather(1, index[..., None].expand_as(self.frames))
+        _, padded, channels = self.frames.shape
+        index = (self.lengths - 1).clamp(0, padded - 1)[:, None, None].expand(-1, 1, channels)
+        # A gather of every frame would add the last one's gradient atomically on a GPU.
+        return torch.where(within(self.lengths, padded)[..., None], self.frames, self.frames.gather(1, index))
 
 
 def within(lengths: Tensor, padded: int) -> Tensor:
@@ -173,7 +177,9 @@ def _pad(name: str, value: object, device: torch.device | None) -> tuple[Tensor,
     if isinstance(value, PackedSequence):
         return pad_packed_sequence(value, batch_first=True)
     if isinstance(value, Tensor):
-        value = value.unbind()
+        if value.layout == torch.jagged and (padded := _pad_jagged(value)) is not None:
+            return padded
+        value = value.unbind()  # The checks of a list name the series at fault.
     if not isinstance(value, list | tuple):
         raise TypeError(
             f"{name} must be a tensor or an array, a list of them, or a PackedSequence, got {describe(value)}"
@@ -196,4 +202,32 @@ def _pad(name: str, value: object, device: torch.device | None) -> tuple[Tensor,
     lengths = [item.shape[0] for item in items]
     if min(lengths) == max(lengths):
         return torch.stack(items), None
-    return pad_sequence(items, batch_first=True), lengths
+    # One copy. The backward pass of `pad_sequence` copies the whole batch for each series.
+    longest, channels = max(lengths), items[0].shape[1]
+    zeros = items[0].new_zeros(longest - min(lengths), channels)
+    parts = [part for item in items for part in (item, zeros[: longest - item.shape[0]])]
+    return torch.cat(parts).view(len(items), longest, channels), lengths
+
+
+def _pad_jagged(nested: Any) -> tuple[Tensor, Tensor | None] | None:
+    """In a fixed number of ops. None unless it is floats [B, j, D], with no series empty."""
+    values, shape = nested.values(), nested.shape
+    if len(shape) != 3 or shape[2] != values.shape[1] or not (values.is_floating_point() and values.numel()):
+        return None
+    offsets, given = nested.offsets(), nested.lengths()
+    lengths = (offsets.diff() if given is None else given).long()
+    # A GPU is waited for only if the tensor does not state them.
+    extremes = None if can_read(lengths) else stated_lengths(nested)
+    if shape[0] and (extremes is None or extremes[0] < 1):
+        extremes = tuple(torch.stack(lengths.aminmax()).tolist())
+    if extremes is None or extremes[0] < 1:
+        return None
+    shortest, longest = extremes
+    if given is None and values.shape[0] == shape[0] * shortest:
+        return values.reshape(shape[0], shortest, shape[2]), None
+    steps = torch.arange(longest, device=values.device)
+    rows = offsets[:-1, None] + steps
+    if shortest < longest:  # Padding reads a row of zeros, so that its gradient reaches no series.
+        rows, values = rows.where(steps < lengths[:, None], values.shape[0]), pad(values, (0, 0, 0, 1))
+    frames = values.index_select(0, rows.flatten()).view(shape[0], longest, shape[2])
+    return frames, lengths if shortest < longest else None

@@ -19,6 +19,7 @@ from trajops._runtime.checks import (
 )
 from trajops._runtime.memory import check_fits
 from trajops._runtime.modes import at_this_size
+from trajops._runtime.rows import take_rows
 from trajops.episodes._index import split_index, take
 from trajops.episodes._layout import around_time, check_fill, check_leading, shifted, without_time
 from trajops.episodes.reduce._reduce import reduce_segments
@@ -318,7 +319,7 @@ class Episodes:
         check_leading("x", x, self.shape)
         offsets = self.to(x.device).offsets
         lengths = offsets.diff()
-        shortest, longest = map(int, lengths.aminmax()) if len(lengths) else (0, 0)
+        shortest, longest = torch.stack(lengths.aminmax()).tolist() if len(lengths) else (0, 0)
         values = x.movedim(self.time_dim, len(self.shape) - 1).flatten(0, len(self.shape) - 1).contiguous()
         return torch.nested.nested_tensor_from_jagged(
             values, offsets, min_seqlen=shortest, max_seqlen=longest
@@ -335,9 +336,13 @@ class Episodes:
         jagged: Any = nested
         has_gaps = jagged.lengths() is not None
         lengths = jagged.lengths() if has_gaps else jagged.offsets().diff()
-        _check_lengths("nested", lengths.long(), self.to(nested.device).lengths)
-        values = torch.cat(jagged.unbind()) if has_gaps else jagged.values()[jagged.offsets()[0] :]
-        values = values[: self.shape.numel()]
+        episodes, values, offsets = self.to(nested.device), jagged.values(), jagged.offsets()
+        _check_lengths("nested", lengths.long(), episodes.lengths)
+        if has_gaps:
+            segments, positions = episodes._places()
+            values = take_rows(values, offsets.index_select(0, segments) + positions)
+        else:
+            values = values[offsets[0] :][: self.shape.numel()]
         by_row = values.unflatten(0, (*without_time(self.shape, self.time_dim), self.shape[self.time_dim]))
         return by_row.movedim(len(self.shape) - 1, self.time_dim).clone(memory_format=torch.contiguous_format)
 
