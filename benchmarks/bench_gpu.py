@@ -1,6 +1,5 @@
 """`gpu-all` as one of the benchmarks, whose tables go into the manual. With no GPU, it keeps what it had."""
 
-import os
 import sys
 import tempfile
 import time
@@ -15,7 +14,7 @@ if __name__ == "__main__":
     if not gpu.interpreted:
         with tempfile.TemporaryDirectory() as folder:
             jobs, deadline = command.jobs_of(gpu, SECONDS), time.monotonic() + SECONDS
-            report = command.run(gpu, jobs, Path(folder), deadline, os.cpu_count())
+            report = command.run(gpu, jobs, Path(folder), deadline)
     if report is None:
         print("Not measured: no CUDA device was found, or TRITON_INTERPRET is set.", file=sys.stderr)
     else:

@@ -30,21 +30,19 @@ FAMILIES = {
     "`unroll`, with gradients": recurrent.CASES,
 }
 SECONDS = 450
-BYTES_A_JOB = 3e9
+CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+BYTES_A_JOB = 3e9  # Of the GPU's memory.
 
 
 def jobs_of(gpu, seconds):
-    """The most telling first: the checks, the cases with targets, the others, and torch.compile.
-
-    A job that hangs holds up all timing until its limit, so each kind gets what it needs to compile.
-    """
+    """The most telling first: the checks, the cases with targets, the others, and torch.compile."""
     cases = sorted((case for cases in FAMILIES.values() for case in cases), key=lambda case: not case.targets)
     timed = partial(partial, measure.timed_case, gpu)
-    return [
-        *(Job(f"check.{name}", partial(measure.checked_op, name), 0.45 * seconds) for name in check.CASES),
-        *(Job(case.name, timed(case, False), 0.2 * seconds) for case in cases),
-        *(Job(f"{case.name}.compiled", timed(case, True), 0.3 * seconds) for case in cases if case.compiled),
-    ]
+    jobs = {f"check.{name}": partial(measure.checked_op, name) for name in check.CASES}
+    jobs |= {case.name: timed(case, compiled=False) for case in cases}
+    jobs |= {f"{case.name}.compiled": timed(case, compiled=True) for case in cases if case.compiled}
+    # Enough for a cold compile, and no more, as a job that hangs holds up all timing until then.
+    return [Job(name, messages, limit=0.3 * max(seconds, SECONDS)) for name, messages in jobs.items()]
 
 
 def matches(name, words):
@@ -59,13 +57,12 @@ def _parser():
     action = parser.add_mutually_exclusive_group(required=True)
     action.add_argument("--out", type=Path, metavar="DIR", help="for report.md, records.jsonl and log.txt")
     action.add_argument(
-        "--publish", type=Path, metavar="DIR", help="put an earlier run's report in docs/gpu.md"
+        "--publish", type=Path, metavar="DIR", help="put an earlier run's report in the manual"
     )
     action.add_argument("--list", action="store_true", help="print the jobs' names")
     parser.add_argument("--skip", nargs="+", default=[], metavar="NAME", help="such as check, or compiled")
     parser.add_argument("--seconds", type=float, default=SECONDS, help="the deadline (default: %(default)s)")
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    parser.add_argument("--jobs", type=int, default=cores, help="that compile at once (default: %(default)s)")
+    parser.add_argument("--jobs", type=int, default=CORES, help="that compile at once (default: %(default)s)")
     return parser
 
 
@@ -88,6 +85,10 @@ def main(arguments, began):
         return 0
     if not jobs:
         parser.error("--skip leaves no job")
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--out must be a folder: {error}")
     report = run(gpu, jobs, options.out, began + options.seconds, options.jobs)
     if report is None:
         sys.exit("No CUDA device was found. TRITON_INTERPRET=1 rehearses the run without one.")
@@ -95,22 +96,21 @@ def main(arguments, began):
     return 1 if report.faults else 3 if report.not_reached else 0
 
 
-def run(gpu, jobs, out, deadline, cores):
+def run(gpu, jobs, out, deadline, cores=CORES):
     """The report, or None if there is no GPU. The files in `out` are up to date after every record."""
     # The cores are shared out by process, and no compiler may run on behind a timing.
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     torch.set_num_threads(1)
-    for module in "triton", "torch._dynamo":  # Once, where each job would take seconds. Neither starts CUDA.
-        import_module(module)
-    gc.freeze()  # Or each job's collections would copy all that it inherits.
     card, memory = _describe(gpu, deadline)
     if card is None:
         return None
+    for module in "triton", "torch._dynamo":  # Once, where each job would take seconds. Neither starts CUDA.
+        import_module(module)
+    gc.freeze()  # Or each job's collections would copy all that it inherits.
     names = {job.name.removesuffix(".compiled") for job in jobs}
     families = {family: [case for case in cases if case.name in names] for family, cases in FAMILIES.items()}
     report = Report(f"{card} and {machine('triton')}", gpu.interpreted, families)
     resident = max(int(min(2 * cores - 1, memory / BYTES_A_JOB)), 1)
-    out.mkdir(parents=True, exist_ok=True)
     (out / "report.md").write_text(report.text())
     (out / "log.txt").write_text("")
     with (
@@ -125,9 +125,7 @@ def run(gpu, jobs, out, deadline, cores):
             (out / "report.md").write_text(report.text())
             if "fault" in record or record.get("end") == "done":
                 left = deadline - time.monotonic()
-                print(
-                    f"{left:4.0f} s left: {name} {record.get('fault', 'ended')}", file=sys.stderr, flush=True
-                )
+                print(f"{left:4.0f} s left:", name, record.get("fault", "ended"), file=sys.stderr)
     return report
 
 

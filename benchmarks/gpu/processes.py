@@ -26,7 +26,7 @@ TURN = 3  # The seconds that are kept free for each sleeping job.
 class Job(NamedTuple):
     name: str
     messages: Callable  # A generator function: see `measure`.
-    limit: float  # In seconds, before it sleeps. Its turn gets half of that.
+    limit: float  # In seconds, before it sleeps. Its turn gets a quarter of that.
 
 
 def summary(error):
@@ -39,7 +39,7 @@ def summary(error):
 
 class _Process:
     def __init__(self, job, log, deadline):
-        self.job, self.doing, self.asleep = job, "starting", False
+        self.job, self.deadline, self.doing, self.asleep = job, deadline, "starting", False
         self.allow(job.limit)
         self.pipe, theirs = multiprocessing.Pipe()
         sys.stdout.flush()
@@ -59,7 +59,7 @@ class _Process:
 
     def wake(self):
         self.asleep = False
-        self.allow(self.job.limit / 2)
+        self.allow(self.job.limit / 4)
         with suppress(OSError):  # If it has died, the next read says so.
             self.pipe.send(None)
 
@@ -67,7 +67,8 @@ class _Process:
         """Returns the exit code. A process that is stuck in the driver is left behind."""
         for number in signal.SIGTERM, signal.SIGKILL:
             os.kill(self.pid, number)
-            for _ in range(200):
+            patience = min(time.monotonic() + 2, self.deadline)
+            while time.monotonic() < patience:
                 pid, status = os.waitpid(self.pid, os.WNOHANG)
                 if pid:
                     return os.waitstatus_to_exitcode(status)
