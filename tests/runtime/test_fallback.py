@@ -47,7 +47,7 @@ def test_with_the_jit_disabled(tmp_path):
 
 def test_with_a_numba_that_fails_to_import(tmp_path):
     (tmp_path / "numba.py").write_text("raise ImportError('Numba needs NumPy 1.0 or less')")
-    (warning,), _ = run_all(tmp_path, PYTHONPATH=str(tmp_path))
+    (warning,), _ = run_all(tmp_path, f"sys.path.insert(0, {str(tmp_path)!r})")
     assert "Numba needs NumPy 1.0 or less" in warning
 
 

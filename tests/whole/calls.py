@@ -399,11 +399,11 @@ _NO_GRADIENT = "Episodes", "dtw_path", "dtw_path_from_cost", "monotonic_alignmen
 DIFFERENTIABLE = [name for name, (_, given) in build().items() if "x" in given and name not in _NO_GRADIENT]
 
 
-def run_all(scale=1):
-    """Every op's results, and its gradient in x where it has one."""
+def run_all(scale=1, gradients=True):
+    """Every op's results, and with `gradients` its gradient in x where it has one."""
     results = {}
     for name, (function, arguments) in build(scale).items():
-        if name in DIFFERENTIABLE:
+        if gradients and name in DIFFERENTIABLE:
             x = arguments["x"].clone().requires_grad_()
             outputs = function(**arguments | {"x": x})
             outputs = (*outputs, *torch.autograd.grad(outputs[0].square().sum(), x))

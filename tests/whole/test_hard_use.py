@@ -23,15 +23,19 @@ def expected():
     return calls.run_all(SCALE)
 
 
-def in_arrays(scale):
+def in_arrays(gradients):
     """Tensors would each hold a file descriptor on their way out of a worker."""
-    return {name: [result.numpy() for result in results] for name, results in calls.run_all(scale).items()}
+    found = calls.run_all(SCALE, gradients)
+    return {name: [result.numpy() for result in results] for name, results in found.items()}
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_dataloader_workers_after_the_parent(expected, start):
+    # Beside a GPU autograd has threads. Once a process has used it, torch refuses it to a forked child.
+    gradients = start == "spawn" or not torch.accelerator.is_available()
+    expected = expected if gradients else calls.run_all(SCALE, gradients=False)
     loader = DataLoader(
-        [SCALE],
+        [gradients],
         batch_size=None,
         collate_fn=in_arrays,
         num_workers=1,
