@@ -13,6 +13,7 @@ import sysconfig
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -172,6 +173,9 @@ def main(folder):
     # Triton keeps what it has built, so the earliest stages fail first.
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("TRITON_LIBCUDA_PATH")
+        # Or Triton would find the driver of a GPU that is hidden from torch.
+        patch.delenv("LD_LIBRARY_PATH", raising=False)
+        patch.setattr(nvidia, "subprocess", SimpleNamespace(check_output=lambda ldconfig: b""))
         seen["no libcuda"] = machine.meet()
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("CC", raising=False)
