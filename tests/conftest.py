@@ -13,6 +13,8 @@ if not torch.cuda.is_available():
 
 import trajops
 
+torch.backends.cudnn.allow_tf32 = False  # `unroll` follows it on a GPU, and the tolerances are float32's.
+
 # Seeded, and with no deadline, since a first call compiles its kernel.
 settings.register_profile(
     "trajops",

@@ -103,10 +103,12 @@ def test_a_backend_that_cannot_run_is_an_error_and_not_a_pass(monkeypatch, capsy
 
 def test_a_check_turns_tf32_off(monkeypatch):
     seen = set()
-    plant(monkeypatch, "torch", lambda _: seen.add(torch.backends.cuda.matmul.fp32_precision))
+    settings = torch.backends.cuda.matmul, torch.backends.cudnn.rnn
+    plant(monkeypatch, "torch", lambda _: seen.update(each.fp32_precision == "tf32" for each in settings))
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     torch.set_float32_matmul_precision("high")
     assert main(["check", "gae", "--backend", "torch"]) == 0
-    assert seen == {"ieee"}
+    assert seen == {False}
 
 
 def test_versions_need_no_package_metadata(monkeypatch, capsys):

@@ -23,6 +23,7 @@ COPIED = 1 << 28  # Bytes: far more than the GPU's cache.
 
 def checked_op(name):
     torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
     yield "trajops check"
     (verdict,) = check.verdicts(check.CASES[name], check.targets_of(DTYPE, "triton")[:1], DTYPE, REPEATS)
     yield {"who": OURS, "verdict": str(verdict)} | ({"fault": verdict.fault} if verdict.fault else {})
@@ -31,6 +32,7 @@ def checked_op(name):
 def timed_case(gpu, case, compiled):
     """Check the contenders, which compiles them. Then, with the GPU to itself, time those that were right."""
     torch.set_float32_matmul_precision("high" if case.tf32 else "highest")
+    torch.backends.cudnn.allow_tf32 = True
     yield "the inputs and the reference"
     work = _built(gpu, case, torch.float32)
     draws = [work.draw() for _ in range(1 if compiled and work.comparable else max(work.steps, 1))]
@@ -113,7 +115,7 @@ def _first_calls(gpu, case, work, who, function, draws, expected):
         raise AssertionError(f"it took the portable path: {min(launches)} of {work.launches} kernels ran")
     if who == COMPILED and work.comparable:
         results, expected = (work.comparable(side, *inputs) for side in (results, expected))
-    limit = LIMIT if who in (OURS, PORTABLE) and not case.tf32 else COARSE_LIMIT
+    limit = LIMIT if who in (OURS, PORTABLE) and not case.coarse else COARSE_LIMIT
     found = {"error": _compared(results, expected, limit, "a call")}
     return found | ({"launches": min(launches)} if who == OURS else {})
 
@@ -149,7 +151,7 @@ def _replay(gpu, case, work, function, twin):
         for captured, fresh in zip(inputs, work.draw(), strict=True):
             captured.copy_(fresh)
         replay()
-        _compared(results, twin(*inputs), COARSE_LIMIT if case.tf32 else LIMIT, "a graph's replay")
+        _compared(results, twin(*inputs), COARSE_LIMIT if case.coarse else LIMIT, "a graph's replay")
     if gpu.interpreted:
         return {"replayed": True}
     seconds, spread = _median(gpu, replay)

@@ -78,6 +78,7 @@ def case(kind, shape, tf32):
         partial(unroll, kind, shape),
         {"packed cuDNN": 1},
         tf32=tf32,
+        coarse=True,
         compiled=tf32 and rows in (16, 4096),
     )
 

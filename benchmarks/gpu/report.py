@@ -7,8 +7,9 @@ from benchmarks.harness import duration
 
 NOT_A_GPU = "**A rehearsal in Triton's interpreter, at tiny sizes. No GPU ran it, and nothing was timed.**"
 LEGEND = """\
-Times are of calls made back to back, in float32, with torch's defaults unless a row says TF32: cuDNN uses
-TF32, and nothing else does. Brackets give a peer's time over that of trajops. The error is against the
+Times are of calls made back to back, in float32, with torch's defaults unless a row says TF32: cuDNN and the
+time loop of `unroll` use TF32, and nothing else does.
+Brackets give a peer's time over that of trajops. The error is against the
 portable path in float64, peak memory includes the inputs, and launches are Triton's. The rate is the fewest
 bytes that a call must move, over its time in a graph, as a share of a large copy's. It can pass 100% where
 the data fits the GPU's cache."""

@@ -26,6 +26,7 @@ class Case(NamedTuple):
     build: Callable  # From a device and a float dtype, the `Work`. Its random numbers are the same in both.
     targets: dict | None = None  # For an H100: see `report.TARGETS`.
     tf32: bool = False  # For matrix products. cuDNN keeps its own default, which is TF32.
+    coarse: bool = False  # Whether trajops computes some of it in TF32.
     compiled: bool = True  # Whether it has a `plain` to time.
     on_host: bool = False  # Whether the host decides for it, so that no graph can replay it.
 

@@ -42,9 +42,12 @@ def _frame_stack(given: Inputs) -> list[Tensor]:
 
 
 def _unroll(given: Inputs) -> list[Tensor]:
-    steps, rows, hidden = given.size(3, 30, 50), given.size(17, 19, 530), given.size(5, 40, 100)
+    narrow = given.size(3, 30, 50), given.size(17, 19, 130), given.size(5, 40, 100)
+    layers = [(nn.GRU, *narrow), (nn.LSTM, *narrow)]
+    if given.scale == "gpu":  # A wide layer takes a launch a step, with tiles that depend on the rows.
+        layers += [(nn.GRU, 20, 17, 260), (nn.LSTM, 6, 830, 260)]
     results = []
-    for kind in (nn.GRU, nn.LSTM):
+    for kind, steps, rows, hidden in layers:
         rnn = kind(11, hidden, given.size(1, 2, 2), device=given.device, dtype=given.dtype)
         rnn.load_state_dict({name: given.floats(*p.shape) / 16 for name, p in rnn.named_parameters()})
         x = given.floats(steps, rows, 11).requires_grad_()

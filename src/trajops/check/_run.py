@@ -42,6 +42,7 @@ class Verdict(NamedTuple):
 def run(names: Sequence[str], dtype: str, repeats: int, backend: str | None = None) -> int:
     """Print a line for each op, and return how many checks failed. A GPU runs each kernel `repeats` times."""
     torch.set_float32_matmul_precision("highest")  # Some containers turn TF32 on, which keeps only 11 bits.
+    torch.backends.cudnn.allow_tf32 = False  # It is on by default, and `unroll` follows it.
     print(*_environment(), sep="\n")
     print(f"\nErrors of {dtype} against the portable path in float64. The limit is {TOLERANCES[dtype]:g}.")
     print("An op with no kernel for a backend takes the portable path. A first run compiles the kernels.\n")

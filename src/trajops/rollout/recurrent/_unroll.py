@@ -28,7 +28,8 @@ def unroll(
         state = initial where episodes.starts[t]
         output[t], state = rnn(x[t], state)
 
-    Gradients reach `x`, `state`, `initial` and the module's parameters, and never cross a boundary.
+    Gradients reach `x`, `state`, `initial` and the module's parameters, and never cross a boundary. On a
+    GPU the time loop follows `torch.backends.cudnn.allow_tf32`, as the module itself does.
 
     Args:
         rnn: an `nn.RNN`, `nn.GRU` or `nn.LSTM`, or one of their cells. Its `batch_first` is ignored. A

@@ -1,9 +1,14 @@
 """The time loops of GRU and LSTM on a GPU.
 
-A program takes a block of rows through all of time, a tile of hidden units after another. Rows are
-independent, so no program reads what another writes. What a step hands to the next goes through `carried`,
-`[3, parts, rows, hidden]`: a step reads one of the first two slabs and writes the other. The third is for the
-state at a start, or for its gradient.
+A step is a matrix product with the gates fused to it, in tiles of rows and hidden units. No program reads
+what another of its launch writes, so none waits. They share the work in one of two ways:
+
+- `STEPWISE`: a launch takes one step, and a program one tile.
+- Otherwise a launch takes all steps. Time is cut into *chunks*, and a program takes all units of a block of
+  rows through the episodes that it enters in its chunk. It follows each to its end, even beyond the chunk.
+
+What a step hands to the next goes through `carried`, `[slabs, chunks, rows, parts, hidden]`: a step reads one
+of the first two slabs and writes the other. The third is for the state at a start, or for its gradient.
 """
 
 import triton
@@ -26,29 +31,55 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rows_of_program(steps: tl.int64, rows: tl.int64, inner: tl.int64, ROWS: tl.constexpr) -> tuple:
-    """A column of rows, which of them exist, and where their step 0 lies in `[outer, T, inner]`."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    return row, row < rows, row // inner * steps * inner + row % inner
+def _share_of_program(
+    chunks: tl.int64, HIDDEN: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr, STEPWISE: tl.constexpr
+) -> tuple:
+    """Its chunk, a column of its rows, and its first unit."""
+    across = (HIDDEN + UNITS - 1) // UNITS if STEPWISE else chunks
+    program = tl.program_id(0).to(tl.int64)
+    row, index = program // across * ROWS + tl.arange(0, ROWS)[:, None], (program % across).to(tl.int32)
+    return (0, row, index * UNITS) if STEPWISE else (index, row, 0)
 
 
 @triton.jit
-def _add_product(
-    total: tl.tensor,
+def _goes_on(turn: tl.tensor, end: tl.tensor, turns: tl.tensor, owned: tl.tensor) -> tl.tensor:
+    """Whether the program's chunk or one of its episodes has steps left."""
+    # The next step reads units that other threads of this program wrote, and overwrites what they read.
+    tl.debug_barrier()
+    return (turn < turns) & ((turn < end) | (tl.max(owned.to(tl.int32)) != 0))
+
+
+@triton.jit
+def _products(
     left: tl.tensor,
-    left_rows: tl.tensor,
-    right: tl.tensor,
-    right_columns: tl.tensor,
+    owned: tl.tensor,
+    weight: tl.tensor,
+    unit: tl.tensor,
+    COUNT: tl.constexpr,
+    SUMMED: tl.constexpr,
     HIDDEN: tl.constexpr,
     DEPTH: tl.constexpr,
-) -> tl.tensor:
-    """total + left @ right, from pointers to their first column and row. Masked rows count as zero."""
-    for start in range(0, HIDDEN, DEPTH):
+    TF32: tl.constexpr,
+) -> tuple:
+    """Each left @ weight[i][:, unit], from pointers to the rows of `left`. Rows not owned are zero.
+
+    `weight` is `[COUNT, SUMMED, HIDDEN]`, and column-major for tensor cores, which read it that way.
+    """
+    totals = ()  # type: tuple
+    for _ in tl.static_range(COUNT):
+        totals += (tl.zeros((left.shape[0], unit.shape[1]), tl.float32),)
+    for start in range(0, SUMMED, DEPTH):
         k = start + tl.arange(0, DEPTH)
-        a = tl.load(left + k[None, :], left_rows & (k[None, :] < HIDDEN), 0.0)
-        b = tl.load(right + k[:, None] * HIDDEN, right_columns & (k[:, None] < HIDDEN), 0.0)
-        total = tl.dot(a, b, total, input_precision="ieee")
-    return total
+        # A GRU's deltas have a slot that weight_hh has no part in: that of the input's share of n.
+        column = k + (k >= 2 * HIDDEN) * HIDDEN if SUMMED == 3 * HIDDEN else k
+        a = tl.load(left + column[None, :], owned & (k[None, :] < SUMMED), 0.0)
+        right = weight + (k[:, None] + unit * SUMMED if TF32 else k[:, None] * HIDDEN + unit)
+        added = ()  # type: tuple
+        for i in tl.static_range(COUNT):
+            b = tl.load(right + i * SUMMED * HIDDEN, (unit < HIDDEN) & (k[:, None] < SUMMED), 0.0)
+            added += (tl.dot(a, b, totals[i], input_precision="tf32" if TF32 else "ieee"),)
+        totals = added
+    return totals
 
 
 @kernel
@@ -59,7 +90,11 @@ def forward_steps(
     bias: tl.tensor,
     carried: tl.tensor,
     output: tl.tensor,
+    last: tl.tensor,
     tape: tl.tensor,
+    begin: tl.int64,
+    chunk_length: tl.int64,
+    chunks: tl.int64,
     steps: tl.int64,
     rows: tl.int64,
     inner: tl.int64,
@@ -69,56 +104,53 @@ def forward_steps(
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STEPWISE: tl.constexpr,
+    TF32: tl.constexpr,
 ) -> None:
-    row, exists, origin = _rows_of_program(steps, rows, inner, ROWS)
-    part = rows.to(tl.int64) * HIDDEN
-    step = tl.full((), 0, tl.int64)
-    while step < steps:
+    chunk, row, first_unit = _share_of_program(chunks, HIDDEN, ROWS, UNITS, STEPWISE)
+    exists, origin = row < rows, row // inner * steps * inner + row % inner
+    own = carried + (rows.to(tl.int64) * chunk + row) * (GATES - 2) * HIDDEN
+    slab = rows.to(tl.int64) * chunks * (GATES - 2) * HIDDEN
+    step = begin + chunk_length.to(tl.int64) * chunk
+    end, owned = step + chunk_length, exists & (chunk == 0)
+    goes_on = True
+    while goes_on:
         place = origin + step * inner
-        slab = tl.where(tl.load(starts + place, exists, 1) == 0, step % 2, 2)
-        before = carried + slab * (GATES - 2) * part + row * HIDDEN
-        after = carried + (step + 1) % 2 * (GATES - 2) * part + row * HIDDEN
-        for first in range(0, HIDDEN, UNITS):
-            unit = first + tl.arange(0, UNITS)[None, :]
-            inside = unit < HIDDEN
-            valid = exists & inside
+        is_start = tl.load(starts + place, exists, 0) != 0
+        owned = tl.where(is_start, step < end, owned)
+        before = own + tl.where(is_start, 2, step % 2) * slab
+        after = own + (step + 1) % 2 * slab
+        for offset in range(0, UNITS if STEPWISE else HIDDEN, UNITS):
+            unit = first_unit + offset + tl.arange(0, UNITS)[None, :]
+            valid = owned & (unit < HIDDEN)
+            products = _products(before, owned, weight, unit, GATES, HIDDEN, HIDDEN, DEPTH, TF32)
             from_state = ()  # type: tuple
             from_input = ()  # type: tuple
             for gate in tl.static_range(GATES):
-                total = tl.load(bias + gate * HIDDEN + unit, inside, 0.0) + tl.zeros(
-                    (ROWS, UNITS), tl.float32
-                )
-                columns = weight + gate * HIDDEN * HIDDEN + unit
-                from_state += (_add_product(total, before, exists, columns, inside, HIDDEN, DEPTH),)
+                from_state += (_plus(products[gate], tl.load(bias + gate * HIDDEN + unit, valid, 0.0)),)
                 from_input += (tl.load(sums + (place * GATES + gate) * HIDDEN + unit, valid, 0.0),)
-            previous = tl.load(before + (GATES - 3) * part + unit, valid, 0.0)
+            previous = tl.load(before + unit + (GATES - 3) * HIDDEN, valid, 0.0)
             if GATES == 3:
                 r = tl.sigmoid(from_input[0] + from_state[0])
                 z = tl.sigmoid(from_input[1] + from_state[1])
                 n = _tanh(from_input[2] + r * from_state[2])
                 h = n + z * (previous - n)
-                record = (r, z, n, from_state[2], previous)
+                state, record = (h,), (r, z, n, from_state[2], previous)  # type: tuple, tuple
             else:
                 i = tl.sigmoid(from_input[0] + from_state[0])
                 f = tl.sigmoid(from_input[1] + from_state[1])
                 g = _tanh(from_input[2] + from_state[2])
                 o = tl.sigmoid(from_input[3] + from_state[3])
                 c = f * previous + i * g
-                h = o * _tanh(c)
-                record = (i, f, g, o, previous)
-                tl.store(after + part + unit, c, valid)
-            tl.store(after + unit, h, valid)
-            tl.store(output + place * HIDDEN + unit, h, valid)
+                state, record = (o * _tanh(c), c), (i, f, g, o, previous)
+            tl.store(output + place * HIDDEN + unit, state[0], valid)
+            _store_all(after + unit, HIDDEN, state, valid)
+            if step == steps - 1:
+                _store_all(last + row * HIDDEN + unit, rows.to(tl.int64) * HIDDEN, state, valid)
             if taped != 0:
-                for slot in tl.static_range(_TAPE_SLOTS):
-                    tl.store(
-                        tape + ((row * steps + step) * _TAPE_SLOTS + slot) * HIDDEN + unit,
-                        record[slot],
-                        valid,
-                    )
-        # The next step reads units that other threads of this program wrote, and overwrites what they read.
-        tl.debug_barrier()
+                _store_all(tape + (row * steps + step) * _TAPE_SLOTS * HIDDEN + unit, HIDDEN, record, valid)
         step += 1
+        goes_on = False if STEPWISE else _goes_on(step, end, steps, owned)
 
 
 @kernel
@@ -131,6 +163,9 @@ def backward_steps(
     carried: tl.tensor,  # The state's gradient, less the part that reaches h through weight_hh.
     deltas: tl.tensor,  # The gradients of the gates' sums, `[outer, T, inner, slots, hidden]`.
     previous_h: tl.tensor,  # What each step multiplied by weight_hh.
+    begin: tl.int64,
+    chunk_length: tl.int64,
+    chunks: tl.int64,
     steps: tl.int64,
     rows: tl.int64,
     inner: tl.int64,
@@ -139,36 +174,42 @@ def backward_steps(
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STEPWISE: tl.constexpr,
+    TF32: tl.constexpr,
 ) -> None:
-    """From the last state's gradient in slab T % 2 of `carried`, to the first state's in slab 1."""
-    row, exists, origin = _rows_of_program(steps, rows, inner, ROWS)
-    part = rows.to(tl.int64) * HIDDEN
-    later = steps.to(tl.int64)
-    while later >= 0:
-        step = later - 1
+    """Each of its T + 1 *turns* multiplies one step's deltas by weight_hh, and finds the step before's.
+
+    Chunks count turns. The last state's gradient comes in slab 0 of `carried`, and the first state's
+    leaves in slab 3.
+    """
+    chunk, row, first_unit = _share_of_program(chunks, HIDDEN, ROWS, UNITS, STEPWISE)
+    exists, origin = row < rows, row // inner * steps * inner + row % inner
+    own = carried + (rows.to(tl.int64) * chunk + row) * (GATES - 2) * HIDDEN
+    slab = rows.to(tl.int64) * chunks * (GATES - 2) * HIDDEN
+    turn = begin + chunk_length.to(tl.int64) * chunk
+    end, owned = turn + chunk_length, exists & (chunk == 0)
+    goes_on = True
+    while goes_on:
+        step = steps - 1 - turn
         place = origin + step * inner
-        restarts = tl.load(starts + place + inner, exists & (later < steps), 0) != 0
-        arriving = carried + later % 2 * (GATES - 2) * part + row * HIDDEN
-        leaving = carried + (later + 1) % 2 * (GATES - 2) * part + row * HIDDEN
-        for first in range(0, HIDDEN, UNITS):
-            unit = first + tl.arange(0, UNITS)[None, :]
-            inside = unit < HIDDEN
-            valid = exists & inside
-            dh = tl.load(arriving + unit, valid, 0.0)
-            dc = tl.load(arriving + (GATES - 3) * part + unit, valid, 0.0)
-            if later < steps:
-                for gate in tl.static_range(GATES):
-                    left = deltas + ((place + inner) * _SLOTS + gate + (GATES == 3 and gate == 2)) * HIDDEN
-                    columns = weight + gate * HIDDEN * HIDDEN + unit
-                    dh = _add_product(dh, left, exists, columns, inside, HIDDEN, DEPTH)
-                of_initial, diverted = (
-                    carried + 2 * (GATES - 2) * part + row * HIDDEN + unit,
-                    restarts & inside,
-                )
-                tl.store(of_initial, tl.load(of_initial, diverted, 0.0) + dh, diverted)
-                if GATES == 4:
-                    tl.store(of_initial + part, tl.load(of_initial + part, diverted, 0.0) + dc, diverted)
-                dh, dc = tl.where(restarts, 0.0, dh), tl.where(restarts, 0.0, dc)
+        restarts = tl.load(starts + place + inner, exists & (turn > 0), 0) != 0
+        owned_later, owned = owned, tl.where(restarts, turn < end, owned)
+        arriving = own + turn % 2 * slab
+        leaving = own + tl.where(step < 0, 3, (turn + 1) % 2) * slab
+        for offset in range(0, UNITS if STEPWISE else HIDDEN, UNITS):
+            unit = first_unit + offset + tl.arange(0, UNITS)[None, :]
+            valid, valid_later = owned & (unit < HIDDEN), owned_later & (unit < HIDDEN)
+            dh = tl.zeros((ROWS, UNITS), tl.float32)
+            if turn > 0:
+                left = deltas + (place + inner) * _SLOTS * HIDDEN
+                dh = _products(left, owned_later, weight, unit, 1, GATES * HIDDEN, HIDDEN, DEPTH, TF32)[0]
+            dh = _plus(dh, tl.load(arriving + unit, valid_later, 0.0))
+            dc = tl.load(arriving + unit + (GATES - 3) * HIDDEN, valid_later, 0.0)
+            of_initial, diverted = own + 2 * slab + unit, restarts & valid_later
+            tl.store(of_initial, tl.load(of_initial, diverted, 0.0) + dh, diverted)
+            if GATES == 4:
+                tl.store(of_initial + HIDDEN, tl.load(of_initial + HIDDEN, diverted, 0.0) + dc, diverted)
+            dh, dc = tl.where(restarts, 0.0, dh), tl.where(restarts, 0.0, dc)
             if step >= 0:
                 dh += tl.load(grad_output + place * HIDDEN + unit, valid, 0.0)
                 record = tape + (row * steps + step) * _TAPE_SLOTS * HIDDEN + unit
@@ -182,19 +223,27 @@ def backward_steps(
                     given = begins | (step == 0)
                     h = tl.load(record + (3 - _TAPE_SLOTS) * HIDDEN, valid & ~given, 0.0) * _tanh(c)
                     h += tl.load(
-                        first_h + tl.where(begins, part, 0) + row * HIDDEN + unit, valid & given, 0.0
+                        first_h + (tl.where(begins, rows, 0) + row) * HIDDEN + unit, valid & given, 0.0
                     )
                     found, dc = _lstm_deltas(record, valid, dh, dc, c, HIDDEN)
                     dh = tl.zeros_like(dh)
                 tl.store(previous_h + place * HIDDEN + unit, h, valid)
-                for slot in tl.static_range(_SLOTS):
-                    tl.store(deltas + (place * _SLOTS + slot) * HIDDEN + unit, found[slot], valid)
-            tl.store(leaving + unit, dh, valid)
-            if GATES == 4:
-                tl.store(leaving + part + unit, dc, valid)
-        # The step before reads deltas that other threads of this program wrote, and overwrites their input.
-        tl.debug_barrier()
-        later -= 1
+                _store_all(deltas + place * _SLOTS * HIDDEN + unit, HIDDEN, found, valid)
+            _store_all(leaving + unit, HIDDEN, (dh,) if GATES == 3 else (dh, dc), valid)
+        turn += 1
+        goes_on = False if STEPWISE else _goes_on(turn, end, steps + 1, owned)
+
+
+@triton.jit
+def _plus(product: tl.tensor, loaded: tl.tensor) -> tl.tensor:
+    """Flat, or Triton would move every tile that meets the sum into the tensor cores' layout, and back."""
+    return (tl.ravel(product) + tl.ravel(loaded)).reshape(loaded.shape)
+
+
+@triton.jit
+def _store_all(first: tl.tensor, stride: tl.tensor, tiles: tl.tuple, valid: tl.tensor) -> None:
+    for i in tl.static_range(len(tiles)):
+        tl.store(first + i * stride, tiles[i], valid)
 
 
 @triton.jit
