@@ -15,7 +15,8 @@ from trajops.check._rollout_cases import ROLLOUT_CASES
 
 def _series(given: Inputs, hard: bool, wide: bool = False) -> tuple[Tensor, Tensor, dict[str, Any]]:
     """Whole numbers for hard DTW, so that rounding cannot break a tie. Wide frames have their own kernel."""
-    batch, channels = given.size(1, 19, 24), given.size(2, 150, 150) if wide else given.size(2, 5, 19)
+    batch = given.size(1, 19, 8 if wide else 24)  # The reference of many wide frames takes a minute.
+    channels = given.size(2, 150, 150) if wide else given.size(2, 5, 19)
     series, lengths = [], {}
     for name, longest in (("x_lengths", given.size(5, 90, 400)), ("y_lengths", given.size(4, 75, 333))):
         frames = given.floats(batch, longest, channels)
