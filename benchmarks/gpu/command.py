@@ -42,7 +42,7 @@ def jobs_of(gpu, seconds):
     jobs |= {case.name: timed(case, compiled=False) for case in cases}
     jobs |= {f"{case.name}.compiled": timed(case, compiled=True) for case in cases if case.compiled}
     # Enough for a cold compile, and no more, as a job that hangs holds up all timing until then.
-    return [Job(name, messages, limit=0.3 * max(seconds, SECONDS)) for name, messages in jobs.items()]
+    return [Job(name, messages, limit=0.4 * max(seconds, SECONDS)) for name, messages in jobs.items()]
 
 
 def matches(name, words):

@@ -119,7 +119,7 @@ def relative_poses(device, _):
 
 CASES = [
     Case("MotionSampler.bins1e4", "a step of 4,096, 10,000 bins", partial(sampler, 10**4), {"graph": 20e-6}),
-    Case("MotionSampler.bins1e6", "the same, 1,000,000 bins", partial(sampler, 10**6)),
+    Case("MotionSampler.bins1e6", "a step of 4,096, 1,000,000 bins", partial(sampler, 10**6)),
     Case("MotionLibrary.at.b32768", "32,768 frames of 448 floats", partial(at, 32768, 1), {"rate": 0.7}),
     Case("MotionLibrary.at.b4096", "4,096 windows of 5 frames", partial(at, 4096, 5)),
     Case("MotionLibrary.frames", "4,096 frames, looped", looped_frames, compiled=False),

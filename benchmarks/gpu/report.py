@@ -19,13 +19,17 @@ def _megabytes(count):
     return f"{count / 1e6:,.1f} MB"
 
 
+def _ratio(times):
+    return f"{times:,.{2 if times < 10 else 0}f} x"
+
+
 # A figure's words, its format, and whether a target for it is an upper bound.
 TARGETS = {
     "call": ("a call", duration, True),
     "graph": ("in a graph", duration, True),
     "peak": ("peak memory", _megabytes, True),
     "rate": ("rate", "{:.0%}".format, False),
-    "packed cuDNN": ("packed cuDNN over trajops", "{:.2f} x".format, False),
+    "packed cuDNN": ("packed cuDNN over trajops", _ratio, False),
 }
 
 
@@ -77,11 +81,13 @@ class Report:
             "launches": ours.get("launches", ""),
             "error": f"{ours['error']:.0e}" if ours.get("error") else "0" * ("error" in ours),
         }
-        row |= {TARGETS[key][0]: TARGETS[key][1](ours[key]) for key in ("peak", "rate") if key in ours}
+        for key in () if self.interpreted else ("peak", "rate"):
+            words, shown, _ = TARGETS[key]
+            row[words] = shown(ours[key]) if key in ours else ""
         for who in sorted(found.keys() - {OURS}, key=lambda who: (who != PORTABLE, who)):
             row[who] = _time(found[who], "call", ours)
         if COMPILED in found:
-            row["that in a graph"] = _time(found[COMPILED], "graph", ours)
+            row["compiled, in a graph"] = _time(found[COMPILED], "graph", ours)
         return row
 
     def _targets(self, case):
@@ -113,7 +119,7 @@ class Report:
 
 def _time(found, key, ours=()):
     if key in found:
-        return duration(found[key]) + (f" ({found[key] / ours[key]:,.1f} x)" if key in ours else "")
+        return duration(found[key]) + (f" ({_ratio(found[key] / ours[key])})" if key in ours else "")
     if "fault" in found:
         return "FAILED"
     if "unchecked" in found:

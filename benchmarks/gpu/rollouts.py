@@ -161,7 +161,7 @@ CASES = [
     ),
     Case(
         "linear_scan.both",
-        "the same, with gradients",
+        "T 256, B 512, D 256, with gradients",
         partial(linear_scan, (256, 512, 256), True),
         {"rate": 0.7},
     ),

@@ -92,7 +92,7 @@ def report_of(mock, kernel, launches=0, **fields):
 
 def test_the_figures_and_their_targets(mock):
     text = report_of(mock, lambda x: x + x, moved=lambda x: 20_000).text()
-    assert "| `op`: doubles | 10 ms | 5 ms | 0 | 0 | 3.0 MB | 50% | 40 ms (4.0 x) |" in text
+    assert "| `op`: doubles | 10 ms | 5 ms | 0 | 0 | 3.0 MB | 50% | 40 ms (4.00 x) |" in text
     for row in (
         "a call | 10 ms | at most 20 ms | met",
         "peak memory | 3.0 MB | at most 2.0 MB | missed",
@@ -129,7 +129,7 @@ def test_the_card_is_named_with_its_free_memory(mock, monkeypatch):
 def test_a_fall_back_or_a_wrong_kernel_fails_and_gets_no_time(mock, kernel, launches, fault):
     report = report_of(mock, kernel, launches)
     assert fault in "".join(report.faults)
-    assert "| `op`: doubles | FAILED | FAILED |  |  | 40 ms |" in report.text()
+    assert "| `op`: doubles | FAILED | FAILED |  |  |  |  | 40 ms |" in report.text()
     assert report.text().count("not measured") == 4
 
 
@@ -145,5 +145,16 @@ def test_a_wrong_peer_gets_no_time_and_a_floor_is_not_compared(mock):
         return [x]
 
     report = report_of(mock, lambda x: x + x, peers={"a peer": idle}, floors={"a floor": idle})
-    assert "| 40 ms (4.0 x) | 20 ms (2.0 x) | FAILED |" in report.text()
+    assert "| 40 ms (4.00 x) | 20 ms (2.00 x) | FAILED |" in report.text()
     assert len(report.faults) == 1
+
+
+def test_a_fatal_error_ends_the_job_before_it_blames_a_peer(mock):
+    def kernel(x):
+        mock.cuda.synchronize.side_effect = RuntimeError("an illegal memory access")
+        return x + x
+
+    peer = MagicMock()
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        report_of(mock, kernel, peers={"a peer": peer})
+    peer.assert_not_called()
