@@ -45,6 +45,20 @@ def shared_cost(x, y):
     return (x + x.flip(1).cumsum(1).flip(1))[..., :1].sub(y[..., 0].unsqueeze(1)).square()
 
 
+def looped_fields(x):
+    """Times and frames that share rows of a field that is being learned."""
+    library, clip = trajops.MotionLibrary([{"root_pos": x}], fps=10), torch.zeros(20, dtype=torch.int64)
+    at, frames = (
+        library.at(clip, torch.rand(20, generator=seeded()), loop=True),
+        library.frames(clip, torch.arange(20), loop=True),
+    )
+    return (at["root_pos"] + frames["root_pos"],)
+
+
+def seeded():
+    return torch.Generator().manual_seed(0)
+
+
 def one(function):
     return lambda **arguments: (function(**arguments),)
 
@@ -57,6 +71,7 @@ def cases():
         "pairwise_dtw with a cost": (one(trajops.pairwise_dtw), pairwise | {"cost": shared_cost}),
         "soft_dtw with a cost": (one(trajops.soft_dtw), pair | {"cost": shared_cost}),
         "barycenter by DBA": (found["barycenter"][0], found["barycenter"][1] | {"gamma": 0}),
+        "MotionLibrary's fields": (looped_fields, {"x": torch.randn(5, 3, generator=seeded())}),
         "stack_frames with zeros": (calls.stack_frames, stack | {"padding": "constant"}),
     }
 
@@ -67,7 +82,7 @@ def run(name):
         return function(**arguments)
     x = arguments["x"].clone().requires_grad_()
     results = function(**arguments | {"x": x})
-    upstream = torch.randn(results[0].shape, generator=torch.Generator().manual_seed(0))
+    upstream = torch.randn(results[0].shape, generator=seeded())
     return *results, *torch.autograd.grad(results[0], x, upstream)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.dtypes import compute_dtype
+from trajops._runtime.rows import take_rows
 
 
 class Locate(NamedTuple):
@@ -57,7 +58,7 @@ def _shift(job: Locate, first: Tensor, last: Tensor, periods: Tensor) -> Tensor:
     if job.root is None:
         return _no_shift(first)
     root, dtype = job.root.flatten(1).narrow(1, job.column, 3), compute_dtype(job.root.dtype)
-    travel = root.index_select(0, first + last).to(dtype) - root.index_select(0, first).to(dtype)
+    travel = take_rows(root, first + last).to(dtype) - take_rows(root, first).to(dtype)
     return periods[:, None].to(dtype) * travel * (torch.arange(3, device=first.device) != job.up)
 
 

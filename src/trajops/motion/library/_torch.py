@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.dtypes import compute_dtype
+from trajops._runtime.rows import take_rows
 from trajops.motion import _rotations as rotations
 from trajops.motion._clips import ANGLES, MARKERS, ORDERS, QPOS, ROTATION_VECTORS
 
@@ -47,12 +48,12 @@ class Velocity(NamedTuple):
 
 
 def gather(job: Gather) -> Tensor:
-    return _moved(job.values.index_select(0, job.rows), job.shift, job.points)
+    return _moved(take_rows(job.values, job.rows), job.shift, job.points)
 
 
 def blend(job: Blend) -> Tensor:
     values, dtype = job.values, compute_dtype(job.values.dtype)
-    a, b = values.index_select(0, job.lower).to(dtype), values.index_select(0, job.upper).to(dtype)
+    a, b = take_rows(values, job.lower).to(dtype), take_rows(values, job.upper).to(dtype)
     result = _between(a, b, job.fraction.to(dtype).reshape(-1, *[1] * (values.ndim - 1)), job.kind)
     return _moved(result, job.shift, job.points).to(values.dtype)
 
