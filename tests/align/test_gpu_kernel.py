@@ -73,10 +73,18 @@ def test_nan_inf_and_lengths_out_of_range(body, gamma, want):
 def test_other_steps_with_a_nan_off_every_path_an_infinite_frame_and_a_bad_length(body, gamma, steps):
     x, y = torch.randn(5, 5, 1), torch.randn(5, 6, 1)
     y[0, 5], y[1, 0], y[2, 5 if steps.open_end else 0], x[3, 1] = math.nan, math.nan, math.inf, math.inf
-    n, m = [2, 5, 2, 2, 0], [6, 6, 6, 3, 2]
+    n, m = [5, 2, 2, 2, 0], [6, 6, 6, 3, 2]
     values, *_ = assert_matches_portable(body, x, y, n, m, "sqeuclidean", gamma, None, "gradient", steps)
     assert values.nan_to_num(-1, -2)[[0, 1, 3, 4]].tolist() == [-1, -1, -2, -1]
     assert values[2].isfinite()
+
+
+@pytest.mark.parametrize("pattern", ["asymmetric", "monotonic"])
+def test_a_bad_cost_from_which_no_step_leads_to_the_last_tile(body, pattern):
+    costs, sizes = torch.zeros(2, 5, 9), ([5, 5], [9, 9])
+    costs[0, 4, 0], costs[1, 0, 8] = math.nan, -math.inf
+    values, *_ = assert_matches_portable(body, costs, None, *sizes, "given", 0, None, "value", Steps(pattern))
+    assert values.isnan().all()
 
 
 def test_lengths_below_one(body):
