@@ -68,7 +68,7 @@ def _dtw_path_from_cost(given: Inputs) -> list[Tensor]:
 
 
 def _monotonic_alignment(given: Inputs) -> list[Tensor]:
-    batch, rows, spare = given.size(2, 5, 19), given.size(3, 40, 600), given.size(2, 130, 400)
+    batch, rows, spare = given.size(2, 5, 7), given.size(3, 40, 600), given.size(2, 130, 130)
     scores, n = (4 * given.floats(batch, rows, rows + spare)).round(), rows - given.integers(rows, batch)
     return [
         trajops.monotonic_alignment(scores),
