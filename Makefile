@@ -5,7 +5,7 @@ INTEROP := $(VENV)-interop
 CLIPS ?=
 OUT ?= out
 
-.PHONY: demo track test test-old-triton test-interop lint docs bench
+.PHONY: demo track test test-old-triton test-interop test-arm lint docs bench
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-plot
@@ -24,6 +24,9 @@ test-old-triton: $(VENV)/.has-test $(VENV)/triton-3.6.0
 
 test-interop: $(INTEROP)/.has-peers
 	$(INTEROP)/bin/pytest -n 2 --dist loadfile tests_interop
+
+test-arm:
+	.ci/arm $(VENV)-arm
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
