@@ -23,13 +23,13 @@ class InflightBatch(Mapping[str, Tensor]):
 
     @property
     def ids(self) -> Tensor:
-        """The int64 ids of the items, in the batch's order, on the device of the first field."""
+        """The items' ids, int64 `[items]`, in the batch's order and on the device of the first field."""
         if self._id_tensor is None:
             self._id_tensor = torch.tensor(self._ids, device=next(iter(self._fields.values())).device)
         return self._id_tensor
 
     def episodes(self, field: str) -> Episodes:
-        """The items' boundaries in `batch[field]`. It is the same object for as long as they hold."""
+        """The items' boundaries in `batch[field]`. The same object is returned until they change."""
         if field not in self._episodes:
             device = self[field].device
             self._episodes[field] = Episodes.from_lengths(torch.tensor(self._rows[field], device=device))
@@ -46,8 +46,9 @@ class InflightBatch(Mapping[str, Tensor]):
         self._fields[field] = value
 
     def replace(self, field: str, value: Tensor, lengths: TensorLike) -> None:
-        """Replace `field` by one with `lengths[i]` rows for item i, such as a new neighbour list.
+        """Replace `field` by one with other numbers of rows, such as a new neighbour list.
 
+        `lengths` is `[items]`, and `value` is `[sum(lengths), ...]`.
         The scheduler still counts the sizes that it was given, so those should be upper bounds.
         """
         self._check_exists(field)

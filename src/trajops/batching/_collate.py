@@ -24,7 +24,8 @@ def collate_packed(items: Iterable[Tensor]) -> Packed:
         items: tensors `[n, ...]` that differ only in n.
 
     Returns:
-        A named tuple of `values`, `cu_seqlens` (int32), `position_ids` and `max_length`.
+        A named tuple of `values` `[total, ...]`, `cu_seqlens` (int32 `[items + 1]`), `position_ids` (int64
+        `[total]`) and `max_length`.
 
     >>> packed = collate_packed([torch.tensor([7, 8, 9]), torch.tensor([5, 6])])
     >>> packed.cu_seqlens.tolist(), packed.position_ids.tolist(), packed.max_length

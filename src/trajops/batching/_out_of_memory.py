@@ -32,7 +32,7 @@ def free_memory() -> None:
 
 
 def find_budget(run: Callable[[Any], object], *, start: float, maximum: float, margin: float = 0.9) -> Any:
-    """The largest budget at which `run(budget)` has memory enough, to within 5%, times `margin`.
+    """The largest budget at which `run(budget)` fits in memory, to within 5%, times `margin`.
 
     Args:
         run: does the job's heaviest work at that budget, such as a forward and a backward pass.

@@ -20,7 +20,8 @@ class Batches(Sequence[Tensor]):
     Attributes:
         indices: all ids, batch after batch.
         offsets: int64 `[batches + 1]`; batch b is `indices[offsets[b]:offsets[b + 1]]`.
-        efficiency: the mean share in use, 0 to 1, of the fullest resource in `sizes`. Padding does not count.
+        efficiency: how full the batches are on average, from 0 to 1, in the resource that is fullest.
+            Padding counts as empty.
         dropped: the ids that `oversize="drop"` left out.
     """
 
@@ -60,16 +61,18 @@ def pack_batches(
     padded: bool = False,
     multiple_of: int = 1,
 ) -> Batches:
-    """Put every item in one batch, with few batches and none over its budgets.
+    """Split the items into as few batches as it can, none of which exceeds a budget.
 
     Args:
-        sizes: `[N]` or `[N, R]` numbers from 0, such as tokens, seconds, or atoms and edges.
-        budget: the most that a batch may hold: one number, or one for each resource.
+        sizes: `[N]`, or `[N, R]` for R resources, such as tokens, seconds, or atoms and edges. A tensor, an
+            array or a list of numbers, none negative.
+        budget: the most that a batch may hold: one number, or `[R]`.
         max_items: the most items in a batch.
         oversize: what becomes of an item over the budget: `"error"`, `"alone"` (a batch of its own), or
             `"drop"` (warned of, and listed in `.dropped`).
         padded: a batch's load is its count times its largest size, and not the sum of its sizes.
-        multiple_of: with `padded`, that size is first rounded up to a multiple of this. 1 leaves floats be.
+        multiple_of: with `padded`, the largest size is first rounded up to a multiple of this. The default,
+            1, does not round floats.
 
     >>> batches = pack_batches([6, 5, 4, 3, 2], budget=10)
     >>> list(batches), batches.efficiency

@@ -33,8 +33,10 @@ def run_inflight(
     `load` or `step` keeps its type, and gains a note that names the items.
 
     Args:
-        load: gives an item's first state, `{field: tensor}`, on the device where it is to stay. Fields are
-            joined on axis 0, so a per-item field is `[1, ...]`. Index fields stay local to their item.
+        scheduler: decides which items join the batch.
+        load: takes an item's id, and returns its first state, `{field: tensor}`, on the device where it will
+            run. Fields are concatenated on axis 0, so one value for the item has shape `[1, ...]`. Indices
+            stored in a field stay relative to their own item.
         step: advances all items at once, and returns a bool `[items]` of those that have finished. It may
             change or replace `batch[field]`, or resize one with `batch.replace`, but not add one.
         progress: show a progress bar.

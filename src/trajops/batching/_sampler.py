@@ -40,9 +40,10 @@ class BudgetBatchSampler(Sampler[list[int]]):
 
     Args:
         sizes, budget, max_items, oversize, padded, multiple_of: as in `pack_batches`.
-        shuffle: whether each epoch has other batch-mates, in another order.
-        drop_last: drop the batches that do not make a whole step of all ranks, instead of splitting others.
-        seed: the same on all ranks.
+        shuffle: whether each epoch groups the items differently, and in a different order.
+        drop_last: if the batches do not divide evenly among the ranks, drop the rest. By default some are
+            split instead.
+        seed: the seed of the shuffle. It must be the same on all ranks.
         rank, world_size: by default those of `torch.distributed`, which may be initialised later. Ranks get
             equally many batches.
 
@@ -91,7 +92,7 @@ class BudgetBatchSampler(Sampler[list[int]]):
     def set_epoch(self, epoch: int, start: int | None = None) -> None:
         """Pack for this epoch. The next pass begins at batch `start`, and any later one at batch 0.
 
-        By default `start` is 0, but the epoch of a state that was just loaded keeps its place.
+        By default `start` is 0. But if a state of this epoch was just loaded, its position is kept.
         """
         self._join_group()
         epoch, current = check_int("epoch", epoch, minimum=0), self._pass
@@ -198,7 +199,10 @@ class BudgetBatchSampler(Sampler[list[int]]):
         )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next pass continues from there. A finished epoch does not undo `set_epoch` of the next."""
+        """Make the next pass continue from `state`.
+
+        If that is the end of an epoch, and `set_epoch` has already set the next one, nothing changes.
+        """
         state = check_state(state, "BudgetBatchSampler", 1, self._built_for(), ("epoch", "batch", "plan"))
         epoch = check_int("state['epoch']", state["epoch"], minimum=0)
         plan = next((plan for plan in self._plans_of(epoch) if plan.digest == state["plan"]), None)

@@ -29,14 +29,14 @@ _SHRINK = 0.75  # The new budget, as a share of the load that did not fit in mem
 class InflightScheduler:
     """Decides which waiting items join a running batch, so that it stays full and within its budgets.
 
-    It chooses among the 256 oldest waiting items, so no call's cost depends on how many wait. Once 1,024
-    later items have passed one, the batch drains until it fits, so no item starves.
+    It chooses among the 256 oldest waiting items, so the cost of a call does not depend on how many wait.
+    Once 1,024 later items have overtaken an item, the batch drains until that item fits, so none starves.
 
     Args:
         sizes, budget, max_items, oversize: as in `pack_batches`.
-        shuffle, seed: whether items queue in a random order, and which. All ranks need the same.
+        shuffle, seed: whether items queue in a random order, and its seed. Both must match on all ranks.
         store: a fresh `torch.distributed.Store`, from which the schedulers of all ranks draw.
-        world_size: how many share the store; by default that of `torch.distributed` or `torchrun`.
+        world_size: how many ranks share the store; by default from `torch.distributed` or `torchrun`.
 
     >>> scheduler = InflightScheduler([6, 5, 4, 3], budget=10)
     >>> scheduler.admit()
@@ -86,9 +86,10 @@ class InflightScheduler:
         self._active: dict[int, None] = {}  # An ordered set.
 
     def add(self, sizes: TensorLike) -> Tensor:
-        """Queue more items, behind those that wait, and return their int64 ids, which follow the last.
+        """Queue more items, with these `[N]` or `[N, R]` sizes, and return their int64 ids `[N]`.
 
-        A saved state fits a scheduler that has the same items, whether it was built with them or added them.
+        The ids continue from the last one. A saved state loads into any scheduler that has the same items,
+        whether they came from its constructor or from `add`.
         """
         if isinstance(self._queue, SharedQueue):
             raise ValueError(
@@ -120,7 +121,7 @@ class InflightScheduler:
 
     @hidden_from_dynamo
     def admit(self, limit: TensorLike | None = None, max_items: int | None = None) -> Tensor:
-        """The int64 ids that now join the batch; there may be none.
+        """Choose the items that now join the batch, and return their int64 ids `[n]`. There may be none.
 
         Args:
             limit: caps their total size: one number, or one for each resource.
@@ -220,7 +221,7 @@ class InflightScheduler:
         return int((~self._finished.values[self._order.values]).sum())
 
     def state_dict(self) -> dict[str, Any]:
-        """What is finished, in one bit an item, and which items come next."""
+        """Which items are finished, in one bit for each, and which come next."""
         waiting, ages = self._window.contents()
         # What is in flight will start again, ahead of all that waits.
         ages = np.append(ages.max(initial=0) + np.arange(len(self._active), 0, -1), ages)

@@ -36,8 +36,10 @@ def stream_batches(
     """Read `items` once, and yield them in lists that are as full as the budgets allow.
 
     Args:
-        size: an item's size: one number, or one for each resource.
-        buffer: the most items that are held at once. None waits for more than 4 times as many later ones.
+        items: any iterable.
+        size: a function that gives an item's size: one number, or one for each resource.
+        buffer: the most items that are held at once. An item is yielded before more than `4 * buffer` later
+            ones have been read.
         budget, max_items, padded, multiple_of, oversize: as in `pack_batches`.
 
     >>> list(stream_batches(["abc", "de", "f", "gh"], len, budget=4))

@@ -40,8 +40,11 @@ class Episodes:
     them. A *row* is one environment's T steps, and a *segment* the part of an episode that lies in one
     row. Segments are numbered row by row, then in time.
 
-    A tensor of flags is kept uncopied and the rest is derived on demand, so build a new `Episodes` when
-    the flags change.
+    `episodes[index]` describes `data[index]`. Time takes a slice of step 1, and the other axes take
+    integers, slices or one index tensor.
+
+    A tensor of flags is not copied, and everything else is computed from it on demand. So build a new
+    `Episodes` when the flags change.
 
     >>> episodes = Episodes.from_dones([0, 1, 0, 0, 1, 0], time_dim=0)
     >>> episodes.lengths
@@ -66,10 +69,10 @@ class Episodes:
         """Episodes whose last steps are flagged.
 
         Args:
-            dones: not zero at the last step of each episode.
+            dones: `[T]`, `[T, B]`, `[B, T]` or the like, of any dtype. Nonzero at each episode's last step.
             time_dim: the time axis of `dones`.
-            first: whether step 0 begins an episode: a bool, or one flag a row. Left out, it reads as
-                false, and an op whose result would be wrong without it raises.
+            first: whether step 0 begins an episode: one bool, or flags shaped as `dones` without its time
+                axis. If it is left out, it counts as false, and an op that depends on it raises an error.
         """
         flags, time_dim = _check_layout("dones", dones, time_dim)
         warn_of_fractions("dones", flags)
@@ -80,10 +83,10 @@ class Episodes:
         """Episodes whose first steps are flagged.
 
         Args:
-            starts: not zero at the first step of each episode.
+            starts: `[T]`, `[T, B]`, `[B, T]` or the like, of any dtype. Nonzero at each episode's first step.
             time_dim: the time axis of `starts`.
-            last: whether step T-1 ends an episode: a bool, or one flag a row. Left out, it reads as
-                false, and an op whose result would be wrong without it raises.
+            last: whether step T-1 ends an episode: one bool, or flags shaped as `starts` without its time
+                axis. If it is left out, it counts as false, and an op that depends on it raises an error.
         """
         flags, time_dim = _check_layout("starts", starts, time_dim)
         warn_of_fractions("starts", flags)
@@ -98,7 +101,12 @@ class Episodes:
         first: TensorLike | None = None,
         last: TensorLike | None = None,
     ) -> Self:
-        """Episodes that change wherever the id does. `first` and `last` are as in the other constructors.
+        """Episodes that begin wherever the id changes.
+
+        Args:
+            ids: `[T]`, `[T, B]`, `[B, T]` or the like: an id for each step.
+            time_dim: the time axis of `ids`.
+            first, last: as in `from_dones` and `from_starts`.
 
         >>> Episodes.from_ids([7, 7, 3, 7], time_dim=0).lengths
         tensor([2, 1, 1])
@@ -116,7 +124,7 @@ class Episodes:
 
     @classmethod
     def from_lengths(cls, lengths: TensorLike) -> Self:
-        """Whole episodes laid end to end, in the shape `[sum(lengths)]`. A length may be 0."""
+        """Whole episodes of these `[S]` lengths, laid end to end in `[sum(lengths)]`. A length may be 0."""
         lengths = as_integers("lengths", lengths).clone()
         if lengths.ndim != 1:
             raise ValueError(f"lengths must have one axis, got shape {list(lengths.shape)}")
@@ -132,7 +140,7 @@ class Episodes:
         return f"Episodes(shape={list(self.shape)}, time_dim={self.time_dim}, device='{self.device}')"
 
     def __getitem__(self, index: Any) -> Self:
-        """The episodes of `data[index]`. Their `first` and `last` stay right, or unknown.
+        """The episodes of `data[index]`. Their `first` and `last` are worked out where they can be.
 
         Time takes a slice of step 1. The other axes take integers, slices, and at most one index tensor.
 
@@ -168,7 +176,7 @@ class Episodes:
 
     @property
     def device(self) -> torch.device:
-        """Where the flags lie."""
+        """The device of the flags."""
         return self._marks.flags.device
 
     def to(self, device: torch.device | str) -> Self:
@@ -182,39 +190,39 @@ class Episodes:
 
     @property
     def starts(self) -> Tensor:
-        """Bool, true at the first step of each episode."""
+        """Bool, shaped as the flags: true at the first step of each episode."""
         return self._shifted(1) if self._marks.are_dones else _fresh_flags(self._marks.flags)
 
     @property
     def dones(self) -> Tensor:
-        """Bool, true at the last step of each episode."""
+        """Bool, shaped as the flags: true at the last step of each episode."""
         return _fresh_flags(self._marks.flags) if self._marks.are_dones else self._shifted(-1)
 
     @property
     def first(self) -> Tensor | None:
-        """Whether step 0 begins an episode, a bool a row; `None` if that is unknown."""
+        """Whether step 0 begins an episode: bool, shaped as the flags without time. `None` if unknown."""
         if not knows_first(self):
             return None
         return self._given_edge() if self._marks.are_dones else self._flags_at(0)
 
     @property
     def last(self) -> Tensor | None:
-        """Whether step T-1 ends an episode, a bool a row; `None` if that is unknown."""
+        """Whether step T-1 ends an episode: bool, shaped as the flags without time. `None` if unknown."""
         return self._flags_at(-1) if self._marks.are_dones else self._given_edge()
 
     @property
     def position(self) -> Tensor:
-        """Int64, in the layout: the steps since each step's segment began."""
+        """Int64, shaped as the flags: each step's position in its segment, from 0."""
         return self._from_rows(self._places()[1])
 
     @property
     def segment_ids(self) -> Tensor:
-        """Int64, in the layout: the number of each step's segment."""
+        """Int64, shaped as the flags: the index of each step's segment."""
         return self._from_rows(self._places()[0])
 
     @property
     def lengths(self) -> Tensor:
-        """Int64 `[S]`: the steps in each segment."""
+        """Int64 `[S]`: the number of steps in each of the S segments."""
         offsets = self.offsets
         return offsets[1:] - offsets[:-1]  # make_fx would freeze the size in `diff`.
 
@@ -235,10 +243,12 @@ class Episodes:
         return self.reduce(self.starts, "first") & self.reduce(self.dones, "last")
 
     def reduce(self, x: Tensor, how: Literal["sum", "mean", "max", "min", "first", "last"]) -> Tensor:
-        """One value for each segment, `[S, ...]`, from `x`, shaped `[*shape, ...]`. Differentiable.
+        """Reduce `x`, shaped `[*shape, ...]`, to one value for each segment, `[S, ...]`.
 
+        `how` is `"sum"`, `"mean"`, `"max"`, `"min"`, `"first"` or `"last"`. All are differentiable.
         Integers sum to int64, and their mean has the default float dtype. Steps that tie for the largest or
-        smallest value share its gradient. An empty segment sums to 0, and otherwise raises.
+        smallest value share its gradient. The sum of an empty segment is 0, and its other reductions raise
+        an error.
 
         >>> Episodes.from_lengths([2, 1]).reduce(torch.tensor([1.0, 2.0, 4.0]), "mean")
         tensor([1.5000, 4.0000])
@@ -250,7 +260,7 @@ class Episodes:
     def attention_mask(self, window: int | None = None) -> Tensor:
         """Bool `[rows, T, T]`: query t sees the steps s <= t of its own segment, with t - s < `window`.
 
-        True means "attend", as in `scaled_dot_product_attention`. `nn.MultiheadAttention` wants the inverse.
+        True means "attend", as in `scaled_dot_product_attention`. `nn.MultiheadAttention` needs the inverse.
 
         >>> Episodes.from_lengths([1, 2]).attention_mask().int()
         tensor([[[1, 0, 0],

@@ -35,8 +35,9 @@ class EpisodeStats:
     def update(self, rewards: Tensor, episodes: Episodes) -> tuple[Tensor, Tensor, Tensor]:
         """The `returns`, `lengths` and `rows` of the episodes that end in this window, row by row.
 
-        Their steps in earlier windows count too. An episode whose start was not seen counts from its first
-        window. If `episodes.first` says that a row starts anew, its unfinished episode is dropped.
+        They are `[E, ...]`, `[E]` and `[E]`, for E episodes, and include the steps of earlier windows. If an
+        episode's start was not seen, it is counted from the first window. If `episodes.first` says that a row
+        starts a new episode, the unfinished one in that row is dropped.
 
         Args:
             rewards: `[*episodes.shape, ...]`. Returns are undiscounted sums, and carry no gradient.
@@ -84,12 +85,12 @@ class EpisodeStats:
         return returns[ended].to(dtype), lengths[ended], torch.searchsorted(tails, ended)
 
     def state_dict(self) -> dict[str, Any]:
-        """The unfinished episodes."""
+        """The return and the length so far of each row's unfinished episode."""
         returns, lengths = (None if part is None else part.clone() for part in (self._returns, self._lengths))
         return seal_state("EpisodeStats", _VERSION, {}, returns=returns, lengths=lengths)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from `state`. The next window must have its rows."""
+        """Continue from `state`. The next window must have the same rows as the saved ones."""
         state = check_state(state, "EpisodeStats", _VERSION, {}, ("returns", "lengths"))
         returns, lengths = state["returns"], state["lengths"]
         if returns is None and lengths is None:

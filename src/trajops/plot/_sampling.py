@@ -19,10 +19,10 @@ _MOST_STEPS, _MOST_NAMES, _LONGEST_NAME = 4000, 40, 24
 def sampling_distribution(
     sampler: MotionSampler, names: Sequence[str] | None = None, ax: "Axes | None" = None
 ) -> "Axes":
-    """Draw each frame's chance of being a start, over its chance under uniform sampling, along the clips.
+    """Draw how likely each frame is to start an episode, relative to uniform sampling, along the clips.
 
     Args:
-        sampler: its distribution is that of its last refresh, before `start_ratio`.
+        sampler: its distribution is drawn as of its last refresh, and without `start_ratio`.
         names: one for each clip, such as `library.names`. Those of very narrow clips are left out.
         ax: where to draw; by default, a new figure.
 

@@ -32,16 +32,19 @@ from trajops.motion.library._resample import resample
 class MotionLibrary:
     """Motion clips of unequal length at one frame rate, on one device.
 
+    `library[name_or_index]` is one clip, as views `{field: [T, ...]}`. A list, a slice or a mask gives a
+    smaller library.
+
     Args:
         clips: a list of `{field: [T, ...]}`, all with the same fields. They are copied.
-        fps: their frames a second.
-        names: one for each clip.
+        fps: their frame rate, in frames per second.
+        names: a name for each clip.
         quaternions: `{field: "wxyz" or "xyzw"}`. By default, the fields whose names state an order.
-        rotation_vectors: the fields whose last axis holds axes times angles, three numbers each.
-        angles: the fields that hold radians which wrap, and so are blended along the shorter arc.
+        rotation_vectors: the fields whose last axis holds one or more axis-angle vectors of three numbers.
+        angles: the fields that hold radians which wrap around. They are interpolated along the shorter arc.
         up: the vertical axis, `"x"`, `"y"` or `"z"`.
-        metadata: text or arrays that hold for all clips, such as `joint_names`.
-        clip_metadata: the like for each clip.
+        metadata: a dict of text or arrays that apply to all clips, such as `joint_names`.
+        clip_metadata: one such dict for each clip.
 
     >>> library = MotionLibrary([{"x": [0.0, 1.0, 4.0]}, {"x": [7.0, 9.0]}], fps=10)
     >>> library.frames(0, [1, 2, 3])
@@ -119,14 +122,14 @@ class MotionLibrary:
             source_fps: the rate of files that state none.
             quat_order: `"wxyz"` or `"xyzw"`, for quaternion fields whose name states none.
             device: where the fields go.
-            skip: the names of arrays to leave unread.
-            max_bytes: the most that the files may unpack to, together.
+            skip: the names of arrays to leave out, or of clips in a file that holds several.
+            max_bytes: the limit on the total unpacked size of the files.
             progress: whether to show a bar; by default, on a terminal for 100 files or more.
             rotation_vectors: as for the constructor; by default SMPL's, such as `poses` and `root_orient`.
             angles: as for the constructor.
             up: the vertical axis; by default `"y"` for BVH, and else `"z"`.
-            degrees: whether a csv's joints are in degrees. None refuses a header that says so.
-            header: `"check"` a csv's header against the reading, or `"ignore"` one that is wrong.
+            degrees: whether a csv's joints are in degrees. With None, a header that says so is an error.
+            header: `"check"` a csv's header against the expected columns, or `"ignore"` one that is wrong.
         """
         from trajops.motion.files._load import load_clips  # The readers would double the time to import.
 
@@ -151,7 +154,7 @@ class MotionLibrary:
         return library if default.type == "meta" else library.to(default)  # "meta" would lose the values.
 
     def save(self, file: PathLike) -> None:
-        """Write one pickle-free file that `load` restores whole. An interruption leaves the old file."""
+        """Write one pickle-free file that `load` restores in full. If interrupted, the old file remains."""
         from trajops.motion.files._saved import save_clips
 
         save_clips(self._clips, file)
@@ -185,12 +188,12 @@ class MotionLibrary:
 
     @property
     def fps(self) -> float:
-        """Frames a second, the same for all clips."""
+        """Frames per second, the same for all clips."""
         return self._clips.fps
 
     @property
     def device(self) -> torch.device:
-        """Where the fields lie."""
+        """The device of the fields."""
         return self._device
 
     @property
@@ -200,7 +203,7 @@ class MotionLibrary:
 
     @property
     def lengths(self) -> Tensor:
-        """Each clip's frames: int64 `[clips]`."""
+        """Each clip's number of frames: int64 `[clips]`."""
         return self._last + 1
 
     @property
@@ -210,7 +213,7 @@ class MotionLibrary:
 
     @property
     def fields(self) -> Mapping[str, Tensor]:
-        """`{field: [all frames, ...]}`, which a sampler's `global_frame` indexes."""
+        """`{field: [all frames, ...]}`, with the clips end to end. A sampler's `global_frame` indexes it."""
         return MappingProxyType(self._clips.fields)
 
     @property
@@ -220,17 +223,17 @@ class MotionLibrary:
 
     @property
     def rotation_vectors(self) -> tuple[str, ...]:
-        """The fields that hold axes times angles."""
+        """The fields that hold axis-angle vectors."""
         return tuple(name for name, kind in self._clips.kinds.items() if kind == ROTATION_VECTORS)
 
     @property
     def angles(self) -> tuple[str, ...]:
-        """The fields that hold radians which wrap."""
+        """The fields that hold radians which wrap around."""
         return tuple(name for name, kind in self._clips.kinds.items() if kind == ANGLES)
 
     @property
     def kinds(self) -> dict[str, str]:
-        """Of each field that is not plain: an order, "rotation vectors", "angles", "qpos" or "markers"."""
+        """Each special field's kind: "wxyz", "xyzw", "rotation vectors", "angles", "qpos" or "markers"."""
         return dict(self._clips.kinds)
 
     @property
@@ -240,12 +243,12 @@ class MotionLibrary:
 
     @property
     def metadata(self) -> Mapping[str, Any]:
-        """What is not per frame: text as strings and lists of them, numbers as CPU tensors."""
+        """Data that applies to all clips: text as strings or lists of them, and numbers as CPU tensors."""
         return MappingProxyType(self._clips.metadata)
 
     @property
     def clip_metadata(self) -> list[dict[str, Any]]:
-        """For each clip, what is not per frame and differs between files, such as `betas` or `gender`."""
+        """For each clip, the metadata that differs between clips, such as `betas` or `gender`."""
         return [dict(entry) for entry in self._clips.clip_metadata]
 
     def frames(
@@ -256,10 +259,10 @@ class MotionLibrary:
         *,
         loop: bool = False,
     ) -> dict[str, Tensor]:
-        """Stored frames, as `{field: [..., *its shape]}`.
+        """Read stored frames, as `{field: [..., *shape of one frame]}`.
 
         Args:
-            clip: `[...]`, the numbers of clips.
+            clip: `[...]`, indices of clips.
             frame: integers that broadcast with `clip`. Without `loop` they are clamped to their clip.
             fields: the names to read; by default all.
             loop: repeat a clip every T - 1 frames, with world positions moved on by its horizontal travel.
@@ -278,10 +281,10 @@ class MotionLibrary:
         *,
         loop: bool = False,
     ) -> dict[str, Tensor]:
-        """The clips at any time, as `{field: [..., *its shape]}`.
+        """Read the clips at any time, as `{field: [..., *shape of one frame]}`.
 
-        Numbers are blended linearly, and rotations along the shorter arc. Integers and flags take the nearest
-        frame.
+        Floats are interpolated linearly, and rotations along the shorter arc. Integers and bools take the
+        nearest frame.
 
         Args:
             seconds: times from each clip's start, which broadcast with `clip`.
@@ -298,14 +301,15 @@ class MotionLibrary:
         *,
         quaternions: Mapping[str, str] | None = None,
     ) -> Self:
-        """The library of `function(a copy of a clip)`, which may add, drop or cut fields.
+        """A new library, made by calling `function` on a copy of each clip, `{field: [T, ...]}`.
 
-        Those that stay keep their kind. `quaternions` gives the order of new ones, as for the constructor.
+        The function may add, drop or shorten fields. Those that remain keep their kind. `quaternions` gives
+        the order of new quaternion fields, as in the constructor.
         """
         return self._of(_derived.mapped(self._clips, self, function, quaternions))
 
     def with_velocities(self, fields: Mapping[str, str]) -> Self:
-        """The library with the velocities `{new name: source}`, per second.
+        """A new library that also has velocities, per second. `fields` is `{new field: source field}`.
 
         They are central differences, one-sided at a clip's ends, and 0 for a clip of one frame. Rotations
         give angular velocities, in the frame that they map into.
@@ -317,11 +321,15 @@ class MotionLibrary:
         return self._of(_derived.with_velocities(self._clips, self._first, self._last, fields))
 
     def with_bodies(self) -> Self:
-        """The library with `body_pos_w` and `body_quat_w` (wxyz), from a BVH or poselib file's skeleton."""
+        """A new library that also has body poses, from the skeleton of a BVH or poselib file.
+
+        It adds the fields `body_pos_w [T, B, 3]` and `body_quat_w [T, B, 4]` (wxyz), and the metadata
+        `body_names`.
+        """
         return self._of(_derived.with_bodies(self._clips))
 
     def resample(self, fps: float) -> Self:
-        """The clips at another rate. Each keeps its start, and ends at the last new frame that it covers."""
+        """A new library at another frame rate. Each clip keeps its start, and never gets longer in time."""
         fps, clips = check_float("fps", fps, positive=True), self._clips
         lengths = torch.tensor(clips.lengths, device="cpu")
         rates = torch.full_like(lengths, self.fps, dtype=torch.float64)

@@ -37,8 +37,8 @@ class ReplayBatch:
 
     Attributes:
         at: slots and environments, both int64 `[length, count]`. `data[batch.at]` is `[length, count, ...]`.
-        episodes: the true boundaries in the slices, with time on axis 0 and both edges known.
-        weights: float32 `[count]`: the importance weights, whose largest is 1.
+        episodes: the boundaries in the slices, `[length, count]`, with both `first` and `last` known.
+        weights: float32 `[count]`: the importance weights, scaled so that the largest is 1.
     """
 
     at: tuple[Tensor, Tensor]
@@ -51,20 +51,20 @@ class ReplayBatch:
 class ReplaySampler:
     """Draws slices of consecutive steps from a ring, uniformly or by priority (Schaul et al. 2016).
 
-    You own the data, as `[capacity, num_envs, ...]` tensors, and the sampler only gives indices. A slice lies
-    in one environment, and never passes the write position.
+    You keep the data yourself, in `[capacity, num_envs, ...]` tensors, and the sampler only gives indices. A
+    slice lies in one environment, and never crosses the write position.
 
     Args:
-        capacity: the steps held for each environment.
-        num_envs: the environments that step together.
-        length: the steps in a slice.
-        history: once steps have been overwritten, no slice begins in the oldest `history`. With n - 1, stacks
-            of n frames equal those that the policy saw.
+        capacity: the number of steps kept for each environment.
+        num_envs: the number of environments, which step together.
+        length: the number of steps in a slice.
+        history: how many steps before a slice must not have been overwritten. With n - 1, stacks of n frames
+            equal those that the policy saw.
         cross_episodes: if False, a slice has no done before its last step.
-        alpha: a slice's chance is in proportion to its priority to this power. A new slice has the largest of
-            1 and all priorities applied so far.
-        seed: mixed with the rank of the process.
-        device: of the sampler's state and its batches.
+        alpha: a slice's probability is proportional to its priority to this power, so 0 is uniform. A new
+            slice gets the largest priority applied so far, and at least 1.
+        seed: the random seed. It is mixed with the rank of the process, so ranks draw different slices.
+        device: where the sampler keeps its state and puts its batches.
 
     >>> sampler, data = ReplaySampler(4, 1, length=3), torch.zeros(4, 1)
     >>> for step in range(3):
@@ -112,14 +112,15 @@ class ReplaySampler:
         return f"ReplaySampler({', '.join(f'{name}={value}' for name, value in self._settings.items())})"
 
     def __len__(self) -> int:
-        """The steps held for each environment."""
+        """The number of steps now stored for each environment."""
         return min(self._added, self._capacity)
 
     @property
     def episodes(self) -> Episodes:
-        """Of the whole ring, for `stack_frames(..., at=batch.at, circular=True)`. Valid until the next `add`.
+        """The boundaries in the whole ring, `[capacity, num_envs]`, valid until the next `add`.
 
-        The oldest step counts as a start, and each unwritten slot as an episode of its own.
+        Pass them to `stack_frames(..., at=batch.at, circular=True)`. The oldest step counts as a start, and
+        each unwritten slot as an episode of its own.
         """
         return Episodes(Marks(self._ring.starts, False, self._ring.starts[0]), 0)
 
@@ -146,10 +147,11 @@ class ReplaySampler:
 
     @hidden_from_dynamo
     def sample(self, count: int, *, beta: float = 0.4) -> ReplayBatch:
-        """`count` slices, drawn independently. Their weights are (1 / chance) ** `beta`, over the largest.
+        """Draw `count` slices independently.
 
-        With no valid slice it raises. On a GPU without `cross_episodes`, that would wait for the device, so
-        the weights are NaN instead.
+        A slice's weight is (1 / probability) ** `beta`, divided by the largest in the batch. If there is no
+        valid slice, it raises an error. On a GPU with `cross_episodes=False`, that check would synchronise,
+        so the weights are NaN instead.
         """
         check_not_replayed("ReplaySampler.sample")
         count, beta = check_int("count", count, minimum=0), check_float("beta", beta, minimum=0)
@@ -168,7 +170,8 @@ class ReplaySampler:
     def update(self, batch: ReplayBatch, priorities: TensorLike) -> None:
         """Give the batch's slices these `[count]` priorities, all positive and finite.
 
-        A slice that was overwritten since it was drawn is passed over. Of one drawn twice, the larger counts.
+        A slice that has been overwritten since it was drawn is skipped. One that was drawn twice gets the
+        larger of its two priorities.
         """
         check_not_replayed("ReplaySampler.update")
         if not isinstance(batch, ReplayBatch):
@@ -194,13 +197,13 @@ class ReplaySampler:
         update_op(job)
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of all but the data, which you save beside it."""
+        """A copy of the sampler's state. It does not hold your data, so save that with it."""
         tensors = {name: tensor.clone() for name, tensor in self._stored(self._ring).items()}
         counts = {"seed": self._seed, "added": self._added, "draws": self._draws}
         return seal_state("ReplaySampler", _VERSION, self._settings, **counts, **tensors)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from the `state` of a sampler with these settings, its seed mixed with this rank."""
+        """Continue from the `state` of a sampler with the same settings. Its seed is mixed with this rank."""
         own = self._stored(self._ring)
         state = check_state(
             state, "ReplaySampler", _VERSION, self._settings, ("seed", "added", "draws", *own)
