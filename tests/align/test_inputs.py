@@ -16,6 +16,13 @@ from tests.oracles import align as oracle
 SOFT = [trajops.soft_dtw, trajops.soft_dtw_divergence, trajops.soft_alignment, trajops.pairwise_dtw]
 
 
+@pytest.mark.parametrize("length", [2, 3])
+def test_a_list_of_float16_series_under_autocast_to_bfloat16(length):
+    x, y = [torch.ones(3, 1).half(), torch.ones(length, 1).half()], torch.zeros(2, 1, 1).half()
+    with torch.autocast("cpu"), trajops.use_backend("torch"):
+        assert trajops.dtw(x, y).tolist() == [3, length]
+
+
 def test_a_half_prediction_and_a_float32_target_under_autocast(backend):
     model, (x, target) = torch.nn.Linear(3, 3), torch.randn(2, 4, 9, 3)
     with torch.autocast("cpu"):

@@ -19,7 +19,7 @@ from trajops._runtime.checks import (
     check_float_tensor,
     describe,
 )
-from trajops._runtime.dtypes import compute_dtype
+from trajops._runtime.dtypes import compute_dtype, without_autocast
 from trajops._runtime.indices import checked_indices
 from trajops._runtime.torch_internals import stated_lengths
 
@@ -200,13 +200,14 @@ def _pad(name: str, value: object, device: torch.device | None) -> tuple[Tensor,
     dtype = reduce(torch.promote_types, [item.dtype for item in items])
     items = [item if item.dtype == dtype else item.to(dtype) for item in items]
     lengths = [item.shape[0] for item in items]
-    if min(lengths) == max(lengths):
-        return torch.stack(items), None
-    # One copy. The backward pass of `pad_sequence` copies the whole batch for each series.
-    longest, channels = max(lengths), items[0].shape[1]
-    zeros = items[0].new_zeros(longest - min(lengths), channels)
-    parts = [part for item in items for part in (item, zeros[: longest - item.shape[0]])]
-    return torch.cat(parts).view(len(items), longest, channels), lengths
+    with without_autocast(items[0]):  # It refuses to join tensors of the half type that is not its own.
+        if min(lengths) == max(lengths):
+            return torch.stack(items), None
+        # One copy. The backward pass of `pad_sequence` copies the whole batch for each series.
+        longest, channels = max(lengths), items[0].shape[1]
+        zeros = items[0].new_zeros(longest - min(lengths), channels)
+        parts = [part for item in items for part in (item, zeros[: longest - item.shape[0]])]
+        return torch.cat(parts).view(len(items), longest, channels), lengths
 
 
 def _pad_jagged(nested: Any) -> tuple[Tensor, Tensor | None] | None:
