@@ -127,6 +127,17 @@ def test_odd_fields_and_times(loop):
         assert_as_portable(library, "at", *arguments, loop=loop)
 
 
+def test_float64_fields_meet_their_thresholds_unrounded():
+    clip = {
+        "poses": np.array([[0, 0, math.pi], [0, 0, math.pi + 0.2]]),
+        "markers": np.array([[math.nan], [2]]),
+    }
+    library = MotionLibrary([clip], fps=1, rotation_vectors=["poses"])
+    found = by_kernel(library, "at", 0, [0.5, 0.999])
+    assert found["poses"][0].tolist() == pytest.approx([0, 0, 0.1 - math.pi])
+    assert found["markers"][1].item() == 2
+
+
 def test_a_clip_out_of_range_is_clamped():
     """On a GPU, raising would make the host wait."""
     numbers = [torch.tensor(x, device=DEVICE) for x in ([-1, 2, 2**40], [0] * 3, [0, 2], [1, 0], [5, 6, 7])]

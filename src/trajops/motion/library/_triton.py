@@ -240,11 +240,17 @@ def _blend(
 
 
 @triton.jit
+def _like(tile: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
+    """In the tile's dtype. A comparison would round a plain float to float32."""
+    return tl.full((), NUMBER, tile.dtype)
+
+
+@triton.jit
 def _between_numbers(a: tl.tensor, b: tl.tensor, t: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == _MARKERS:
         a, b = (
-            tl.where((a != a) & (t >= 1 - _NEAR_A_FRAME), b, a),
-            tl.where((b != b) & (t <= _NEAR_A_FRAME), a, b),
+            tl.where((a != a) & (t >= _like(t, 1 - _NEAR_A_FRAME)), b, a),
+            tl.where((b != b) & (t <= _like(t, _NEAR_A_FRAME)), a, b),
         )
     return a + t * (wrap(b - a) if KIND == _ANGLES else b - a)
 
@@ -276,7 +282,7 @@ def _between_vectors(a: tl.tuple, b: tl.tuple, t: tl.tensor) -> tl.tuple:
     square = dot(v, v, 3)
     inverse = 1 / tl.sqrt(square)
     turns = nearest((dot(a, v, 3) - square) * inverse * (1 / _TAU))
-    follows = (dot(a, a, 3) > _TAU * _TAU / 4) & (square > _SMALLEST_SQUARE)
+    follows = (dot(a, a, 3) > _like(t, _TAU * _TAU / 4)) & (square > _like(t, _SMALLEST_SQUARE))
     scale = tl.where(follows, 1 + turns * _TAU * inverse, 1)
     return (
         tl.where(t == 0, a[0], v[0] * scale),
