@@ -148,6 +148,25 @@ def test_a_clip_out_of_range_is_clamped():
         ].tolist() == [5, 7, 7]
 
 
+class Elsewhere(torch.Tensor):
+    """Stands for a GPU's tensor, where there is no GPU."""
+
+    is_cpu, device = False, torch.device("cuda", 0)
+
+    def to(self, *_):
+        return self.as_subclass(torch.Tensor)
+
+    def new_empty(self, *arguments):
+        return self.to().new_empty(*arguments)
+
+
+def test_a_library_on_the_cpu_clamps_clips_from_a_gpu():
+    library, clips = MotionLibrary([{"x": [5.0]}, {"x": [7.0]}], fps=1), torch.tensor([-1, 2**40])
+    clips = clips.cuda() if DEVICE == "cuda" else clips.as_subclass(Elsewhere)
+    with use_backend("torch"):
+        assert library.frames(clips, 0)["x"].tolist() == [5, 7]
+
+
 def tracking_library(device):
     shapes = {"joint_pos": (29,), "body_pos_w": (30, 3), "body_lin_vel_w": (30, 3)}
     clip = {name: torch.randn(3, *shape) for name, shape in shapes.items()}

@@ -376,7 +376,7 @@ class MotionLibrary:
         loop: bool,
     ) -> dict[str, Tensor]:
         clips = as_integers("clip", clip, _device_of(clip))
-        if clips.is_cpu:
+        if clips.is_cpu or self._first.is_cpu:  # Only the bodies for other devices clamp them.
             clips = checked_indices("clip", clips, 0, len(self) - 1)
         clips = self._placed(clips, clip)
         if any(
