@@ -37,7 +37,7 @@ docs: $(VENV)/.has-docs
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs $(OUT)/site
 
 bench: $(VENV)/.has-bench $(INTEROP)/.has-peers
-	$(BIN)/python -m pip install --quiet --no-deps -c tests_interop/requirements-no-deps.txt unilab wildboar==1.2.1
+	$(BIN)/python -m pip install --quiet --no-deps -c tests_interop/requirements-no-deps.txt unilab wildboar==1.2.1 aeon==1.6.0
 	$(BIN)/python -m benchmarks
 	$(INTEROP)/bin/python -m benchmarks interop
 

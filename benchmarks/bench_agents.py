@@ -18,7 +18,8 @@ from torch import nn
 from torch.testing import assert_close
 from torchrl.data import LazyTensorStorage, SliceSampler
 
-from benchmarks.harness import duration, headline, print_machine, print_table, race
+from benchmarks.harness import duration, print_machine, print_table, race
+from benchmarks.headline import headline
 from trajops import Episodes, ReplaySampler, gae, lambda_returns, linear_scan, unroll, unroll_cell
 
 ALL_THREADS = torch.get_num_threads()
@@ -226,14 +227,15 @@ def prioritised():
     return "256 prioritised steps of 10^6, and their update", ours, {"cpprb": theirs}
 
 
-def row(job, charted=None):
+def row(job, label=None, **least):
+    """With a `label`, the first peer goes on the chart, and `least` is the work as `headline` counts it."""
     torch.set_num_threads(1)
     work, ours, peers = job
     alone, *times = race({"trajops": ours} | peers, rounds=6).values()
+    if label:
+        headline(label, next(iter(peers)), times[0], alone, **least)
     torch.set_num_threads(ALL_THREADS)
     together = race({"trajops": ours})["trajops"]
-    if charted:
-        headline(charted, next(iter(peers)), times[0] / alone)
     others = (
         f"{peer}: {duration(time)} ({time / alone:.3g} x)" for peer, time in zip(peers, times, strict=True)
     )
@@ -241,12 +243,14 @@ def row(job, charted=None):
 
 
 def rows():
-    yield row(scan(), "linear scan, [256, 32, 256]")
+    # Forward reads two tensors and writes one; backward reads three and writes two.
+    yield row(scan(), "linear scan, [256, 32, 256]", moved=8 * 4 * 256 * 32 * 256)
     yield from (row(returns(*shape)) for shape in ((512, 64), (15, 1024)))
     yield from (row(job()) for job in (masked, reduction, cell))
-    yield row(one_step(), "GRU, one step, B 16")
+    yield row(one_step(), "GRU, one step, B 16", moved=4 * 192 * 68, flops=2 * 16 * 192 * 68)
     yield from (row(slices(with_data)) for with_data in (False, True))
-    yield row(prioritised(), "prioritised replay, 256 steps")
+    # A draw reads, and an update writes, a node of 128 bytes on each of the tree's 5 levels.
+    yield row(prioritised(), "prioritised replay, 256 steps", moved=2 * 256 * 5 * 128)
 
 
 def growth():

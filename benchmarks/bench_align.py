@@ -1,13 +1,13 @@
-"""Soft-DTW and DTW beside tslearn, pysdtw and dtaidistance. Arguments pick from `TABLES`."""
+"""Soft-DTW beside tslearn and pysdtw. Arguments pick from `TABLES`."""
 
 import sys
 import warnings
 
-import numpy as np
 import torch
 
 import trajops
-from benchmarks.harness import duration, headline, peak_megabytes, print_machine, print_table, race
+from benchmarks.harness import duration, peak_megabytes, print_machine, print_table, race
+from benchmarks.headline import bytes_of, headline
 
 HEADLINE = [(128, 100, 100, 2), (32, 512, 512, 64), (1, 4096, 4096, 16)]
 ODD = [
@@ -23,6 +23,8 @@ ODD = [
     (8, 32, 32, 2),
 ]
 RAGGED = [(64, 300, 300, 8), (7, 800, 500, 3)]
+# Two exponentials and a logarithm at 15 each, and 15 more. Each channel adds 3 forward and 4 backward.
+SOFT_CELL_FLOPS = 60
 
 
 def matmul_cost(x, y):
@@ -97,13 +99,10 @@ def speed_row(batch, rows, columns, channels, ragged=False):
     cells = int((n * m).sum()) if ragged else batch * rows * columns
     shape = f"{batch}, {rows} x {columns}, {channels}{', ragged' * ragged}"
     peer = f"{duration(times[fastest])} ({fastest})"
-    ratio = times[fastest] / ours
-    charted = (batch, rows, columns, channels) in (*HEADLINE, ODD[-1])
-    shown = (
-        headline(f"soft-DTW, B {batch}, N {rows}, D {channels}", fastest, ratio)
-        if charted
-        else f"{ratio:.1f} x"
-    )
+    shown = f"{times[fastest] / ours:.1f} x"
+    if (batch, rows, columns, channels) in (*HEADLINE, ODD[-1]):
+        work, flops = f"soft-DTW, B {batch}, N {rows}, D {channels}", cells * (7 * channels + SOFT_CELL_FLOPS)
+        headline(work, fastest, times[fastest], ours, moved=2 * bytes_of(x, y), flops=flops)
     accuracy = f"{errors['trajops']:.0e} against {errors[fastest.split(',')[0]]:.0e}"
     return (
         shape,
@@ -154,29 +153,6 @@ def given():
     print_table("Soft-DTW of given costs", header, (given_row(*shape[:3]) for shape in HEADLINE[:2]))
 
 
-def hard():
-    from dtaidistance import dtw
-
-    x = torch.randn(200, 256, 1)
-    theirs = x[..., 0].double().numpy()
-    contenders = {
-        "trajops": lambda: trajops.pairwise_dtw(x),
-        "dtaidistance": lambda: dtw.distance_matrix_fast(theirs, use_pruning=False),
-    }
-    np.testing.assert_allclose(contenders["trajops"]().sqrt(), contenders["dtaidistance"](), rtol=1e-5)
-    ours, peer = race(contenders, seconds=1, rounds=2).values()
-    row = (
-        "200, 256",
-        duration(ours),
-        f"{ours / (20100 * 256**2) * 1e9:.3f}",
-        duration(peer),
-        headline("DTW, all pairs of 200", "dtaidistance", peer / ours),
-    )
-    print_table(
-        "Hard DTW, all pairs", ["series, length", "trajops", "ns a cell", "dtaidistance", "ratio"], [row]
-    )
-
-
 def memory_row(batch, length, channels, band=None, gradient=True):
     setup = f"""
 import torch, trajops
@@ -210,13 +186,12 @@ TABLES = {
     "ragged": lambda: speed("Soft-DTW, lengths from a quarter to all of N and M", RAGGED, ragged=True),
     "batches": batch_sizes,
     "given": given,
-    "hard": hard,
     "memory": memory,
 }
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="tslearn|pysdtw|numba")
     torch.manual_seed(0)
-    print_machine("tslearn", "pysdtw", "dtaidistance")
+    print_machine("tslearn", "pysdtw")
     for name in sys.argv[1:] or TABLES:
         TABLES[name]()

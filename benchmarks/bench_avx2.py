@@ -13,8 +13,5 @@ if __name__ == "__main__" and platform.machine() in ("x86_64", "AMD64"):
         "NUMBA_CPU_FEATURES": FEATURES,
         "TRAJOPS_HEADLINES": "",
     }
-    subprocess.run(
-        [sys.executable, "-m", "benchmarks.bench_align", "headline", "odd", "hard"],
-        env=environment,
-        check=True,
-    )
+    for module, *parts in ("bench_align", "headline"), ("bench_mining", "all_pairs"):
+        subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *parts], env=environment, check=True)

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from benchmarks.harness import duration, headline, peak_megabytes, print_machine, print_table, race
+from benchmarks.harness import duration, peak_megabytes, print_machine, print_table, race
+from benchmarks.headline import bytes_of, headline
 from tests.batching import workloads
 from tests.batching.workloads import ATOMS, EDGES, GRAPHS
 from tests.oracles.batching import lower_bound, next_fit
@@ -50,17 +51,15 @@ def peer_row(name, sizes, budget):
     times = race(
         {
             "obfd": lambda: lightbinpack.obfd(listed, budget),
-            "array": lambda: pack_batches(sizes, budget),
             "list": lambda: pack_batches(listed, budget),
+            "array": lambda: pack_batches(sizes, budget),
         }
     )
     gc.enable()
     peer = times.pop("obfd")
-    ratios = (
-        headline(f"packing {len(sizes):,} sizes, {name}", "lightbinpack", peer / times["array"]),
-        f"{peer / times['list']:.1f} x",
-    )
-    ours = [f"{duration(taken)}, {ratio}" for taken, ratio in zip(times.values(), ratios, strict=True)]
+    moved = bytes_of(sizes, ours.indices, ours.offsets)
+    headline(f"packing {len(sizes):,} sizes, {name}", "lightbinpack", peer, times["list"], moved=moved)
+    ours = [f"{duration(taken)}, {peer / taken:.1f} x" for taken in times.values()]
     return name, f"{len(sizes):,}", *full, duration(peer), *ours
 
 
@@ -205,7 +204,7 @@ trajops.pack_batches(sizes[:999], 512), trajops.InflightScheduler(sizes[:999], 5
 
 def main():
     print_machine("lightbinpack")
-    header = ["sizes", "items", "obfd: full", "trajops: full", "obfd", "trajops", "from a list"]
+    header = ["sizes", "items", "obfd: full", "trajops: full", "obfd", "trajops", "from an array"]
     print_table("pack_batches, one budget", header, peer_rows())
     print_table(
         "pack_batches, growth", ["sizes", "items", "budget", "full", "time", "ns an item"], growth_rows()

@@ -13,7 +13,8 @@ import torch
 from threadpoolctl import threadpool_limits
 
 import trajops
-from benchmarks.harness import duration, headline, peak_megabytes, print_machine, print_table, race
+from benchmarks.harness import duration, peak_megabytes, print_machine, print_table, race
+from benchmarks.headline import headline
 
 RANDOM = np.random.default_rng(0)
 ALL_THREADS = torch.get_num_threads()
@@ -40,6 +41,24 @@ def walks(*shape):
 
 def normal(series):
     return (series - series.mean(-1, keepdims=True)) / series.std(-1, keepdims=True)
+
+
+def all_pairs():
+    from aeon.distances import dtw_pairwise_distance
+    from dtaidistance import dtw
+
+    x = RANDOM.standard_normal((100, 256))
+    ours = partial(trajops.pairwise_dtw, x[..., None])
+    peers = {
+        "aeon": lambda: dtw_pairwise_distance(x),
+        "dtaidistance": lambda: dtw.distance_matrix_fast(x, use_pruning=True, parallel=False) ** 2,
+        "wildboar": lambda: wildboar().pairwise_distance(x, metric="dtw") ** 2,
+    }
+    for theirs in peers.values():
+        np.testing.assert_allclose(ours(), theirs())
+    times = race(peers, seconds=0.1, rounds=2)
+    fastest = min(times, key=times.get)
+    return "`pairwise_dtw`, 100 x 256", ours, fastest, peers[fastest]
 
 
 def any_length():
@@ -184,6 +203,7 @@ def soft_steps():
 
 
 JOBS = {
+    "all_pairs": all_pairs,
     "any_length": any_length,
     "windows": windows,
     "neighbours": neighbours,
@@ -200,7 +220,13 @@ JOBS = {
     "hard_steps": hard_steps,
     "soft_steps": soft_steps,
 }
-CHARTED = {"any_length": "search in 10^6 frames", "neighbours": "nearest of 100,000 series"}
+# A label, the numbers read, and the cells that must be computed. Lower bounds can skip nearly all.
+CHARTED = {
+    "all_pairs": ("DTW, all pairs of 100", 100 * 256, 4950 * 256**2),
+    "any_length": ("search in 10^6 frames", 10**6, 128 * 10**6),
+    "neighbours": ("nearest of 100,000 series", 128 * 10**5, 0),
+}
+CELL_FLOPS = 5  # A difference, a product, a sum and two minima.
 
 
 def row(name):
@@ -210,10 +236,14 @@ def row(name):
     with threadpool_limits(1, "blas"):
         work, ours, peer, theirs = JOBS[name]()
         alone, their_time = race({"trajops": ours, peer: theirs}).values()
+    if name in CHARTED:
+        label, numbers, cells = CHARTED[name]
+        headline(
+            label, peer, their_time, alone, moved=8 * numbers, flops=CELL_FLOPS * cells, dtype=torch.float64
+        )
     torch.set_num_threads(ALL_THREADS)
     numba.set_num_threads(ALL_THREADS)
-    together, ratio = race({"trajops": ours})["trajops"], their_time / alone
-    shown = headline(CHARTED[name], peer, ratio) if name in CHARTED else f"{ratio:.1f} x"
+    together, shown = race({"trajops": ours})["trajops"], f"{their_time / alone:.1f} x"
     return work, duration(alone), f"{duration(their_time)} ({peer})", shown, duration(together)
 
 
@@ -267,7 +297,7 @@ trajops.dtw_search(query, stream[:9000], k=10, **{options})
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="tslearn|numba|sklearn")
     torch.manual_seed(0)
-    peers = "dtaidistance", "wildboar", "monotonic-alignment-search", "tslearn", "dtw-python", "ddtw"
+    peers = "aeon", "dtaidistance", "wildboar", "monotonic-alignment-search", "tslearn", "dtw-python", "ddtw"
     print_machine(*peers, *TORCHDTW)
     header = ["work", "trajops", "peer", "ratio", f"trajops on {ALL_THREADS} threads"]
     print_table("One thread on each side", header, map(row, sys.argv[1:] or JOBS))

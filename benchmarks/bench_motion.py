@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch.nn.functional import normalize
 
-from benchmarks.harness import duration, headline, print_machine, print_table, race
+from benchmarks.harness import duration, print_machine, print_table, race
+from benchmarks.headline import bytes_of, headline
 from benchmarks.motion_files import print_bvh_table
 from benchmarks.motion_kinematics import print_kinematics_table
 from trajops import MotionLibrary, MotionSampler, use_backend
@@ -57,10 +58,11 @@ def check_step(step, frames):
     assert ((frames - before)[failed].abs() > 1).float().mean() > 0.95
 
 
-def one_period(step):
-    """As many steps as lie between two refreshes, with 1% failing in each."""
+def race_steps(steps):
+    """Each one's mean over as many steps as lie between two refreshes, with 1% failing in each."""
     masks = itertools.cycle((torch.rand(10 * REFRESH_EVERY + 1, ENVS) < 0.01).unbind())
-    return lambda: [step(next(masks)) for _ in range(REFRESH_EVERY)]
+    calls = {name: lambda step=step: step(next(masks)) for name, step in steps.items()}
+    return race(calls, calls=REFRESH_EVERY)
 
 
 def portable(function):
@@ -85,10 +87,13 @@ def sampler_rows():
             steps["UniLab"] = peer_step, peer.current_frames
         for step, frames in steps.values():
             check_step(step, frames)
-        times = race({name: one_period(step) for name, (step, _) in steps.items()}, seconds=0.6)
-        shown, gain = {name: duration(each / REFRESH_EVERY) for name, each in times.items()}, ""
+        times = race_steps({name: step for name, (step, _) in steps.items()})
+        shown, gain = {name: duration(each) for name, each in times.items()}, ""
         if "UniLab" in times:
-            gain = headline(f"sampler step, {bins:,} bins", "UniLab", times["UniLab"] / times["trajops"])
+            # Each step reads and writes 32 bytes an environment, and each refresh 40 a bin.
+            work, moved = f"sampler step, {bins:,} bins", 2 * (32 * ENVS + 40 * bins // REFRESH_EVERY)
+            peer = f"UniLab, which refreshes {REFRESH_EVERY} times as often"
+            gain = headline(work, peer, times["UniLab"], times["trajops"], moved=moved)
         yield f"{bins:,}", shown.get("UniLab", "not installed"), shown["trajops"], shown["portable"], gain
 
 
@@ -137,7 +142,8 @@ def at_row(library, window):
     }
     torch.testing.assert_close(calls["at"](), calls["torch"]())
     times = race(calls, seconds=0.6)
-    gain = headline(f"clip interpolation, window of {window}", "plain torch", times["torch"] / times["at"])
+    work, moved = f"clip interpolation, window of {window}", 3 * bytes_of(*calls["at"]().values())
+    gain = headline(work, "plain torch", times["torch"], times["at"], moved=moved)
     return window, *map(duration, times.values()), gain
 
 

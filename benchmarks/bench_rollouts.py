@@ -1,6 +1,13 @@
-"""Frame stacks and returns beside TorchRL and Stable-Baselines3: `python -m benchmarks.bench_rollouts`."""
+"""Frame stacks and returns beside TorchRL, Stable-Baselines3, rlax and plain torch."""
 
+import math
+import os
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+import jax
 import numpy as np
+import rlax
 import torch
 from gymnasium.spaces import Discrete
 from stable_baselines3.common.buffers import RolloutBuffer
@@ -8,7 +15,8 @@ from tensordict import TensorDict
 from torchrl.envs.transforms import CatFrames
 from torchrl.objectives.value import functional as torchrl_values
 
-from benchmarks.harness import duration, headline, print_machine, print_table, race
+from benchmarks.harness import duration, print_machine, print_table, race
+from benchmarks.headline import bytes_of, headline
 from trajops import Episodes, gae, stack_frames, vtrace
 
 N = 4
@@ -19,13 +27,18 @@ def ratio(slower, faster):
     return f"{slower / faster:.3g} x"
 
 
-def speed_up(theirs, ours, label, peer):
-    """With a label, the ratio also goes on the chart."""
-    return headline(label, peer, theirs / ours) if label else ratio(theirs, ours)
-
-
 def random_flags(shape, chance=0.02):
     return torch.rand(shape) < chance
+
+
+def indexed_stacks(x, dones, dim):
+    """The fastest that we found in plain torch: one gather, from each step's earliest frame on."""
+    rows, steps = dones.shape
+    flat = torch.arange(rows * steps).view(rows, steps)
+    starts = torch.cat([dones.new_ones(rows, 1), dones[:, :-1]], 1)
+    sources = torch.maximum(flat[..., None] + torch.arange(1 - N, 1), (flat * starts).cummax(1)[0][..., None])
+    frames = x.flatten(0, 1).index_select(0, sources.flatten()).view(rows, steps, N, *x.shape[2:])
+    return frames.movedim(2, dim - 1).flatten(dim - 1, dim).contiguous()
 
 
 def stack_row(dtype, shape, dim, label=None):
@@ -39,20 +52,24 @@ def stack_row(dtype, shape, dim, label=None):
     expected, out = transform(data.copy())["stack"].contiguous(), ours().zero_()
     assert torch.equal(ours(), expected)
     assert torch.equal(ours(out), expected)
+    assert torch.equal(indexed_stacks(x, dones, dim), expected)
     times = race(
         {
-            "torchrl": lambda: transform(data.copy()),
+            "TorchRL": lambda: transform(data.copy()),
+            "a gather in torch": lambda: indexed_stacks(x, dones, dim),
             "fresh": ours,
             "out": lambda: ours(out),
             "copy": lambda: out.copy_(expected),
         },
         seconds=0.6,
     )
+    fastest = min("TorchRL", "a gather in torch", key=times.get)
+    if label:
+        headline(label, fastest, times[fastest], times["fresh"], moved=bytes_of(x, out))
     return (
         f"{str(dtype).removeprefix('torch.')} {list(shape)}, dim {dim}",
         *map(duration, times.values()),
-        speed_up(times["torchrl"], times["fresh"], label, "TorchRL"),
-        ratio(times["out"], times["copy"]),
+        ratio(times[fastest], times["fresh"]),
     )
 
 
@@ -83,6 +100,13 @@ def ring_row(batch):
     return cells
 
 
+@jax.jit
+def rlax_gae(rewards, discounts, values):
+    of_rows = jax.vmap(rlax.truncated_generalized_advantage_estimation, (1, 1, None, 1), 1)
+    advantages = of_rows(rewards, discounts, LAM, values)
+    return advantages, advantages + values[:-1]
+
+
 def returns_rows(steps, rows, time_dim):
     shape = (steps, rows) if time_dim == 0 else (rows, steps)
     rewards, values, log_ratios = torch.randn(3, *shape)
@@ -100,7 +124,11 @@ def returns_rows(steps, rows, time_dim):
 
     def sb3():
         buffer.compute_returns_and_advantage(last_value, ends[-1])
-        return torch.from_numpy(buffer.advantages.T)[..., None], torch.from_numpy(buffer.returns.T)[..., None]
+        return buffer.advantages, buffer.returns
+
+    # rlax takes [T, B] arrays of JAX, with the last value as one more step.
+    discounts, with_last = GAMMA * ~ends, np.vstack([buffer.values, last_value])
+    arrays = [jax.numpy.asarray(x, np.float32) for x in (buffer.rewards, discounts, with_last)]
 
     def episodes():
         return Episodes.from_dones(dones, time_dim=time_dim)
@@ -108,6 +136,7 @@ def returns_rows(steps, rows, time_dim):
     races = {
         "gae": {
             "ours": lambda: gae(rewards, values, episodes(), last_value=last_value),
+            "rlax": lambda: jax.block_until_ready(rlax_gae(*arrays)),
             "Stable-Baselines3": sb3,
             "TorchRL": lambda: torchrl_values.generalized_advantage_estimate(*on_policy),
             "TorchRL vectorised": lambda: torchrl_values.vec_generalized_advantage_estimate(*on_policy),
@@ -120,22 +149,24 @@ def returns_rows(steps, rows, time_dim):
         },
     }
     for name, contenders in races.items():
-        ours, *peers = contenders.values()
-        expected = [result.movedim(time_dim, 1)[..., None] for result in ours()]
-        for peer in peers:
-            torch.testing.assert_close(list(peer()), expected, rtol=1e-4, atol=1e-4)
+        expected = [result.movedim(time_dim, 1)[..., None] for result in contenders["ours"]()]
+        for peer in contenders.keys() - {"ours"}:
+            found = contenders[peer]()
+            if peer in ("rlax", "Stable-Baselines3"):
+                found = [torch.tensor(np.array(part).T)[..., None] for part in found]
+            torch.testing.assert_close(list(found), expected, rtol=1e-4, atol=1e-4)
         times = race(contenders, seconds=0.3)
-        sb3_cell = ""
-        if sb3_time := times.get("Stable-Baselines3"):
-            label = None if time_dim else f"GAE, T {steps}, B {rows}"
-            gain = speed_up(sb3_time, times["ours"], label, "Stable-Baselines3")
-            sb3_cell = f"{duration(sb3_time)} ({gain})"
-        torchrl_time = min(time for peer, time in times.items() if peer.startswith("TorchRL"))
+        ours = times.pop("ours")
+        times["TorchRL"] = min(times["TorchRL"], times.pop("TorchRL vectorised", math.inf))
+        if name == "gae" and time_dim == 0:
+            fastest, moved = min(times, key=times.get), 4 * rewards.nbytes + dones.nbytes
+            headline(f"GAE, T {steps}, B {rows}", fastest, times[fastest], ours, moved=moved)
+        cells = {peer: f"{duration(time)} ({ratio(time, ours)})" for peer, time in times.items()}
+        work = f"`{name}`, T {steps}, B {rows}, `{'[B, T]' if time_dim else '[T, B]'}`"
         yield (
-            f"`{name}`, T {steps}, B {rows}, `{'[B, T]' if time_dim else '[T, B]'}`",
-            duration(times["ours"]),
-            sb3_cell,
-            f"{duration(torchrl_time)} ({ratio(torchrl_time, times['ours'])})",
+            work,
+            duration(ours),
+            *(cells.get(peer, "") for peer in ("rlax", "Stable-Baselines3", "TorchRL")),
         )
 
 
@@ -149,7 +180,7 @@ def stacks():
     ]
     print_table(
         f"Stacks of {N} frames",
-        ["frames", "TorchRL", "trajops", "with `out=`", "a copy of the result", "speed-up", "`out=` / copy"],
+        ["frames", "TorchRL", "a gather in torch", "trajops", "with `out=`", "a copy of the result", "ratio"],
         (stack_row(*shape) for shape in shapes),
     )
 
@@ -166,14 +197,14 @@ def returns():
     shapes = [(24, 4096, 0), (2048, 64, 0), (24, 4096, 1), (2048, 64, 1)]
     print_table(
         "Returns",
-        ["work", "trajops", "Stable-Baselines3", "TorchRL, its faster form"],
+        ["work", "trajops", "rlax, jitted", "Stable-Baselines3", "TorchRL, its faster form"],
         (row for shape in shapes for row in returns_rows(*shape)),
     )
 
 
 def main():
     torch.manual_seed(0)
-    print_machine("torchrl", "stable-baselines3")
+    print_machine("torchrl", "stable-baselines3", "rlax", "jax")
     stacks()
     rings()
     returns()

@@ -6,11 +6,11 @@ Give row numbers as arguments to run only those shapes.
 import sys
 import time
 
-import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.harness import duration, headline, print_machine, print_table, race
+from benchmarks.harness import duration, print_machine, print_table, race
+from benchmarks.headline import bytes_of, headline
 from trajops import Episodes, unroll
 
 # T, B, input, hidden, and dones: a period in steps, or a chance.
@@ -52,6 +52,11 @@ METHODS = {
     "padded": padded,
     "no resets": lambda rnn, x, episodes, state: rnn(x, state)[0],
 }
+PEERS = {
+    "step loop": "torch, a step at a time",
+    "packed": "torch, on packed episodes",
+    "padded": "torch, on padded episodes",
+}
 
 
 def measure(kind, steps, rows, features, hidden, ends):
@@ -81,13 +86,14 @@ def measure(kind, steps, rows, features, hidden, ends):
         if name != "unroll" and elapsed > TIMED_ONCE_FROM:
             times[name] = elapsed
     contenders = {name: lambda m=method: train(m) for name, method in METHODS.items() if name not in times}
-    times |= race(contenders, seconds=0.6, rounds=3 if rows < 4096 else 1)
+    times |= race(contenders, seconds=0.6, rounds=3)
 
     ours = times["unroll"]
     flops = 6 * steps * rows * (rnn.weight_ih_l0.numel() + rnn.weight_hh_l0.numel())
     if rows != 1024:
-        fastest = min(("step loop", "packed", "padded"), key=times.get)
-        headline(f"{kind.__name__} with resets, T {steps}, B {rows}", fastest, times[fastest] / ours)
+        fastest = min(PEERS, key=times.get)
+        work, moved = f"{kind.__name__} with resets, T {steps}, B {rows}", 2 * bytes_of(x, incoming)
+        headline(work, PEERS[fastest], times[fastest], ours, moved=moved, flops=flops)
     resets = f"{ends:.0%}" if ends < 1 else f"every {ends}"
     peers = (f"{duration(times[name])} ({times[name] / ours:.1f}x)" for name in list(METHODS)[1:])
     shape = f"{steps}, {rows}, {features} -> {hidden}, {resets}"
@@ -101,28 +107,14 @@ def measure(kind, steps, rows, features, hidden, ends):
     )
 
 
-@torch.no_grad()
-def matrix_products(size=1024):
-    a = torch.randn(size, size)
-    products = {"torch.mm": lambda: a @ a}
-    if torch.backends.mkldnn.is_available():
-        blocked = a.to_mkldnn()
-        products["oneDNN"] = lambda: nn.functional.linear(blocked, blocked)
-    products["NumPy"] = lambda: np.matmul(a.numpy(), a.numpy())
-    # One after another, as each library's idle threads spin for a while and would slow the next.
-    for name, product in products.items():
-        yield name, f"{2 * size**3 / race({name: product}, seconds=0.6)[name] / 1e9:.0f}"
-
-
 def main(chosen=()):
     print_machine()
     shapes = [SHAPES[int(index)] for index in chosen] or SHAPES
     print_table(
-        "unroll on cpu, forward + backward (in brackets: times as long as unroll)",
+        "`unroll`, forward + backward (in brackets: times as long as unroll)",
         ["", "T, B, input -> hidden, dones", "unroll", "GFLOP/s", *list(METHODS)[1:], "error"],
         (measure(kind, *shape) for shape in shapes for kind in (nn.GRU, nn.LSTM)),
     )
-    print_table("A float32 matrix product of side 1,024", ["library", "GFLOP/s"], matrix_products())
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """Timing and reporting, shared by the benchmarks."""
 
-import json
-import os
 import platform
 import statistics
 import subprocess
@@ -16,12 +14,21 @@ from llvmlite.binding import get_host_cpu_name
 
 import trajops
 
+_NETWORK = [torch.full(shape, 0.01, requires_grad=True) for shape in ((512, 256), (256, 512), (512, 256))]
 
-def race(contenders, *, seconds=1.0, rounds=3):
-    """The median seconds a call of each of `{name: function}`, warm.
 
-    The contenders take turns, so that a slow spell of the machine falls on all of them. Each runs
-    for about `seconds` in all, and at least once a round.
+@torch.enable_grad()
+def other_work():
+    """A small network's training step. It takes over the cores' own caches, as a user's model would."""
+    x, first, second = _NETWORK
+    torch.autograd.grad(((x @ first).tanh() @ second).square().mean(), (first, second))
+
+
+def race(contenders, *, seconds=1.0, rounds=3, calls=1):
+    """The median seconds a call of each of `{name: function}`, with `other_work` before every call.
+
+    The contenders take turns, so that a slow spell of the machine falls on all of them. Each runs for about
+    `seconds` in all, and at least once a round. A sample is the mean of so many `calls`.
     """
     samples = {name: [] for name in contenders}
     for function in contenders.values():
@@ -29,10 +36,16 @@ def race(contenders, *, seconds=1.0, rounds=3):
     for _ in range(rounds):
         for name, function in contenders.items():
             end = time.perf_counter() + seconds / rounds
-            while (start := time.perf_counter()) < end:
-                function()
-                samples[name].append(time.perf_counter() - start)
+            while time.perf_counter() < end:
+                samples[name].append(statistics.fmean(_one_call(function) for _ in range(calls)))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _one_call(function):
+    other_work()
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
 
 
 def peak_megabytes(setup, work):
@@ -65,14 +78,6 @@ def print_table(title, header, rows):
     print(f"\n## {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
-
-
-def headline(work, peer, ratio):
-    """Put a ratio on the chart that `python -m benchmarks` draws, and return it as text for a table."""
-    if path := os.environ.get("TRAJOPS_HEADLINES"):
-        with open(path, "a") as file:
-            print(json.dumps({"work": work, "peer": peer, "ratio": float(f"{ratio:.3g}")}), file=file)
-    return f"{ratio:.1f} x"
 
 
 def _version(package):

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.harness import duration, headline, print_table, race
+from benchmarks.harness import duration, print_table, race
+from benchmarks.headline import bytes_of, headline
 from trajops import MotionLibrary
 
 FRAMES, JOINTS, LIMBS = 2780, 31, 5
@@ -49,8 +50,9 @@ def print_bvh_table():
         signs = np.sign((found * quaternions).sum(-1, keepdims=True))
         np.testing.assert_allclose(found * signs, quaternions, atol=1e-6)
         times = race(calls, seconds=1.5)
+        work, moved = f"loading a BVH, {FRAMES:,} frames", file.stat().st_size + bytes_of(*fields.values())
+        gain = headline(work, "pybvh", times["pybvh"], times["trajops"], moved=moved)
     torch.set_num_threads(threads)
-    gain = headline(f"loading a BVH, {FRAMES:,} frames", "pybvh", times["pybvh"] / times["trajops"])
     print_table(
         f"Loading a BVH of {JOINTS} joints as quaternions, on one thread",
         ["frames", "pybvh, Euler angles only", "pybvh", "`load`", "gain"],

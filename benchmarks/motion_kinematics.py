@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch.nn.functional import normalize
 
-from benchmarks.harness import duration, headline, print_table, race
+from benchmarks.harness import duration, print_table, race
+from benchmarks.headline import bytes_of, headline
 from trajops import MotionLibrary, relative_poses
 
 FPS = 50
@@ -60,18 +61,14 @@ def pose_rows():
     for peer in peers:
         torch.testing.assert_close(calls["trajops"](), calls[peer](), atol=1e-5, rtol=0)
     times = race(calls)
+    fastest = min(times[peer] for peer in peers)
+    headline("relative poses", "plain torch", fastest, times["trajops"], moved=2 * bytes_of(pos, quat))
     for peer in peers:
-        gain = times[peer] / times["trajops"]
-        shown = (
-            headline("relative poses", "plain torch", gain)
-            if peer == min(peers, key=times.get)
-            else f"{gain:.1f} x"
-        )
         yield (
             "`relative_poses`, 4,096 x 5 x 30",
             peer,
             *(duration(times[x]) for x in (peer, "trajops", "copy")),
-            shown,
+            f"{times[peer] / times['trajops']:.1f} x",
         )
 
 
@@ -110,7 +107,8 @@ def velocity_row(label, bodies):
         for name, values in expected.items():
             np.testing.assert_allclose(found[name], values, atol=1e-4)
     times = race(calls)
-    gain = headline(f"velocities, {label}", "NumPy and SciPy", times["peer"] / times["trajops"])
+    moved = 2 * bytes_of(*copies.values())
+    gain = headline(f"velocities, {label}", "NumPy and SciPy", times["peer"], times["trajops"], moved=moved)
     return f"`with_velocities`, 1,000 clips, {label}", "NumPy and SciPy", *map(duration, times.values()), gain
 
 

@@ -6,22 +6,29 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 HEADLINES = Path(__file__).with_name("headlines.json")
-FOR_THE_README = (
-    "soft-DTW, B 128, N 100, D 2",
-    "soft-DTW, B 32, N 512, D 64",
-    "DTW, all pairs of 200",
-    "frame stacks, 84 x 84 images",
-    "GRU with resets, T 128, B 8",
-    "GRU with resets, T 24, B 4096",
-    "sampler step, 10,000 bins",
-    "packing 1,000,000 sizes, Wikipedia",
-)
+# The README's table: for a headline, the job in plain words, and its function.
+JOBS = {
+    "GRU with resets, T 128, B 8": ("Train a GRU across episode ends: 8 environments, 128 steps", "unroll"),
+    "LSTM with resets, T 128, B 8": ("The same with an LSTM", "unroll"),
+    "GRU with resets, T 24, B 4096": ("A GRU on 4,096 environments, 24 steps", "unroll"),
+    "frame stacks, 84 x 84 images": ("Stack each step's last 4 images", "stack_frames"),
+    "GAE, T 2048, B 64": ("Estimate advantages: 64 environments, 2,048 steps", "gae"),
+    "soft-DTW, B 128, N 100, D 2": (
+        "Take a time-warping loss and its gradient: 128 pairs of 100 frames",
+        "soft_dtw",
+    ),
+    "DTW, all pairs of 100": ("Compare each of 100 series with every other", "pairwise_dtw"),
+    "search in 10^6 frames": ("Find a pattern in a million frames", "dtw_search"),
+    "sampler step, 10,000 bins": ("Restart 4,096 motion trackers where they fail most", "MotionSampler"),
+    "clip interpolation, window of 1": ("Read their reference poses between frames", "MotionLibrary"),
+    "packing 1,000,000 sizes, lognormal": ("Pack a million items into batches of one size", "pack_batches"),
+}
 
 
 def publish_tables(name, output):
     text = re.sub(r"^## (.*)$", r"**\1**", output.strip(), flags=re.MULTILINE)
     marked = re.compile(rf"(<!-- benchmarks: {re.escape(name)} -->\n).*?(<!-- end -->)", re.DOTALL)
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
         updated, count = marked.subn(lambda found: f"{found[1]}\n{text}\n\n{found[2]}", page.read_text())
         if count:
             page.write_text(updated)
@@ -31,12 +38,24 @@ def publish_headlines(name, rows):
     """The other benchmarks keep the rows of their last run."""
     stored = (json.loads(HEADLINES.read_text()) if HEADLINES.exists() else {}) | {name: rows}
     HEADLINES.write_text(json.dumps(stored, indent=1, sort_keys=True) + "\n")
-    shown = [
-        row for work in FOR_THE_README for rows in stored.values() for row in rows if row["work"] == work
+    results = {row["work"]: row for family in sorted(stored) for row in stored[family]}
+    jobs = [
+        (job, f"`{name}`", *_cells(results[work])) for work, (job, name) in JOBS.items() if work in results
     ]
-    lines = [f"| {row['work']} | {row['ratio']:g} x | {row['peer']} |" for row in shown]
-    publish_tables("headlines", "\n".join(["| work | speed-up | over |", "|---|---|---|", *lines]))
+    publish_tables("jobs", _table(("job", "with", "times as fast", "as", "share of the limit"), jobs))
+    every = [(work, row["threads"], *_cells(row), row["limit"]) for work, row in results.items()]
+    header = "work", "threads", "times as fast", "as", "share of the limit", "which is"
+    publish_tables("headlines", _table(header, every))
     _draw([(colour, row) for colour, family in enumerate(sorted(stored)) for row in stored[family]])
+
+
+def _cells(row):
+    ratio, share = (f"{float(f'{number:.2g}'):g}" for number in (row["ratio"], 100 * row["share"]))
+    return ratio, row["peer"], f"{share}%"
+
+
+def _table(header, rows):
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 
 
 def _draw(rows):

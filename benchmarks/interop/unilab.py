@@ -3,25 +3,20 @@
 import torch
 from unilab.tasks.motion_tracking.common import tensor_sampler
 
-from benchmarks.bench_motion import REFRESH_EVERY, check_step, one_period, unilab_trainer
-from benchmarks.harness import duration, print_machine, print_table, race
+from benchmarks.bench_motion import check_step, race_steps, unilab_trainer
+from benchmarks.harness import duration, print_machine, print_table
 from trajops.interop import unilab
 
 
 def rows():
     for bins in 100, 10**4, 10**6:
-        periods = {}
+        steps = {}
         for module in tensor_sampler, unilab:
             sampler, step = unilab_trainer(module.MotionSampler, bins)
             check_step(step, sampler.current_frames)
-            periods[module] = one_period(step)
-        theirs, ours = race(periods, seconds=0.6).values()
-        yield (
-            f"{bins:,}",
-            duration(theirs / REFRESH_EVERY),
-            duration(ours / REFRESH_EVERY),
-            f"{theirs / ours:.1f} x",
-        )
+            steps[module] = step
+        theirs, ours = race_steps(steps).values()
+        yield f"{bins:,}", duration(theirs), duration(ours), f"{theirs / ours:.1f} x"
 
 
 if __name__ == "__main__":

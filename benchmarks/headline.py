@@ -1,0 +1,49 @@
+"""A ratio for the chart and the README, with the share of the machine's limit that trajops reaches."""
+
+import json
+import os
+from functools import cache
+
+import torch
+
+from benchmarks.harness import race
+
+
+def headline(work, peer, theirs, ours, *, moved, flops=0, dtype=torch.float32):
+    """Hand a result to `python -m benchmarks`, and return its ratio as text for a table.
+
+    Args:
+        theirs, ours: seconds.
+        moved: the bytes that the work must read and write.
+        flops: its arithmetic, by its definition and in `dtype`.
+    """
+    if path := os.environ.get("TRAJOPS_HEADLINES"):
+        peak = peak_flops(torch.get_num_threads()) * 4 / dtype.itemsize
+        floors = {"arithmetic": flops / peak, "a copy": copy_seconds(moved // 2)}
+        limit = max(floors, key=floors.get)
+        row = {"work": work, "peer": peer, "ratio": float(f"{theirs / ours:.3g}"), "limit": limit}
+        row |= {"share": float(f"{floors[limit] / ours:.2g}"), "threads": torch.get_num_threads()}
+        with open(path, "a") as file:
+            print(json.dumps(row), file=file)
+    return f"{theirs / ours:.1f} x"
+
+
+def bytes_of(*tensors):
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+@cache
+@torch.no_grad()
+def peak_flops(threads, size=1024):
+    """The rate of the faster of torch's two float32 matrix products, on its present `threads`."""
+    a = torch.ones(size, size)
+    products = {"BLAS": lambda: a @ a}
+    if torch.backends.mkldnn.is_available():
+        blocked = a.to_mkldnn()
+        products["oneDNN"] = lambda: torch.nn.functional.linear(blocked, blocked)
+    return 2 * size**3 / min(race(products, seconds=0.3).values())
+
+
+def copy_seconds(size):
+    source, target = torch.ones(2, size // 8, dtype=torch.int64)
+    return race({"copy": lambda: target.copy_(source)}, seconds=0.15)["copy"]
