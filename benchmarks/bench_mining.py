@@ -231,11 +231,12 @@ CELL_FLOPS = 5  # A difference, a product, a sum and two minima.
 
 def row(name):
     RANDOM.bit_generator.state = np.random.PCG64(0).state
+    numba.set_num_threads(1)  # First, as starting Numba's pool resets the count of torch's.
     torch.set_num_threads(1)
-    numba.set_num_threads(1)
     with threadpool_limits(1, "blas"):
         work, ours, peer, theirs = JOBS[name]()
         alone, their_time = race({"trajops": ours, peer: theirs}).values()
+    assert torch.get_num_threads() == 1
     if name in CHARTED:
         label, numbers, cells = CHARTED[name]
         headline(
@@ -295,7 +296,7 @@ trajops.dtw_search(query, stream[:9000], k=10, **{options})
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", module="tslearn|numba|sklearn")
+    warnings.filterwarnings("ignore", module="tslearn|numba|sklearn|aeon")
     torch.manual_seed(0)
     peers = "aeon", "dtaidistance", "wildboar", "monotonic-alignment-search", "tslearn", "dtw-python", "ddtw"
     print_machine(*peers, *TORCHDTW)

@@ -179,14 +179,23 @@ class MotionSampler:
         return self.train(False)
 
     def record(self, failed: TensorLike, active: TensorLike | None = None) -> None:
-        """Count one step of exposure, and the failures, at the current frames of the active environments."""
+        """Count one step at each environment's present frame, and a failure where `failed` says so.
+
+        Args:
+            failed: `[num_envs]`, true where the environment failed in this step.
+            active: `[num_envs]`, true for the environments that count. By default all do.
+        """
         flags = self._flags("failed", failed)
         mask = None if active is None else self._flags("active", active)
         if self._training:
             self._update(Update(self._tables, t.RECORD, flags, mask))
 
     def advance(self, active: TensorLike | None = None) -> Tensor:
-        """Move on one frame. Returns which active environments were on their clip's last, where they stay."""
+        """Move each environment on one frame, or only those that `active`, `[num_envs]`, flags.
+
+        Returns:
+            Bool `[num_envs]`: which of them were already on their clip's last frame. They stay there.
+        """
         mask = None if active is None else self._flags("active", active)
         return self._update(Update(self._tables, t.ADVANCE, None, mask))
 
@@ -206,7 +215,14 @@ class MotionSampler:
         self._update(Update(self._tables, t.RESET, mask, key=key))
 
     def step(self, failed: TensorLike) -> Tensor:
-        """`record`, `advance`, then `reset` of the failed and the ended. Returns which ended."""
+        """`record`, `advance`, and then `reset` of the environments that failed or reached their clip's end.
+
+        Args:
+            failed: `[num_envs]`, true where the environment failed in this step.
+
+        Returns:
+            Bool `[num_envs]`: which reached their clip's end.
+        """
         stages = t.RECORD | t.ADVANCE | t.RESET if self._training else t.ADVANCE | t.RESET
         return self._update(Update(self._tables, stages, self._flags("failed", failed)))
 
