@@ -47,11 +47,15 @@ def run(name):
     return True
 
 
-if sys.argv[1:2] == ["gpu-all"]:
-    began = time.monotonic()
-    from benchmarks.gpu.command import main
+def main(arguments):
+    if arguments[:1] == ["gpu-all"]:
+        began = time.monotonic()
+        from benchmarks.gpu import command
 
-    sys.exit(main(sys.argv[2:], began))
+        return command.main(arguments[1:], began)
+    failed = [name for name in chosen(arguments) if not run(name)]
+    return f"failed: {', '.join(failed)}" if failed else 0
 
-failed = [name for name in chosen(sys.argv[1:]) if not run(name)]
-sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -6,13 +6,15 @@ the other way round. They are also the backward passes of `index_select` and of 
 
 from torch import Tensor
 
+from trajops._runtime.dtypes import without_autocast
 from trajops._runtime.modes import needs_gradient
 
 
 def add_rows(target: Tensor, index: Tensor, rows: Tensor) -> Tensor:
     """`target.index_add(0, index, rows)`. A GPU adds the rows of one index one after the other."""
     if _sorts(target):
-        return target.index_put((index,), rows, accumulate=True)
+        with without_autocast(target):  # CUDA's autocast refuses the half type that is not its own.
+            return target.index_put((index,), rows, accumulate=True)
     return target.index_add(0, index, rows)
 
 
