@@ -21,7 +21,10 @@ JOBS = {
     "search in 10^6 frames": ("Find a pattern in a million frames", "dtw_search"),
     "sampler step, 10,000 bins": ("Restart 4,096 motion trackers where they fail most", "MotionSampler"),
     "clip interpolation, window of 1": ("Read their reference poses between frames", "MotionLibrary"),
-    "packing 1,000,000 sizes, lognormal": ("Pack a million items into batches of one size", "pack_batches"),
+    "packing 1,000,000 sizes, lognormal": (
+        "Pack a million items into batches under a size budget",
+        "pack_batches",
+    ),
 }
 
 
@@ -42,16 +45,16 @@ def publish_headlines(name, rows):
     jobs = [
         (job, f"`{name}`", *_cells(results[work])) for work, (job, name) in JOBS.items() if work in results
     ]
-    publish_tables("jobs", _table(("job", "with", "times as fast", "as", "share of the limit"), jobs))
+    publish_tables("jobs", _table(("job", "with", "speed-up", "over", "share of the limit"), jobs))
     every = [(work, row["threads"], *_cells(row), row["limit"]) for work, row in results.items()]
-    header = "work", "threads", "times as fast", "as", "share of the limit", "which is"
+    header = "work", "threads", "speed-up", "over", "share of the limit", "which is"
     publish_tables("headlines", _table(header, every))
     _draw([(colour, row) for colour, family in enumerate(sorted(stored)) for row in stored[family]])
 
 
 def _cells(row):
     ratio, share = (f"{float(f'{number:.2g}'):g}" for number in (row["ratio"], 100 * row["share"]))
-    return ratio, row["peer"], f"{share}%"
+    return f"{ratio} x", row["peer"], f"{share}%"
 
 
 def _table(header, rows):
