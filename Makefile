@@ -1,11 +1,23 @@
+# On Windows, run make from Git Bash.
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+SCRIPTS := Scripts
+else
 PYTHON ?= python3
+SCRIPTS := bin
+endif
 VENV ?= .venv
-BIN := $(VENV)/bin
+BIN := $(VENV)/$(SCRIPTS)
 INTEROP := $(VENV)-interop
 CLIPS ?=
 OUT ?= out
 
-.PHONY: demo track test test-old-triton test-interop test-arm lint docs bench
+# Two workers that each run threads must not spin for them. Stealing work keeps the workers in different
+# families for most of a run, so that few kernels are compiled twice.
+pytest = OMP_WAIT_POLICY=PASSIVE $(1)/$(SCRIPTS)/pytest -n 2 --dist worksteal
+
+.PHONY: demo track lint docs bench
+.PHONY: test test-slow test-all test-bounds test-avx2 test-oldest test-newest test-old-triton test-interop test-arm
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-plot
@@ -15,15 +27,34 @@ track: $(VENV)/.has-track
 	$(BIN)/python examples/track_biped.py $(CLIPS) --out $(OUT)
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -n 2 --dist loadfile
-	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -n 2 tests/whole/test_wrong_input.py
+	$(call pytest,$(VENV)) -m "not slow"
+
+test-slow: $(VENV)/.has-test
+	$(call pytest,$(VENV)) -m slow
+
+test-all: $(VENV)/.has-test
+	$(call pytest,$(VENV))
+
+test-bounds: $(VENV)/.has-test
+	NUMBA_BOUNDSCHECK=1 $(call pytest,$(VENV)) -m contract
+
+test-avx2: $(VENV)/.has-test
+	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx,+avx2,+fma,+bmi,+bmi2,+sse4.2,+popcnt,+f16c \
+	  $(call pytest,$(VENV)) -m contract
+
+# The lower bounds of pyproject.toml. That NumPy needs Python 3.11 or 3.12.
+test-oldest: VERSIONS = torch==2.11.0 numba==0.62.0 numpy==2.0.0 tqdm==4.66.0 chardet==7.4.3
+test-oldest test-newest: test-%:
+	$(PYTHON) -m venv --clear $(VENV)-$*
+	$(VENV)-$*/$(SCRIPTS)/python -m pip install --quiet -e ".[test-core]" $(VERSIONS)
+	$(call pytest,$(VENV)-$*) -m "not slow"
 
 # Torch 2.11 brings Triton 3.6, which lays a kernel out over memory in its own way.
 test-old-triton: $(VENV)/.has-test $(VENV)/triton-3.6.0
 	PYTHONPATH=$(VENV)/triton-3.6.0 $(BIN)/pytest tests/rollout/test_gpu_layouts.py
 
 test-interop: $(INTEROP)/.has-peers
-	$(INTEROP)/bin/pytest -n 2 --dist loadfile tests_interop
+	$(INTEROP)/$(SCRIPTS)/pytest -n 2 --dist loadfile tests_interop
 
 test-arm:
 	.ci/arm $(VENV)-arm
@@ -39,22 +70,22 @@ docs: $(VENV)/.has-docs
 bench: $(VENV)/.has-bench $(INTEROP)/.has-peers
 	$(BIN)/python -m pip install --quiet --no-deps -c tests_interop/requirements-no-deps.txt unilab wildboar==1.2.1 aeon==1.6.0
 	$(BIN)/python -m benchmarks
-	$(INTEROP)/bin/python -m benchmarks interop
+	$(INTEROP)/$(SCRIPTS)/python -m benchmarks interop
 
-$(BIN)/python:
+$(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/triton-%: | $(BIN)/python
+$(VENV)/triton-%: | $(VENV)/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==$*
 
 # One stamp for each extra of pyproject.toml.
-$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.has-%: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$*]"
 	touch $@
 
 # The frameworks of trajops.interop have an environment of their own, so that `make test` stays light.
 $(INTEROP)/.has-peers: pyproject.toml constraints.txt $(wildcard tests_interop/requirements*.txt)
 	$(PYTHON) -m venv $(INTEROP)
-	$(INTEROP)/bin/python -m pip install --quiet -c constraints.txt -e . -r tests_interop/requirements.txt
-	$(INTEROP)/bin/python -m pip install --quiet --no-deps -r tests_interop/requirements-no-deps.txt
+	$(INTEROP)/$(SCRIPTS)/python -m pip install --quiet -c constraints.txt -e . -r tests_interop/requirements.txt
+	$(INTEROP)/$(SCRIPTS)/python -m pip install --quiet --no-deps -r tests_interop/requirements-no-deps.txt
 	touch $@

@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -25,6 +26,12 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("trajops")
+
+
+def pytest_runtest_setup(item):
+    for system, is_here in (("linux", sys.platform == "linux"), ("unix", os.name == "posix")):
+        if item.get_closest_marker(system) and not is_here:
+            pytest.skip(f"needs {system}")
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,6 @@ import re
 from importlib import import_module
 from pathlib import Path
 
-import matplotlib
 import pytest
 import torch
 
@@ -21,7 +20,7 @@ INTEROP, TRAINERS = ROOT / "docs" / "interop.md", ROOT / "docs" / "trainers.md"
 
 def run_page(page):
     """Its Python blocks from top to bottom, in one namespace, with the page's line numbers in tracebacks."""
-    text, namespace = page.read_text(), {"__name__": "manual"}
+    text, namespace = page.read_text("utf-8"), {"__name__": "manual"}
     for block in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], str(page), "exec"), namespace)
     return namespace
@@ -31,14 +30,14 @@ def run_page(page):
     "page", [page for page in PAGES if page not in (INTEROP, TRAINERS)], ids=lambda page: page.name
 )
 def test_code_blocks_run(page, tmp_path, monkeypatch):
-    matplotlib.use("agg")
+    pytest.importorskip("matplotlib").use("agg")
     monkeypatch.chdir(tmp_path)
     run_page(page)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text())
+    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
@@ -52,7 +51,9 @@ RESULTS = {"Batches", "InflightBatch", "ReplayBatch"}  # Only trajops builds the
 
 
 def test_the_reference_lists_every_public_name():
-    listed = re.findall(r"^\.\. auto\w+:: (\w+)", (ROOT / "docs" / "reference.md").read_text(), re.MULTILINE)
+    listed = re.findall(
+        r"^\.\. auto\w+:: (\w+)", (ROOT / "docs" / "reference.md").read_text("utf-8"), re.MULTILINE
+    )
     assert sorted(listed) == sorted(PUBLIC)
 
 
@@ -65,9 +66,9 @@ def test_a_docstring_names_each_argument_and_has_an_example(name):
 
 
 def test_docstring_examples():
-    matplotlib.use("agg")
+    pytest.importorskip("matplotlib").use("agg")
     package = Path(trajops.__file__).parent
-    sources = [path for path in package.rglob("*.py") if ">>> " in path.read_text()]
+    sources = [path for path in package.rglob("*.py") if ">>> " in path.read_text("utf-8")]
     names = [".".join(path.relative_to(package.parent).with_suffix("").parts) for path in sources]
     modules = [import_module(name.removesuffix(".__init__")) for name in names]
     results = [doctest.testmod(module, extraglobs={"torch": torch}) for module in modules]

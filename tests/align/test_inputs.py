@@ -105,6 +105,7 @@ def test_host_lengths_beside_another_device_compile_whole(lengths):
     assert (compiled(x, x).shape, compiled(x, x).device) == ((2,), x.device)
 
 
+@pytest.mark.unix
 def test_ctrl_c_stops_a_long_alignment(ctrl_c):
     pytest.importorskip("numba")
     x = torch.randn(1, 500_000, 1)  # Minutes of work.

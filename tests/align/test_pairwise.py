@@ -105,6 +105,7 @@ def test_the_bar_counts_half_the_pairs(capsys, gamma):
     assert "210/210" in capsys.readouterr().err
 
 
+@pytest.mark.unix
 @pytest.mark.parametrize("gamma", [0, 1])
 def test_a_signal_stops_a_call_that_would_take_hours(gamma):
     trajops.pairwise_dtw(torch.zeros(16, 4, 1), gamma=gamma)

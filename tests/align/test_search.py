@@ -133,6 +133,7 @@ def test_a_memory_map_with_a_progress_bar(tmp_path, capsys, options):
     assert "100%" in capsys.readouterr().err
 
 
+@pytest.mark.unix
 def test_ctrl_c_is_heard_in_a_stream_that_no_memory_holds(ctrl_c):
     endless = np.broadcast_to(np.float32(1), (10**12, 1))
     trajops.dtw_search(torch.zeros(1, 8, 1), endless[:10])

@@ -84,6 +84,7 @@ def test_later_changes_to_the_sizes_or_to_a_result_have_no_effect():
     assert not state["finished"].any()
 
 
+@pytest.mark.unix
 def test_four_threads_and_a_forked_worker_get_the_same():
     expected = everything()
     with ThreadPoolExecutor(4) as pool:

@@ -142,7 +142,7 @@ def test_only_memory_errors_shrink_and_only_when_asked(error, mode):
     assert len(scheduler.active) == 2
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+@pytest.mark.linux  # It limits the address space.
 @pytest.mark.parametrize(
     "allocate", ["torch.empty(rows << 20, dtype=torch.uint8)", "np.empty(rows << 20, 'B')"]
 )

@@ -1,9 +1,11 @@
 import pickle
 from pathlib import Path
 
-import mujoco
 import numpy as np
 import pytest
+
+pytest.importorskip("mujoco")
+import mujoco
 
 from tests.interop.test_mujoco import ARM
 from trajops import MotionLibrary

@@ -1,8 +1,10 @@
 import numpy as np
+import pytest
 
 from trajops.cli import main
 
 
+@pytest.mark.unix
 def test_it_lists_clips_fields_and_metadata(tmp_path, capsys):
     for name, frames in ("walk\x1b[2J", 61), ("run", 16):
         fields = {"poses": np.zeros((frames, 6)), "root_quat_xyzw": np.tile([0, 0, 0, 1.0], (frames, 1))}

@@ -8,6 +8,8 @@ import torch
 
 from trajops.cli import main
 
+pytest.importorskip("matplotlib")
+
 
 @pytest.fixture(autouse=True)
 def _one_thread(threads):
@@ -51,7 +53,7 @@ def test_csv_clips_with_odd_names_and_lengths_give_one_result_a_seed(tmp_path):
     assert demo(tmp_path, *arguments) == clips
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+@pytest.mark.linux  # Other systems refuse such names.
 def test_a_name_that_is_not_valid_text_is_shown_escaped(tmp_path, capsys):
     name = "caf\udce9\nnoir"
     write_csv(tmp_path / f"{name}.csv", 30)

@@ -9,7 +9,7 @@ import pytest
 from benchmarks.gpu import processes
 from benchmarks.gpu.processes import ALONE, Job
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="the jobs are forks")
+pytestmark = pytest.mark.unix  # The jobs are forks.
 
 
 def run(folder, jobs, seconds=600, busy=2, resident=3):

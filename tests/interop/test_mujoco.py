@@ -1,8 +1,10 @@
-import mujoco
 import numpy as np
 import pytest
 import torch
 from torch.nn.functional import normalize
+
+pytest.importorskip("mujoco")
+import mujoco
 
 from tests.oracles import motion as oracle
 from trajops import MotionLibrary

@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+
+pytest.importorskip("sklearn")
 from sklearn import neighbors
 from sklearn.utils.estimator_checks import parametrize_with_checks
 

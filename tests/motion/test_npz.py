@@ -223,6 +223,7 @@ def test_an_interrupted_save_leaves_the_old_file(tmp_path, library, monkeypatch)
     assert_same(MotionLibrary.load(tmp_path), library)
 
 
+@pytest.mark.unix
 def test_save_keeps_a_link_and_the_permissions(tmp_path, library):
     (tmp_path / "real").touch(0o640)
     (tmp_path / "link").symlink_to("real")

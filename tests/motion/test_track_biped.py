@@ -3,13 +3,16 @@ import math
 import sys
 from pathlib import Path
 
-import mujoco
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.transform import Rotation
+
+pytest.importorskip("mujoco")
+pytest.importorskip("matplotlib")
+import mujoco
 from matplotlib.figure import Figure
 from PIL import Image
-from scipy.spatial.transform import Rotation
 
 from trajops import MotionSampler
 

@@ -1,5 +1,7 @@
 import pytest
 import torch
+
+pytest.importorskip("matplotlib")
 from matplotlib.figure import Figure
 
 from trajops import plot

@@ -2,6 +2,8 @@ import io
 
 import pytest
 import torch
+
+pytest.importorskip("matplotlib")
 from matplotlib.figure import Figure
 
 from trajops import MotionSampler, plot

@@ -69,6 +69,7 @@ def test_with_no_writable_folder_kernels_still_run(install):
     assert not list(install.parent.rglob("*.kernel"))
 
 
+@pytest.mark.unix
 def test_a_cache_that_another_user_filled_is_read(install):
     assert [run(install), run(install, install.parent)] == ["2 compiled", "2 cached"]
     umask = os.umask(0)

@@ -56,6 +56,7 @@ def test_each_stage_sees_the_whole_stage_before_it(threads, count):
     assert (cells == np.arange(3000)[:, None]).all()
 
 
+@pytest.mark.unix
 def test_ctrl_c_cancels_the_tasks_that_have_not_begun(threads, ctrl_c):
     def interrupt():
         while not visits.any():
@@ -72,6 +73,7 @@ def test_ctrl_c_cancels_the_tasks_that_have_not_begun(threads, ctrl_c):
     assert not visits.all()
 
 
+@pytest.mark.unix
 @pytest.mark.parametrize("imported", ["before", "after"])
 def test_a_forked_child_does_not_wait_for_the_threads_of_its_parent(imported):
     script = f"""
@@ -90,6 +92,7 @@ assert os.wait()[1] == 0
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.unix
 def test_forked_dataloader_workers(threads):
     threads(2)
     workers_used()

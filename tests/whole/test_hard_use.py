@@ -29,7 +29,7 @@ def in_arrays(gradients):
     return {name: [result.numpy() for result in results] for name, results in found.items()}
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", [pytest.param("fork", marks=pytest.mark.unix), "spawn"])
 def test_dataloader_workers_after_the_parent(expected, start):
     # Beside a GPU autograd has threads. Once a process has used it, torch refuses it to a forked child.
     gradients = start == "spawn" or not torch.accelerator.is_available()
@@ -179,6 +179,7 @@ def train_one_rank(rank, folder, x):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.unix
 def test_ddp_on_two_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     x, model = torch.randn(6, 10, 2), Tracker()

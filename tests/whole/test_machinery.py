@@ -73,6 +73,7 @@ TRACERS = {
 }
 
 
+@pytest.mark.unix
 @pytest.mark.parametrize("name", calls.NAMES)
 def test_inductor(name):
     torch.compiler.reset()
@@ -200,6 +201,7 @@ def shard_and_train(rank, folder):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.unix
 def test_fsdp2_on_two_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     torch.multiprocessing.spawn(shard_and_train, (tmp_path,), nprocs=2)

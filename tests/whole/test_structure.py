@@ -26,7 +26,7 @@ LEVELS = [
 def imports():
     """Each file of the package, with each module of the package that it imports."""
     for path in PACKAGE.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom):
                 assert node.level == 0, f"{path} has a relative import"
                 modules = [f"{node.module}.{alias.name}" for alias in node.names]
@@ -69,7 +69,7 @@ def surface(module):
 
 def assert_released(modules, record):
     """To keep programs working, the record may only gain lines, and its lines only keywords with defaults."""
-    assert [line for module in modules for line in surface(module)] == record.read_text().splitlines()
+    assert [line for module in modules for line in surface(module)] == record.read_text("utf-8").splitlines()
 
 
 def test_the_public_names_and_signatures():
@@ -81,13 +81,15 @@ def test_the_public_names_and_signatures():
 def test_one_module_names_the_private_api_of_torch():
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "_runtime" / "torch_internals.py"}:
         # The pickle reader compares these names with a file's text, and imports none of them.
-        source = re.sub(r'"torch\.(_utils\._rebuild_\w+|storage\._load_from_bytes)"', "", path.read_text())
+        source = re.sub(
+            r'"torch\.(_utils\._rebuild_\w+|storage\._load_from_bytes)"', "", path.read_text("utf-8")
+        )
         assert not re.search(r"\btorch(\.\w+)*(\.| import )_(?!_)", source), path
 
 
 def test_only_triton_code_takes_eight_positional_parameters():
     """Triton has no keyword-only parameters, but `launch` passes all by name."""
     for path in PACKAGE.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.FunctionDef) and "_triton" not in str(path.relative_to(PACKAGE)):
                 assert len([a for a in node.args.args if a.arg != "self"]) < 8, f"{path}: {node.name}"

@@ -216,6 +216,7 @@ def test_python_threads(backend):
     assert_close(found, [everything(model, x) for x in xs], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.unix
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_worker_after_the_parent(threads):
     threads(2)

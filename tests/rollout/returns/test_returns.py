@@ -249,7 +249,7 @@ os.wait()
 """
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.unix
 def test_a_forked_child_does_not_wait_for_its_parents_threads(backend):
     environment = os.environ | {"TRAJOPS_BACKEND": backend}
     done = subprocess.run([sys.executable, "-c", FORKED], env=environment, capture_output=True, text=True)

@@ -67,7 +67,14 @@ def test_lazily_conjugated_frames(backend):
     assert FrameStack(2).push(torch.tensor([1j]).conj()).tolist() == [[-1j, -1j]]
 
 
-@pytest.mark.parametrize(("compiler", "dim"), [("aot_eager", None), ("aot_eager", -1), ("inductor", None)])
+@pytest.mark.parametrize(
+    ("compiler", "dim"),
+    [
+        ("aot_eager", None),
+        ("aot_eager", -1),
+        pytest.param("inductor", None, marks=[pytest.mark.slow, pytest.mark.unix]),
+    ],
+)
 def test_push_inside_compiled_code(compiler, dim):
     """The ring has more slots than torch.compile allows recompiles."""
     torch.compiler.reset()
