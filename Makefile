@@ -15,6 +15,7 @@ OUT ?= out
 # Two workers that each run threads must not spin for them. Stealing work keeps the workers in different
 # families for most of a run, so that few kernels are compiled twice.
 pytest = OMP_WAIT_POLICY=PASSIVE $(1)/$(SCRIPTS)/pytest -n 2 --dist worksteal
+CONTRACT := -m "contract and not without_numba"
 
 .PHONY: demo track lint docs bench
 .PHONY: test test-slow test-all test-bounds test-avx2 test-oldest test-newest test-old-triton test-interop test-arm
@@ -36,11 +37,12 @@ test-all: $(VENV)/.has-test
 	$(call pytest,$(VENV))
 
 test-bounds: $(VENV)/.has-test
-	NUMBA_BOUNDSCHECK=1 $(call pytest,$(VENV)) -m contract
+	NUMBA_BOUNDSCHECK=1 $(call pytest,$(VENV)) $(CONTRACT)
+	NUMBA_BOUNDSCHECK=1 $(call pytest,$(VENV)) tests/whole/test_wrong_input.py
 
 test-avx2: $(VENV)/.has-test
 	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx,+avx2,+fma,+bmi,+bmi2,+sse4.2,+popcnt,+f16c \
-	  $(call pytest,$(VENV)) -m contract
+	  $(call pytest,$(VENV)) $(CONTRACT)
 
 # The lower bounds of pyproject.toml. That NumPy needs Python 3.11 or 3.12.
 test-oldest: VERSIONS = torch==2.11.0 numba==0.62.0 numpy==2.0.0 tqdm==4.66.0 chardet==7.4.3

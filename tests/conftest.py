@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -28,10 +29,26 @@ settings.register_profile(
 settings.load_profile("trajops")
 
 
+def pytest_itemcollected(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    backend = given.get("every_backend", given.get("backend"))
+    if backend in ("torch", "triton"):
+        item.add_marker("without_numba")
+    if backend == "triton" and item.get_closest_marker("slow_in_triton"):
+        item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     for system, is_here in (("linux", sys.platform == "linux"), ("unix", os.name == "posix")):
         if item.get_closest_marker(system) and not is_here:
             pytest.skip(f"needs {system}")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_what_earlier_files_left():
+    """Or each full collection walks all that torch and the compilers hold, which takes up to a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -22,6 +22,7 @@ def _restore_the_precision():
     torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
 
 
+@pytest.mark.slow
 def test_every_op_passes_on_every_backend_with_no_race(capsys):
     pytest.importorskip("numba")
     pytest.importorskip("triton")

@@ -26,6 +26,7 @@ def run_page(page):
     return namespace
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if page not in (INTEROP, TRAINERS)], ids=lambda page: page.name
 )

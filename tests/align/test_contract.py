@@ -15,6 +15,7 @@ from tests.oracles import align as oracle
 COSTS = ["sqeuclidean", "euclidean", "manhattan", "cosine"]
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("cost", COSTS)
 @pytest.mark.parametrize(("gamma", "band"), [(0.7, None), (0.05, 2), (0, 3)])
 def test_a_ragged_batch(every_backend, device, cost, gamma, band):
@@ -26,12 +27,14 @@ def test_float64(every_backend, device, gamma):
     assert_matches_oracle([11, 4], [7, 10], 2, gamma, None, "sqeuclidean", torch.float64, device)
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("cost", COSTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_hundreds_of_channels(backend, cost, dtype):
     assert_matches_oracle([40, 17, 33], [35, 50, 1], 203, 1 if cost == "cosine" else 40, None, cost, dtype)
 
 
+@pytest.mark.contract
 @given(
     lengths=st.lists(st.tuples(st.integers(1, 24), st.integers(1, 24)), min_size=1, max_size=5),
     channels=st.integers(2, 5),
@@ -46,6 +49,7 @@ def test_any_batch(backend, lengths, channels, gamma, band, cost, dtype):
     assert_matches_oracle(n, m, channels, gamma, band, cost, dtype)
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("band", [None, 0, 2])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_given_costs_that_are_negative_or_forbidden(every_backend, device, band, dtype):
@@ -102,6 +106,7 @@ def test_equal_frames_and_zero_vectors(every_backend, device, cost):
         assert_near(gradient[0], wanted, 1e-6)
 
 
+@pytest.mark.slow_in_triton
 @pytest.mark.parametrize("function", [trajops.soft_dtw, trajops.soft_dtw_divergence, trajops.dtw])
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_nan_and_inf_stay_in_their_pair(every_backend, device, function, poison):
@@ -130,6 +135,7 @@ def test_a_given_nan_counts_only_inside_the_band(every_backend, device, poison):
     assert values.isnan().tolist() == gradients.isnan().any((1, 2)).tolist() == [False, True]
 
 
+@pytest.mark.slow_in_triton
 @pytest.mark.parametrize("gamma", [1e-4, 1e-8, 1e-30, 1e-300])
 def test_a_tiny_gamma_gives_dtw(every_backend, device, gamma):
     x, y = torch.randn(2, 12, 3, device=device, requires_grad=True), torch.randn(2, 15, 3, device=device)

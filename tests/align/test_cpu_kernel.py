@@ -39,6 +39,7 @@ def layouts(draw):
     return depth, rows, max(depth - 1, 1) + longer
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("in_panels", [False, True])
 @given(
     lengths=LENGTHS,
@@ -58,6 +59,7 @@ def test_any_layout_matches_the_oracle(lengths, layout, channels, in_panels, kee
         assert_matches_oracle(n, m, channels, gamma * channels, band, cost)
 
 
+@pytest.mark.contract
 @given(
     lengths=LENGTHS,
     layout=layouts(),
@@ -102,6 +104,7 @@ def results(x, y, **options):
     return values, *torch.autograd.grad(values.sum(), (x, y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_panels", [False, True])
 @pytest.mark.parametrize("band", [None, 40])
 @pytest.mark.parametrize(("depth", "rows"), [(1, 32), (4, 7), (VECTOR_BYTES // 4, 3)])
@@ -138,6 +141,7 @@ def test_no_plan_asks_for_gigabytes(threads, batch, length, band):
         assert plan.plan_full(call, batch, length, length).scratch_bytes < count * 400e6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("batch", "length", "band"), [(32, 20_000, 200), (16, 100_000, 50), (16, 400_000, 10)]
 )

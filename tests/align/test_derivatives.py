@@ -41,6 +41,7 @@ def test_hard_dtw_to_the_second_order(backend):
     assert gradgradcheck(trajops.dtw, inputs(), fast_mode=True)
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("band", [None, 0, 4])
 @pytest.mark.parametrize("gamma", [1e-6, 0.5])
 def test_the_hessian_kernel_on_diagonals_longer_than_a_vector(band, gamma):
@@ -95,6 +96,7 @@ def test_a_value_can_be_changed_in_place_and_differentiated_twice():
     torch.testing.assert_close(torch.autograd.grad(values.sum(), x)[0], once / 2)
 
 
+@pytest.mark.slow
 def test_one_graph_serves_every_size(backend):
     def loss(x, y, lengths):
         options = {"band": 3, "x_lengths": lengths}
@@ -114,6 +116,7 @@ def test_one_graph_serves_every_size(backend):
         torch.testing.assert_close(actual, torch.autograd.grad(loss(x, y, lengths), (x, y)))
 
 
+@pytest.mark.slow
 def test_compiled_code_refuses_the_derivatives_that_it_lacks():
     x, y = inputs()
     torch.compiler.reset()
@@ -129,6 +132,7 @@ def test_compiled_code_refuses_the_derivatives_that_it_lacks():
         torch.compile(along, backend="aot_eager")(x.detach())
 
 
+@pytest.mark.slow
 def test_an_alignments_backward_pass_inside_compiled_code():
     def step(x, y):
         trajops.soft_alignment(x, y).square().sum().backward()
@@ -141,6 +145,7 @@ def test_an_alignments_backward_pass_inside_compiled_code():
     torch.testing.assert_close(x.grad, 2 * once)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("want", ["value", "gradient", "alignment", "path"])
 def test_opcheck(backend, want):
     x, y = (tensor.detach().float() for tensor in inputs())
@@ -159,6 +164,7 @@ def test_opcheck(backend, want):
     assert set(torch.library.opcheck(torch.ops.trajops.align, arguments).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 def test_opcheck_of_the_cpu_ops():
     pytest.importorskip("numba")
     x, y = (tensor.detach() for tensor in inputs())

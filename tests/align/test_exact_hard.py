@@ -30,6 +30,7 @@ def test_the_sum_of_a_long_path_does_not_drift():
     assert trajops.dtw(x, x + 0.3, band=2).item() == pytest.approx(270_000, rel=2e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("length", "band"), [(256, None), (4000, 2), (200_000, 2)])
 def test_all_pairs_do_not_drift(length, band):
     pytest.importorskip("numba")

@@ -18,6 +18,7 @@ def test_the_barycenter_of_gunpoint(data):
     assert distances["barycenter"] <= 0.83
 
 
+@pytest.mark.slow
 def test_the_shape_and_time_loss_gives_sharper_forecasts():
     plain, sharp = (
         shape_and_time_forecast.train(loss, 200) for loss in (mse_loss, shape_and_time_forecast.dilate)

@@ -53,6 +53,7 @@ def test_series_across_tiles(body, n, m, channels, cost, gamma, band, want, dtyp
     assert_matches_portable(body, x, y, n, m, cost, gamma, band, want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gamma", "want"), [(1, "gradient"), (0, "gradient"), (1, "alignment")])
 def test_nan_inf_and_lengths_out_of_range(body, gamma, want):
     x, y = torch.randn(2, 5, 6, 1)
@@ -121,6 +122,7 @@ def test_float32_at_length_2000_is_accurate_and_repeats_bit_for_bit(gamma):
         assert (narrow.cpu() - wide).norm() < 1e-4 * wide.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [PLAIN, Steps("asymmetric", open_end=True)], ids=["plain", "open"])
 @pytest.mark.parametrize("gamma", [5e-324, 1e-8, 1e300])
 def test_any_gamma(body, gamma, steps):
@@ -173,6 +175,7 @@ def launches():
             body.align(Job(x, y, lengths, None, cost, gamma, band, want))
 
 
+@pytest.mark.slow
 def test_a_launch_for_each_diagonal_of_tiles_that_no_size_recompiles_and_none_spills():
     variants = build(launches)
     assert [(v.launches, v.spilled_bytes) for v in variants] == [(2 + 1 + 1, 0), (3 + 2 + 2, 0)] * len(

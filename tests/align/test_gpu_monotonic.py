@@ -80,5 +80,6 @@ def launches():
             trajops.monotonic_alignment(scores.bfloat16().mT)
 
 
+@pytest.mark.slow
 def test_a_call_is_one_launch_that_no_size_recompiles_and_none_spills():
     assert [(variant.launches, variant.spilled_bytes) for variant in build(launches)] == [(3, 0)] * 2

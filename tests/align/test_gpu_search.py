@@ -96,6 +96,7 @@ def launches():
         match_ends(stretch(*sizes, cost="euclidean"), "triton")
 
 
+@pytest.mark.slow
 def test_two_launches_that_no_size_recompiles_and_neither_spills():
     variants = build(launches)
     assert [(v.programs, v.spilled_bytes) for v in variants] == [([1024, 32, 1], 0), ([1, 16], 0)]

@@ -144,6 +144,7 @@ def launches():
             trajops.dtw_from_cost(x @ y.mT, steps="monotonic", penalty=number, band=batch)
 
 
+@pytest.mark.slow
 def test_a_launch_for_each_diagonal_of_tiles_that_no_number_recompiles_and_none_spills():
     forward_and_backward = [(variant.launches, variant.spilled_bytes) for variant in build(launches)]
     assert forward_and_backward == [(3 + 2, 0)] * 4 + [(2 + 1, 0), (3 + 2, 0)]

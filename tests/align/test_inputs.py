@@ -57,6 +57,7 @@ def test_the_gradient_of_gamma_against_the_oracle(cost, backend):
     assert_near(torch.autograd.grad(values[1], gamma)[0], (expected(0.3001) - expected(0.2999)) / 2e-4, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", SOFT)
 @pytest.mark.parametrize("cost", ["sqeuclidean", "cosine", lambda x, y: (x @ y.mT).exp()])
 def test_a_tensor_as_gamma_gives_the_same_values_and_has_derivatives(function, cost, backend):
@@ -80,6 +81,7 @@ def test_a_wrong_tensor_as_gamma_is_refused(gamma):
         trajops.soft_dtw(*torch.ones(2, 1, 3, 1), gamma=torch.tensor(gamma))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind"), [("gamma", lambda i: i / 7), ("gamma", lambda i: torch.tensor(i / 7)), ("band", int)]
 )
@@ -95,6 +97,7 @@ def test_no_recompile_for_each_value(name, kind):
         assert_close(*((value, torch.autograd.grad(value.sum(), x)) for value in (found, expected)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [[3, 5], torch.tensor([3, 5])])
 def test_host_lengths_beside_another_device_compile_whole(lengths):
     torch.compiler.reset()

@@ -24,6 +24,7 @@ def test_known_values(every_backend, device):
     assert trajops.monotonic_alignment(scores[:0]).shape == (0, 2, 4)
 
 
+@pytest.mark.contract
 @given(
     sizes=st.lists(
         st.tuples(st.integers(1, 40), st.integers(0, 9) | st.integers(100, 140)), min_size=1, max_size=3

@@ -20,6 +20,7 @@ def every_pair(x, y, x_lengths, y_lengths, **options):
     return values.view(len(x), len(y)).to(x.dtype)
 
 
+@pytest.mark.contract
 @given(
     queries=st.sampled_from([1, 3, 18]),
     longest=st.tuples(st.integers(1, 80), st.integers(1, 150)),

@@ -91,6 +91,7 @@ def test_a_list_takes_the_same_ops_for_any_batch():
     assert ops_of(3) == ops_of(181) != []
 
 
+@pytest.mark.slow
 def test_it_compiles_to_one_graph():
     def loss(x):
         return trajops.soft_dtw_divergence(x, 2 * x)

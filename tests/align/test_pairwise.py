@@ -28,6 +28,7 @@ def test_against_the_oracle(every_backend, device, small_chunks, gamma, cost):
     assert_near(values, [[oracle.from_series(a, b, gamma, 1, cost)[0] for b in ys] for a in xs], 1e-5)
 
 
+@pytest.mark.contract
 @given(
     counts=st.tuples(st.integers(1, 40), st.none() | st.integers(8, 40)),
     lengths=st.tuples(st.integers(1, 23), st.integers(1, 23)),

@@ -38,6 +38,7 @@ def drawn(seed, length, frames, channels, whole):
     return (queries.round(), stream.round()) if whole else (queries, stream)
 
 
+@pytest.mark.contract
 @given(
     seed=st.integers(0, 999),
     length=st.integers(1, 6) | st.integers(15, 40),
@@ -55,6 +56,7 @@ def test_matches_of_any_length(seed, length, frames, channels, whole, k, piece, 
         assert_as_oracle(queries, stream, k, piece, cost=cost)
 
 
+@pytest.mark.contract
 @given(
     seed=st.integers(0, 999),
     length=st.integers(4, 13),

@@ -91,6 +91,7 @@ LENGTHS = st.lists(
 DTYPES = st.sampled_from([torch.float32, torch.float64])
 
 
+@pytest.mark.contract
 @given(lengths=LENGTHS, options=OPTIONS, gamma=st.sampled_from([0, 0.02, 3]), dtype=DTYPES)
 def test_given_costs_of_many_strips_and_chunks(lengths, options, gamma, dtype):
     torch.manual_seed(0)
@@ -111,6 +112,7 @@ def test_given_costs_of_many_strips_and_chunks(lengths, options, gamma, dtype):
         )
 
 
+@pytest.mark.contract
 @given(
     lengths=LENGTHS,
     options=OPTIONS,

@@ -142,6 +142,7 @@ def test_only_memory_errors_shrink_and_only_when_asked(error, mode):
     assert len(scheduler.active) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.linux  # It limits the address space.
 @pytest.mark.parametrize(
     "allocate", ["torch.empty(rows << 20, dtype=torch.uint8)", "np.empty(rows << 20, 'B')"]

@@ -17,6 +17,7 @@ def lists(batches):
     return [batch.tolist() for batch in batches]
 
 
+@pytest.mark.contract
 @settings(max_examples=200)
 @given(problems())
 def test_every_item_lies_in_one_batch_within_the_budgets(backend, problem):

@@ -64,6 +64,7 @@ def test_ranks_share_padded_batches(problem, world_size, shuffle):
         assert len(samplers[0]) == steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["tokens", "seconds"])
 def test_a_large_set_is_98_per_cent_real_while_its_mates_change(unit):
     sizes, budget = workloads.utterances(100_000), 200.0

@@ -62,6 +62,7 @@ def test_an_interrupted_run_resumes_to_the_same_results(tmp_path, monkeypatch):
     assert len(loaded) - 25 < 16
 
 
+@pytest.mark.slow
 def test_the_command_compares_both_ways(tmp_path, capsys):
     arguments = ["--clusters", "12", "--checkpoint", str(tmp_path / "a/run.pt")]
     example.main([*arguments, "--plot", str(tmp_path / "run.png")])

@@ -217,6 +217,7 @@ def test_in_a_data_loader_with_workers(persistent):
         assert [batch.tolist() for batch in loader] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
 @pytest.mark.parametrize(
     ("stop", "epoch_set"), [(0, None), (9, None), (9, 2), ("last batch", 2), ("last batch", 3), ("end", 3)]

@@ -86,6 +86,7 @@ class Machine(RuleBasedStateMachine):
             self.ledger.release(list(self.ledger.active))
 
 
+@pytest.mark.contract
 def test_any_mix_of_calls_keeps_the_rules(backend):
     examples = 60 if backend == "numba" else 12
     run_state_machine_as_test(Machine, settings=settings(max_examples=examples, stateful_step_count=25))

@@ -149,6 +149,7 @@ def test_a_round_trip_serves_many_items():
     assert store.trips < 50_000 / 50
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 def test_under_torchrun_a_killed_job_restarts_from_its_saved_states(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]

@@ -22,6 +22,7 @@ def demo(folder, *arguments):
     return json.loads((folder / "out/report.json").read_text())["clips"]
 
 
+@pytest.mark.slow
 def test_training_halves_the_divergence_of_built_in_clips(tmp_path, capsys):
     clips = demo(tmp_path, "--updates", 60)
     assert [clip["name"] for clip in clips] == ["sway", "walk", "run", "leap"]
@@ -32,6 +33,7 @@ def test_training_halves_the_divergence_of_built_in_clips(tmp_path, capsys):
     assert "60/60" in printed.err
 
 
+@pytest.mark.slow
 def test_training_halves_the_divergence_of_captured_clips(tmp_path, data):
     clips = demo(tmp_path, data / "motion/cmu", "--updates", 60)
     assert len(clips) == 6
@@ -43,6 +45,7 @@ def write_csv(file, frames):
     np.savetxt(file, np.hstack([np.tile([0, 0, 1, 1, 0, 0, 0], (frames, 1)), angles]), delimiter=";")
 
 
+@pytest.mark.slow
 def test_csv_clips_with_odd_names_and_lengths_give_one_result_a_seed(tmp_path):
     write_csv(tmp_path / "$\\歩く{$.csv", 30)
     write_csv(tmp_path / "still.csv", 1)
@@ -53,6 +56,7 @@ def test_csv_clips_with_odd_names_and_lengths_give_one_result_a_seed(tmp_path):
     assert demo(tmp_path, *arguments) == clips
 
 
+@pytest.mark.slow
 @pytest.mark.linux  # Other systems refuse such names.
 def test_a_name_that_is_not_valid_text_is_shown_escaped(tmp_path, capsys):
     name = "caf\udce9\nnoir"
@@ -87,6 +91,7 @@ def test_bad_input_gets_one_line_and_no_output(tmp_path, monkeypatch, capsys, ar
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_without_matplotlib_it_says_at_once_what_to_install(tmp_path):
     script = (
         "import runpy, sys; sys.modules['matplotlib'] = None; runpy.run_module('trajops', {}, '__main__')"

@@ -182,6 +182,7 @@ def test_lists_keep_their_values_under_a_meta_default_device(backend):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_given", [list, torch.tensor])
 def test_flags_on_the_host_compile_beside_data_on_another_device(as_given):
     def both(x, dones, at):

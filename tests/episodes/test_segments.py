@@ -111,6 +111,7 @@ def test_the_same_id_may_come_back(backend):
     assert episodes.complete.tolist() == [False, True, False]
 
 
+@pytest.mark.contract
 @given(boundaries(), st.sampled_from([(), (1,), (2, 3)]), st.sampled_from(list(HOWS)))
 def test_reduce_and_its_gradient(backend, truth, features, how):
     x = torch.randint(-1, 2, (*truth.dones.shape, *features)).double().requires_grad_()  # With many ties.
@@ -138,6 +139,7 @@ def test_reduce_in_other_dtypes(backend, how, dtype):
         assert_close(truth.episodes.reduce(x, how), expected)
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("time_dim", [0, 1])
 def test_reduce_over_many_rows_and_threads(threads, time_dim):
     threads(3)

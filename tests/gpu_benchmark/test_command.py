@@ -45,6 +45,7 @@ def manual():
     return [path.read_text() for path in (ROOT / "README.md", publish.HEADLINES, *ROOT.glob("docs/*.md"))]
 
 
+@pytest.mark.slow
 def test_a_rehearsal_runs_every_op_prints_no_time_and_leaves_the_manual_alone(tmp_path):
     checks = [f"check.{name}" for name in command.check.CASES if name not in ("gae", "Episodes")]
     before = manual()
@@ -71,6 +72,7 @@ def test_a_rehearsal_runs_every_op_prints_no_time_and_leaves_the_manual_alone(tm
         command.main(["--publish", str(tmp_path)], began=0)
 
 
+@pytest.mark.slow
 def test_with_no_gpu_the_released_command_passes_and_publishes_nothing():
     before = manual()
     done = benchmarks("gpu", TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="")

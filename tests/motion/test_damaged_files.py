@@ -17,7 +17,7 @@ from tests.motion.test_npz import assert_same, tracking
 from tests.motion.writers import PICKLERS, gmr, mimickit, poselib, written
 from trajops import MotionLibrary
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error")]
 
 PIECES = st.binary(max_size=4) | st.sampled_from(
     [bytes([byte]) for byte in b'\0\xff\n\r\x0b\x1c\t ,;."#-e19(']

@@ -14,6 +14,7 @@ def test_only_a_policy_that_knows_the_current_has_mastered_the_clips():
     assert not example.has_mastered(lambda inputs: inputs[:, 1:], library)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tolerance", "steps"), [(1e9, example.TEST_EVERY), (0, math.inf)])
 def test_it_reports_the_steps_of_both_kinds_of_start(monkeypatch, capsys, tolerance, steps):
     monkeypatch.setattr(example, "FAILS_BEYOND", tolerance)

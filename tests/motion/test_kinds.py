@@ -30,6 +30,7 @@ def make_library(dtype, joints):
     return MotionLibrary(clips, fps=FPS, quaternions=orders, rotation_vectors=["poses"], angles=["yaw"])
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 @pytest.mark.parametrize("joints", [1, 21])
 def test_rotation_vectors_and_angles_blend_along_the_shorter_arc(backend, dtype, tolerance, joints):
@@ -110,6 +111,7 @@ def test_a_gap_in_markers_does_not_spread_to_the_frames_beside_it(backend):
     )
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 @pytest.mark.parametrize("joints", [1, 21])
 def test_velocities_follow_scipy_clip_by_clip(backend, dtype, tolerance, joints):

@@ -54,6 +54,7 @@ def test_a_window_of_frames_stays_in_its_clip():
             assert torch.equal(result[name][index], values[window.clamp(0, len(values) - 1)])
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.float64, 1e-13)])
 @pytest.mark.parametrize("bodies", [1, 4, 21])
 def test_at_follows_the_oracle(backend, dtype, tolerance, bodies):
@@ -158,6 +159,7 @@ def test_works_under_transforms(backend, library):
     torch.testing.assert_close(slope, library.fields["phase"].diff()[3] * FPS)
 
 
+@pytest.mark.slow
 def test_compiles_whole(library):
     def read(clip, seconds):
         return library.at(clip, seconds), library.frames(clip, clip)

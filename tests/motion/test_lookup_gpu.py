@@ -209,6 +209,7 @@ def launches():
             odd.at(clips, seconds, loop=True)
 
 
+@pytest.mark.slow
 def test_a_call_is_one_launch_that_coalesces_and_that_no_size_recompiles():
     variants = build(launches)
     assert [(v.name, v.launches, v.spilled_bytes) for v in variants] == [("_read", 3, 0)] * 3

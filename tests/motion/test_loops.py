@@ -35,6 +35,7 @@ def unrolled(clip, up, frames):
     }
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("up", "xyz")
 def test_frames_repeat_and_move_on(backend, up, dtype):

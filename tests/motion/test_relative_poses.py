@@ -25,6 +25,7 @@ def assert_follows_oracle(bodies, origins, tolerance, function=relative_poses, *
         np.testing.assert_allclose(found * signs, expected_quat, atol=tolerance)
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.float64, 1e-13)])
 @pytest.mark.parametrize("order", ["wxyz", "xyzw"])
 @pytest.mark.parametrize(("heading_only", "up"), [(True, "z"), (True, "y"), (False, "x")])

@@ -75,6 +75,7 @@ def launches():
         call(*sizes, torch.float64, order="xyzw", heading_only=False)
 
 
+@pytest.mark.slow
 def test_a_call_is_one_launch_that_coalesces_and_that_no_size_recompiles():
     variants = build(launches)
     assert [(v.name, v.launches, v.spilled_bytes) for v in variants] == [("_relative", 3, 0)] * 2

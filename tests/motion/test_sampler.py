@@ -78,6 +78,7 @@ def test_follows_the_oracle(device, small_tiles, options):
     follow_oracle([7, 1, 40, 12, 23], 37, 6, device, bin_frames=4, **options)
 
 
+@pytest.mark.contract
 @settings(max_examples=25)
 @given(
     lengths=st.lists(st.integers(1, 40), min_size=1, max_size=5),
@@ -90,6 +91,7 @@ def test_any_layout_follows_the_oracle(backend, lengths, envs, bin_frames, kerne
     follow_oracle(lengths, envs, 6, bin_frames=bin_frames, kernel_size=kernel_size, half_life=half_life)
 
 
+@pytest.mark.contract
 def test_many_bins_on_several_threads_follow_the_oracle(backend, threads):
     threads(2)
     follow_oracle([8191, 5000, 3, 4001], 200, 3, bin_frames=1, kernel_size=4)

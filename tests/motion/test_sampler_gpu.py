@@ -52,6 +52,7 @@ def launches():
         per_step_calls(sampler, torch.empty(envs, dtype=torch.bool, device="meta"))
 
 
+@pytest.mark.slow
 def test_kernels_compile_once_for_all_sizes_without_spills():
     pytest.importorskip("triton")
     variants = build(launches)

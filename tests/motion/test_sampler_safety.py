@@ -158,6 +158,7 @@ def test_made_or_copied_in_inference_mode_works_outside_it(backend):
     assert_same_state(sampler, twin)
 
 
+@pytest.mark.slow
 def test_compiles_whole_and_refreshes_on_time(backend):
     eager, compiled = (MotionSampler([30, 11], 50, bin_frames=4, refresh_every=3) for _ in range(2))
 

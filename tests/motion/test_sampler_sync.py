@@ -53,6 +53,7 @@ def logs(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
+@pytest.mark.slow
 @pytest.mark.unix
 @pytest.mark.parametrize("syncs", ["once", "twice"])
 def test_ranks_get_the_distribution_of_all_the_data(logs, syncs):
@@ -66,6 +67,7 @@ def test_ranks_get_the_distribution_of_all_the_data(logs, syncs):
             np.testing.assert_allclose(exposure, oracle.exposure, rtol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.unix
 def test_ranks_draw_different_frames_even_from_one_checkpoint(logs):
     assert logs[0]["steps"][0][1] != logs[1]["steps"][0][1]

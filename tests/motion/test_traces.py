@@ -39,6 +39,7 @@ def test_a_traced_lookup_reads_the_new_time(tracer, backend):
     assert traced(torch.tensor([5.5])).tolist() == [5.5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["frames", "at"])
 def test_a_compiled_lookup_checks_its_clips(method):
     torch.compiler.reset()

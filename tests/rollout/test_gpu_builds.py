@@ -40,6 +40,7 @@ def launches():
             call_everything(steps, rows, "meta")
 
 
+@pytest.mark.slow
 def test_each_call_is_one_launch_that_no_size_recompiles_and_none_spills():
     variants = build(launches)
     assert sorted((v.name, v.launches) for v in variants) == [("_scan", 3)] * 5 + [("_stack", 3)] * 3 + [

@@ -24,6 +24,7 @@ def returns_in_both_layouts():
             vtrace(values, values, values, episodes, last_value=0, terminated=flags, final_values=values)
 
 
+@pytest.mark.slow
 def test_the_returns_coalesce():
     variants = build(returns_in_both_layouts, ["sm_90"])
     assert len(variants) == 3

@@ -21,6 +21,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_one_compiled_graph_serves_many_lengths(name):
     torch.compiler.reset()

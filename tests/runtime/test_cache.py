@@ -7,6 +7,7 @@ import sys
 import pytest
 
 pytest.importorskip("numba")
+pytestmark = pytest.mark.slow
 
 HELPER = """
 from trajops._runtime.cpu.jit import inline

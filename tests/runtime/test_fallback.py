@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from tests.whole import calls
 
 pytest.importorskip("numba")
+pytestmark = pytest.mark.slow
 
 RUN_ALL = """
 import sys, warnings, torch

@@ -34,10 +34,12 @@ def seen(tmp_path_factory):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_a_sound_machine_takes_the_kernels_in_silence(seen):
     assert seen["all is well"] == {"auto": ["kernel"] * 3, "forced": "kernel", "warnings": []}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trouble", "cause"),
     [
@@ -58,11 +60,13 @@ def test_a_device_that_triton_cannot_serve(seen, trouble, cause):
     assert cause in warning
 
 
+@pytest.mark.slow
 def test_an_old_card_costs_a_new_one_nothing(seen):
     assert "on cuda:1" in seen["an old card"]["warnings"][0]
     assert seen["an old card"]["afterwards"] == "kernel"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trouble", "cause", "other_op"),
     [
@@ -78,6 +82,7 @@ def test_one_kernel_that_fails_costs_the_other_ops_nothing(seen, trouble, cause,
     assert cause in warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trouble", "cause"),
     [
@@ -92,6 +97,7 @@ def test_a_real_fault_is_raised_and_gives_nothing_up(seen, trouble, cause):
     assert (seen[trouble]["warnings"], seen[trouble]["afterwards"]) == ([], "kernel")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trouble", "error"),
     [

@@ -29,12 +29,14 @@ def double(*fields):
     return scale_each(Job(torch.tensor(2.0), list(fields)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 3])
 def test_opcheck(count):
     arguments = torch.tensor(2.0), [torch.randn(size) for size in range(count)], "torch"
     assert set(torch.library.opcheck(torch.ops.trajops.test_scale_each, arguments).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 def test_a_compiled_call_gives_each_result():
     compiled = torch.compile(double, fullgraph=True, backend="aot_eager")
     assert [x.tolist() for x in compiled(torch.ones(1), torch.arange(2.0))] == [[2], [0, 2]]

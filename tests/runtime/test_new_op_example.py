@@ -34,6 +34,7 @@ def test_derivatives(reverse, x):
     assert torch.autograd.gradgradcheck(lambda x: reverse(x, LENGTHS), x)
 
 
+@pytest.mark.slow
 def test_vmap_and_compile(reverse, x):
     lengths = torch.tensor(LENGTHS)
     assert torch.equal(torch.vmap(reverse, (0, None))(torch.stack([x, -x]), lengths)[1], oracle(-x))

@@ -98,11 +98,13 @@ def test_wrong_backends_are_refused_and_change_nothing():
         resolve_backend("numba", ["numba"], torch.empty(1, device="cuda"))
 
 
+@pytest.mark.slow
 def test_opcheck():
     arguments = torch.randn(3), torch.randn(3), torch.tensor(0.5), "numba"
     assert set(torch.library.opcheck(torch.ops.trajops.test_product, arguments).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 def test_compiled_code_follows_the_backend(restore_backend):
     compiled = torch.compile(multiply, fullgraph=True, backend="aot_eager")
     x, y = torch.tensor([2.0], requires_grad=True), torch.tensor([3.0])
@@ -114,6 +116,7 @@ def test_compiled_code_follows_the_backend(restore_backend):
     assert compiled(x, y).item() == 6
 
 
+@pytest.mark.slow
 def test_a_float_does_not_recompile_for_each_value():
     compiled = torch.compile(lambda x, shift: product(Job(x, x, shift)), fullgraph=True, backend="aot_eager")
     for shift in range(20):

@@ -73,6 +73,7 @@ def test_ctrl_c_cancels_the_tasks_that_have_not_begun(threads, ctrl_c):
     assert not visits.all()
 
 
+@pytest.mark.slow
 @pytest.mark.unix
 @pytest.mark.parametrize("imported", ["before", "after"])
 def test_a_forked_child_does_not_wait_for_the_threads_of_its_parent(imported):

@@ -4,7 +4,7 @@ import pytest
 pytest.importorskip("numba")
 from tests.runtime import kernels
 
-pytestmark = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+pytestmark = [pytest.mark.contract, pytest.mark.parametrize("dtype", [np.float32, np.float64])]
 
 
 def test_arithmetic_matches_numpy(dtype):

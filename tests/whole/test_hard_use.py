@@ -29,6 +29,7 @@ def in_arrays(gradients):
     return {name: [result.numpy() for result in results] for name, results in found.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [pytest.param("fork", marks=pytest.mark.unix), "spawn"])
 def test_dataloader_workers_after_the_parent(expected, start):
     # Beside a GPU autograd has threads. Once a process has used it, torch refuses it to a forked child.
@@ -46,12 +47,14 @@ def test_dataloader_workers_after_the_parent(expected, start):
     assert_close({name: list(map(torch.from_numpy, arrays)) for name, arrays in found.items()}, expected)
 
 
+@pytest.mark.slow
 def test_four_threads(expected):
     with ThreadPoolExecutor(4) as pool:
         for found in pool.map(calls.run_all, [SCALE] * 4):
             assert_close(found, expected)
 
 
+@pytest.mark.slow
 def test_without_numba_or_triton(tmp_path):
     script = f"""
 import sys
@@ -102,6 +105,7 @@ def test_vmap_of_grad(name):
 
 
 def test_all_that_promises_one_graph_compiles_to_one():
+    """Not marked slow, so that the oldest and the newest torch each compile something."""
     names = (
         "stack_frames",
         "stack_frames at",
@@ -120,6 +124,7 @@ def test_all_that_promises_one_graph_compiles_to_one():
     assert_close(torch.compile(run, fullgraph=True, backend="aot_eager")(), run())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["unroll", "soft_alignment", "dtw_path", "pairwise_dtw", "MotionLibrary"])
 def test_the_rest_runs_inside_compiled_code(name):
     function, arguments = calls.build()[name]
@@ -127,6 +132,7 @@ def test_the_rest_runs_inside_compiled_code(name):
     assert_close(torch.compile(function, backend="aot_eager")(**arguments), function(**arguments))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["stack_frames", "unroll", "soft_dtw", "soft_alignment", "pairwise_dtw"])
 @pytest.mark.parametrize("way", ["autograd", "func.grad", "vmap"])
 def test_gradients_through_compiled_code(name, way):
@@ -145,6 +151,7 @@ def test_gradients_through_compiled_code(name, way):
     assert_close(found, torch.autograd.grad(loss(x), x)[0])
 
 
+@pytest.mark.slow
 def test_a_kernel_may_first_run_after_a_graph_break():
     script = """
 import torch, trajops
@@ -179,6 +186,7 @@ def train_one_rank(rank, folder, x):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 @pytest.mark.unix
 def test_ddp_on_two_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")

@@ -73,6 +73,7 @@ TRACERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.unix
 @pytest.mark.parametrize("name", calls.NAMES)
 def test_inductor(name):
@@ -84,6 +85,7 @@ def test_inductor(name):
         assert_as_eager(train(compiled, inputs(name, 1), model.parameters()), name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", calls.NAMES)
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_trace_and_its_gradients_are_right_or_raise(name, tracer):
@@ -139,6 +141,7 @@ def test_a_derivative_that_its_input_does_not_announce_is_right_or_raises(name, 
     assert_close(found, expected, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["stack_frames", "stack_frames at", "unroll"])
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_trace_of_the_portable_path_trains(name, tracer):
@@ -201,6 +204,7 @@ def shard_and_train(rank, folder):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 @pytest.mark.unix
 def test_fsdp2_on_two_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
@@ -222,6 +226,7 @@ class Policy(torch.nn.Module):
         return self.head(output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [torch.nn.GRU, torch.nn.LSTM])
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_a_policy_runs_in_onnxruntime(kind, dynamo, tmp_path):

@@ -1,5 +1,6 @@
 """What is released, and which way the imports point."""
 
+import pytest
 import ast
 import inspect
 import re
@@ -45,6 +46,7 @@ def test_imports_point_one_way():
             assert "._" not in module, f"{path} imports the private {module}"
 
 
+@pytest.mark.slow
 def test_importing_loads_nothing_heavy():
     script = "import sys, torch; before = set(sys.modules); import trajops; print(*set(sys.modules) - before)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()

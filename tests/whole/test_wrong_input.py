@@ -1,6 +1,6 @@
 """Wrong input to any op gets a clear error, or the same result from the kernels as from plain torch.
 
-`make test` runs this file with every access of every kernel checked against its array.
+`make test-bounds` runs this file with every access of every kernel checked against its array.
 """
 
 import dis
@@ -121,6 +121,7 @@ def test_each_argument_spoiled_in_each_way(name):
     assert not faults, "\n".join(faults)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", calls.NAMES)
 @settings(max_examples=30)
 @given(data=st.data())

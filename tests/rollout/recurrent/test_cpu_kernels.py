@@ -37,6 +37,7 @@ def _poisoned_memory(monkeypatch):
     monkeypatch.setattr(bodies, "scratch", poisoned_scratch)
 
 
+@pytest.mark.contract
 @gated
 @settings(max_examples=60)
 @given(
@@ -63,6 +64,7 @@ def test_any_cut_of_the_work(
     )
 
 
+@pytest.mark.contract
 @gated
 @pytest.mark.parametrize(("steps", "rows", "features", "hidden"), [(9, 430, 48, 64), (600, 1, 5, 256)])
 def test_the_default_plans(kind, threads, steps, rows, features, hidden):

@@ -173,6 +173,7 @@ def without_tf32():
     with_tf32()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("launches", "target"), [(with_tf32, "sm_80"), (without_tf32, "gfx942")])
 def test_the_kernels_spread_out_follow_tf32_and_do_not_spill(launches, target):
     variants = build(launches, ["sm_90", target])

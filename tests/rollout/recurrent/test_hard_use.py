@@ -90,6 +90,7 @@ def test_vmap_over_an_ensemble(backend):
     assert_close(found, torch.stack([model(x)[0] for model in models]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell, nn.GRU, nn.LSTM])
 def test_compile(kind, backend):
     torch.compiler.reset()
@@ -101,12 +102,14 @@ def test_compile(kind, backend):
         assert_close(everything(compiled, x, state), everything(model, x, state))
 
 
+@pytest.mark.slow
 def test_compile_with_its_defaults(backend):
     torch.compiler.reset()
     model, x = Model(nn.GRU(3, 5)), torch.randn(4, 2, 3)
     assert_close(everything(torch.compile(model, backend="aot_eager"), x), everything(model, x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wanted", [True, False])
 def test_the_ops_match_their_fakes(wanted, backend):
     forward_op, backward_op = torch.ops.trajops.recurrent_forward, torch.ops.trajops.recurrent_backward

@@ -6,12 +6,14 @@ gymnasium = pytest.importorskip("gymnasium")
 from examples import recurrent_ppo as example  # noqa: E402
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["gru", "mingru", "attention"])
 def test_a_few_updates_raise_the_return(memory):
     _, mean = example.train(memory, max_updates=6)
     assert mean > 35  # A random policy gets 22.
 
 
+@pytest.mark.slow
 def test_the_step_loop_trains_the_same_agent():
     agents = [example.train(memory, num_envs=4, steps=32, max_updates=1)[0] for memory in ("gru", "loop")]
     assert_close(*(agent.state_dict() for agent in agents), rtol=0, atol=1e-4)

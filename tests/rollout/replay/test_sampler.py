@@ -32,6 +32,7 @@ def parts_of(batch):
     return *batch.at, batch.weights, batch.episodes.dones, batch.episodes.first
 
 
+@pytest.mark.contract
 @settings(max_examples=40)
 @given(
     sizes=st.tuples(st.integers(1, 4), st.integers(0, 2), st.integers(0, 4), st.sampled_from([1, 3, 40])),

@@ -2,7 +2,6 @@ import math
 import os
 import subprocess
 import sys
-from contextlib import suppress
 
 import pytest
 import torch
@@ -12,16 +11,6 @@ from hypothesis import strategies as st
 from tests.episodes.strategies import Boundaries, boundaries
 from tests.oracles import returns as oracle
 from trajops import Episodes, gae, vtrace
-
-
-@pytest.fixture(autouse=True)
-def _small_tiles(monkeypatch):
-    """In Triton's interpreter, small inputs must span several tiles."""
-    if not torch.cuda.is_available():
-        with suppress(ImportError):
-            monkeypatch.setattr("trajops.rollout.returns._triton.TILE", (4, 2))
-            monkeypatch.setattr("trajops.rollout.returns._triton.TIME_LAST_TILE", (2, 4))
-            monkeypatch.setattr("trajops.rollout.returns._triton.ONE_ROW_STEPS", 4)
 
 
 def on_policy_vtrace(rewards, values, episodes, **options):
@@ -47,12 +36,14 @@ def check(name, truth, features=(), *, dtype=torch.float32, device="cpu", time_l
         torch.testing.assert_close(result.double().cpu(), wanted, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.contract
 @settings(max_examples=25)
 @given(boundaries(max_rows=3), st.sampled_from([(), (1,), (2,)]), st.booleans(), st.sampled_from([0.9, 0, 1]))
 def test_gae_against_the_oracle(watch, device, truth, features, time_limits, lam):
     check("gae", truth, features, device=device, time_limits=time_limits, lam=lam, gamma=0.8)
 
 
+@pytest.mark.contract
 @settings(max_examples=25)
 @given(
     boundaries(max_rows=3), st.sampled_from([(), (2,)]), st.booleans(), st.sampled_from([1.5, 0, math.inf])
@@ -61,6 +52,7 @@ def test_vtrace_against_the_oracle(watch, device, truth, features, time_limits, 
     check("vtrace", truth, features, device=device, time_limits=time_limits, rho_clip=rho_clip, c_clip=0.9)
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("name", ["gae", "vtrace"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(
@@ -204,6 +196,7 @@ def test_vmap(backend):
     torch.testing.assert_close(mapped, torch.stack(looped))
 
 
+@pytest.mark.slow
 def test_compiles_whole():
     compiled = torch.compile(rollout_loss, fullgraph=True, backend="aot_eager")
     for steps in (5, 7):
@@ -216,6 +209,7 @@ def test_compiles_whole():
         assert torch.equal(compiled(*inputs), rollout_loss(*inputs))
 
 
+@pytest.mark.slow
 def test_numbers_do_not_compile_again_for_each_value():
     def estimates(rewards, dones, number):
         episodes, options = Episodes.from_dones(dones, time_dim=0), {"last_value": number, "gamma": number}
@@ -249,6 +243,7 @@ os.wait()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.unix
 def test_a_forked_child_does_not_wait_for_its_parents_threads(backend):
     environment = os.environ | {"TRAJOPS_BACKEND": backend}

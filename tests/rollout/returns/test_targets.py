@@ -36,6 +36,7 @@ def some_dones(truth):
     return truth.dones & (torch.rand(truth.dones.shape) < 0.5)
 
 
+@pytest.mark.contract
 @settings(max_examples=40)
 @given(boundaries(max_steps=6, max_rows=3), FEATURES, FORMS, FORMS, st.booleans(), st.booleans())
 def test_lambda_returns_and_their_gradients(watch, device, truth, features, gamma, lam, limits, learned):
@@ -56,6 +57,7 @@ def test_lambda_returns_and_their_gradients(watch, device, truth, features, gamm
     assert_close(with_gradients(ours, *inputs), with_gradients(reference, *inputs))
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize(("shape", "time_dim"), [((40, 3001), 0), ((3001, 40), 1), ((30, 2, 2001), 0)])
 def test_lambda_returns_over_threads(threads, shape, time_dim):
     threads(3)
@@ -120,6 +122,7 @@ def test_n_step_returns(truth, features, gamma, n, limits):
     assert all(part.is_contiguous() and not part.requires_grad for part in found)
 
 
+@pytest.mark.contract
 @settings(max_examples=40)
 @given(boundaries(max_rows=3), FEATURES, FORMS, FORMS, st.sampled_from([None, 0.0, 0.3, 0.7]))
 def test_gae_with_factors_and_a_mask(watch, device, truth, features, gamma, lam, kept):

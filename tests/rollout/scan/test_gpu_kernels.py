@@ -50,6 +50,7 @@ def test_several_programs_tiles_and_runs(small_scan_tiles, reverse, shape, time_
     assert_matches_oracle(gates.conj(), x, episodes, torch.randn_like(x.select(time_dim, 0)), reverse)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "time_dim"), [((270, 1, 9), 0), ((1, 2100), 1)])
 def test_tiles_of_the_real_size(shape, time_dim):
     episodes = Episodes.from_dones(torch.rand(shape[:2]) < 0.004, time_dim=time_dim)
@@ -109,6 +110,7 @@ def launches():
     both_passes((5, 3), 0, torch.float64, learned=False)
 
 
+@pytest.mark.slow
 def test_each_pass_is_one_launch_that_fills_a_device_and_does_not_spill():
     variants = build(launches)
     assert [variant.name for variant in variants] == ["scan_forward", "scan_backward"] * 3

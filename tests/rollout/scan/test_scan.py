@@ -23,6 +23,8 @@ def with_gradients(function, *inputs):
     return [part.cpu() for part in (*results, *torch.autograd.grad(loss, leaves, materialize_grads=True))]
 
 
+@pytest.mark.contract
+@pytest.mark.slow_in_triton
 @settings(max_examples=25)
 @both_ways
 @given(
@@ -67,6 +69,7 @@ def test_windows_cut_anywhere(backend, reverse, truth, data):
     assert_close(with_gradients(in_windows, *inputs), whole)
 
 
+@pytest.mark.contract
 @both_ways
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64], ids=str)
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ def padding_of(fill):
     return {} if fill is None else {"padding": "constant", "value": fill}
 
 
+@pytest.mark.contract
 @settings(max_examples=120)
 @given(boundaries(max_steps=6, max_rows=3), st.data())
 def test_every_option_against_the_oracle(watch, device, truth, data):
@@ -124,6 +125,8 @@ def test_any_flag_but_zero_is_true(every_backend, device, flags, at):
     assert result.tolist() == [[0, 0], [1, 1], [1, 2], [3, 3]]
 
 
+@pytest.mark.contract
+@pytest.mark.slow_in_triton
 @pytest.mark.parametrize(("n", "frame"), [(4, (47, 44, 1)), (3, (37, 19, 3)), (4, (16, 1)), (4, (15, 1))])
 def test_channels_last_images(every_backend, device, threads, n, frame):
     threads(2)
@@ -157,6 +160,7 @@ def test_any_operand_may_start_at_any_address(watch, device, moved, before, offs
     assert torch.equal(result, expected)
 
 
+@pytest.mark.contract
 def test_frames_of_every_small_size(backend):
     episodes = Episodes.from_starts([1, 0], time_dim=0)
     for size in range(200):
@@ -272,6 +276,7 @@ def test_derivatives(backend, options, dim):
     assert torch.autograd.gradgradcheck(both, inputs, fast_mode=True)
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("dim", [None, -1])
 @pytest.mark.parametrize("options", [{"circular": True}, {"padding": "constant"}])
 def test_gradients_of_a_large_rollout_and_their_batched_form(backend, threads, dim, options):
@@ -313,6 +318,7 @@ def test_vmap_over_frames_flags_and_indices(backend):
     assert torch.equal(*(torch.autograd.grad(result.sum(), inputs[0])[0] for result in (mapped, looped)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_compiles_whole(requires_grad):
     def stack(x, dones, first, at, out):
@@ -329,6 +335,7 @@ def test_compiles_whole(requires_grad):
         assert torch.equal(*outs)
 
 
+@pytest.mark.slow
 def test_a_compiled_call_checks_at(backend):
     episodes = Episodes.from_lengths([3])
     compiled = torch.compile(lambda x, at: stack_frames(x, episodes, 2, at=(at,)), backend="aot_eager")

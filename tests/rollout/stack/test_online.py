@@ -20,6 +20,7 @@ def through_a_file(state):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
+@pytest.mark.contract
 @given(st.integers(1, 5), st.sampled_from([None, -1, -2]), st.sampled_from([None, 3]), st.integers(0, 8))
 def test_online_equals_offline_across_a_checkpoint(backend, n, dim, fill, saved_at):
     options = {"dim": dim} if fill is None else {"dim": dim, "padding": "constant", "value": fill}
@@ -55,6 +56,7 @@ def test_restart_leaves_the_other_rows_where_they_are(backend):
     assert stack.restart(torch.tensor([4, 5])).tolist() == [[-1, -1, 4], [-1, -1, 5]]
 
 
+@pytest.mark.contract
 def test_many_strided_rows_on_several_threads(backend, threads):
     threads(2)
     x, starts = torch.randn(700, 130, 6).permute(2, 0, 1), (torch.rand(700, 6) < 0.3).T
@@ -67,12 +69,13 @@ def test_lazily_conjugated_frames(backend):
     assert FrameStack(2).push(torch.tensor([1j]).conj()).tolist() == [[-1j, -1j]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("compiler", "dim"),
     [
         ("aot_eager", None),
         ("aot_eager", -1),
-        pytest.param("inductor", None, marks=[pytest.mark.slow, pytest.mark.unix]),
+        pytest.param("inductor", None, marks=pytest.mark.unix),
     ],
 )
 def test_push_inside_compiled_code(compiler, dim):
