@@ -61,6 +61,7 @@ def plant(monkeypatch, backend, fault):
     monkeypatch.setattr(_estimators, "scan_returns", faulty)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -77,6 +78,7 @@ def test_a_planted_fault_fails_its_op_and_backend_alone(monkeypatch, capsys, bac
     assert report.count("FAILED") == 1 + (backend == "torch") * torch.cuda.device_count()
 
 
+@pytest.mark.slow
 def test_a_gpu_is_checked_repeatedly(monkeypatch, capsys):
     calls = []
     plant(monkeypatch, "torch", lambda advantages: calls.append(advantages.add_(len(calls) == 4).shape))

@@ -175,6 +175,7 @@ def test_float32_gradients_at_length_2000(monkeypatch, gamma, origin, in_panels)
     assert max(relative_error(narrow[1], wide[1]), relative_error(narrow[2], wide[2])) < 1e-4
 
 
+@pytest.mark.slow
 def test_float64_at_length_2000_against_log_space():
     x, y = torch.randn(2, 1, 2000, 2, dtype=torch.float64)
     fast = results(x, y, gamma=0.01)

@@ -13,6 +13,7 @@ def inputs(device="cpu"):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cost", ["sqeuclidean", "euclidean", "manhattan", "cosine", lambda x, y: (x @ y.mT).sin()]
 )

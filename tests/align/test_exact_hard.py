@@ -14,6 +14,7 @@ def sines(length, count=1):
     return (steps + phases[0]).sin()[..., None], (steps * 1.1 + phases[1]).sin()[..., None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [trajops.dtw, trajops.pairwise_dtw])
 def test_an_outlier_does_not_move_the_gradient_off_the_best_path(function, backend):
     x, y = sines(200)

@@ -35,6 +35,7 @@ def assert_matches_portable(body, x, y, n, m, cost, gamma, band, want, steps=PLA
     return actual
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n", "m", "channels", "cost", "gamma", "band", "want", "dtype"),
     [
@@ -63,6 +64,7 @@ def test_nan_inf_and_lengths_out_of_range(body, gamma, want):
     assert values.isnan().tolist() == [True, False, True, True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gamma", "steps"),
     [

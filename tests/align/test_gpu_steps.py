@@ -49,6 +49,7 @@ def expected_of(costs, n, m, gamma, options):
         yield value, padded(alignment, matrix), padded(gradient, matrix)
 
 
+@pytest.mark.slow
 @each(
     ({"penalty": 1, **BEGIN, **END}, [6, 1], [10, 5]),
     ({"steps": "symmetric2", "penalty": 1, "band": 1}, [9], [11]),
@@ -81,6 +82,7 @@ def test_values_and_gradients_of_given_costs(kernel, options, n, m, gamma):
     assert_near(torch.autograd.grad(values.sum(), costs)[0], gradients, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "cost", "dtype"),
     [

@@ -112,6 +112,7 @@ def test_given_costs_of_many_strips_and_chunks(lengths, options, gamma, dtype):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.contract
 @given(
     lengths=LENGTHS,
@@ -163,6 +164,7 @@ def test_known_values(every_backend, device):
     assert torch.autograd.grad(value, gamma)[0].item() == pytest.approx(-math.log(6))
 
 
+@pytest.mark.slow
 def test_the_values_of_dtw_python_and_ddtw(backend):
     random = np.random.default_rng(0)
     a, b = random.standard_normal((1, 1000, 12)), random.standard_normal((1, 1200, 12))

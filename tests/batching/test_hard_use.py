@@ -119,6 +119,7 @@ def test_gradients_flow_through_the_batch():
     assert start.grad.tolist() == [2, 4, 8]
 
 
+@pytest.mark.slow
 def test_ten_million_items():
     pytest.importorskip("numba")
     sizes = np.tile(workloads.lognormal(10**5)[0][:, 0], 100)

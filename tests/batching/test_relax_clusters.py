@@ -10,6 +10,7 @@ def _small_batches(monkeypatch):
     monkeypatch.setattr(example, "BUDGET", (256, 5000))
 
 
+@pytest.mark.slow
 def test_energies_and_steps_match_ase():
     ase = pytest.importorskip("ase")
     from ase.calculators.lj import LennardJones

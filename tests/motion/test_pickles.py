@@ -83,6 +83,7 @@ def test_arrays_and_tensors_in_all_their_forms(tmp_path, name):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".z", ".gz", ".bz2", ".xz", ".lzma"])
 def test_compressed_files_of_many_pieces(tmp_path, suffix):
     values = np.zeros((700_000, 1), np.float32)
@@ -232,6 +233,7 @@ GROWING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", GROWING)
 def test_a_small_file_cannot_take_much_memory(tmp_path, case):
     assert peak_of_refusal(tmp_path, *GROWING[case]) < 60e6

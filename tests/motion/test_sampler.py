@@ -78,6 +78,7 @@ def test_follows_the_oracle(device, small_tiles, options):
     follow_oracle([7, 1, 40, 12, 23], 37, 6, device, bin_frames=4, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.contract
 @settings(max_examples=25)
 @given(
@@ -301,6 +302,7 @@ def test_metrics():
     assert {k: float(v) for k, v in metrics.items()} == {"entropy": 0.75, "top1_prob": 0.5, "top1_bin": 0.5}
 
 
+@pytest.mark.slow_in_triton
 @pytest.mark.parametrize("weights", [None, [1.0, 2.0, 0.5, 3.0]])
 def test_starts_leave_min_remaining_frames(every_backend, device, weights):
     lengths, options = [12, 3, 5, 9], {"bin_frames": 3, "min_remaining": 4, "clip_weights": weights}

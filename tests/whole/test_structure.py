@@ -1,12 +1,13 @@
 """What is released, and which way the imports point."""
 
-import pytest
 import ast
 import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import trajops
 

@@ -108,6 +108,7 @@ def check(function, arguments):
         torch.testing.assert_close(fast, portable, equal_nan=True, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", calls.NAMES)
 def test_each_argument_spoiled_in_each_way(name):
     function, arguments = calls.build()[name]

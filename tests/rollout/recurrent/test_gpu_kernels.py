@@ -42,6 +42,7 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(bodies, "_SHORTEST_CHUNK", 2)
 
 
+@pytest.mark.slow
 @gated
 @pytest.mark.parametrize(("shape", "time_dim"), [((3, 18), 0), ((17, 2), 1), ((2, 3, 3), 1)])
 @pytest.mark.parametrize("stepwise", [False, True])

@@ -38,6 +38,7 @@ def everything(model, x, state=None):
     return results_and_gradients(lambda model, x, state: model(x, state), model, x, state)
 
 
+@pytest.mark.slow
 @gated
 def test_first_and_second_derivatives_match_finite_differences(kind, backend):
     model = Model(kind(2, 2).double())

@@ -159,6 +159,7 @@ def test_a_nan_stays_in_its_episode():
     )
 
 
+@pytest.mark.slow
 def test_the_backward_pass_makes_no_whole_tensor_for_each_step():
     x = torch.randn(50, 2, 3, requires_grad=True)
     output, _ = unroll_cell(NormalisedGRU(3, 4), x, random_episodes(50, 2), torch.zeros(2, 4))

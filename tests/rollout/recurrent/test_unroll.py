@@ -82,6 +82,7 @@ def test_windows_with_the_state_carried_equal_the_whole(kind, backend, cuts, dat
     assert_close((torch.cat(outputs, axis), state), unroll(rnn, x, cuts.episodes))
 
 
+@pytest.mark.slow_in_triton
 @gated
 @pytest.mark.parametrize(
     "dones", [[0], [1], [0, 0], [0, 1], [[0], [0], [1], [0], [0]], [[0, 1], [1, 0], [0, 0]]]
@@ -97,6 +98,7 @@ def test_a_flag_of_two_is_true(kind, backend):
     assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow_in_triton
 @gated
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("step", [0, 1, 2])

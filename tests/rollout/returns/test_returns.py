@@ -121,6 +121,7 @@ def test_only_a_time_limit_bootstraps_and_from_its_own_episode(
     assert advantages[0] == expected
 
 
+@pytest.mark.slow_in_triton
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 @pytest.mark.parametrize("poisoned", [0, 1, 2])
 @pytest.mark.parametrize("features", [(), (2,)])

@@ -125,6 +125,7 @@ def test_a_nan_stays_in_its_episode(every_backend, device, reverse, spoiled, cre
     assert gradient[:, others].isfinite().all()
 
 
+@pytest.mark.slow
 @both_ways
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 @pytest.mark.parametrize("shared", [False, True])
