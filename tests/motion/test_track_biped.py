@@ -93,6 +93,7 @@ def test_each_kind_of_fall_counts():
     assert task.has_fallen(state, goal).tolist() == [False, True, True, True, True]
 
 
+@pytest.mark.slow
 def test_the_motors_alone_fall_in_every_generated_clip(cycles):
     for trial in trials.play(networks.Actor(), cycles, seed=0):
         assert trial.share_without_fall() == 0
@@ -122,6 +123,7 @@ def test_a_g1_clip_is_seen_from_its_side_whichever_way_it_faces(tmp_path, order)
     assert clip["angles"][7].tolist() == pytest.approx([0.2, 0, 0.5, 0, 0, 0, 0], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("falls", [False, True])
 def test_a_clips_end_is_a_time_limit_and_a_fall_is_not(tmp_path, monkeypatch, falls):
     rows = standing(2)
@@ -141,6 +143,7 @@ def test_a_clips_end_is_a_time_limit_and_a_fall_is_not(tmp_path, monkeypatch, fa
     assert collector.finished == [(0, 1)] * 12
 
 
+@pytest.mark.slow
 def test_a_run_writes_its_report_and_gif_and_repeats_with_its_seed(tmp_path, monkeypatch):
     monkeypatch.setattr(ppo, "ENVS", 8)
     names = ['$\\frac{$ <b>"é"', "plain"]
