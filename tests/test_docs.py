@@ -66,6 +66,7 @@ def test_a_docstring_names_each_argument_and_has_an_example(name):
         assert set(inspect.signature(PUBLIC[name]).parameters) <= set(re.findall(r"\w+", text))
 
 
+@pytest.mark.slow
 def test_docstring_examples():
     pytest.importorskip("matplotlib").use("agg")
     package = Path(trajops.__file__).parent

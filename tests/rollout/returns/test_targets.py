@@ -122,6 +122,7 @@ def test_n_step_returns(truth, features, gamma, n, limits):
     assert all(part.is_contiguous() and not part.requires_grad for part in found)
 
 
+@pytest.mark.slow_in_triton
 @pytest.mark.contract
 @settings(max_examples=40)
 @given(boundaries(max_rows=3), FEATURES, FORMS, FORMS, st.sampled_from([None, 0.0, 0.3, 0.7]))
