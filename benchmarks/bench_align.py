@@ -23,8 +23,9 @@ ODD = [
     (8, 32, 32, 2),
 ]
 RAGGED = [(64, 300, 300, 8), (7, 800, 500, 3)]
-# Two exponentials and a logarithm at 15 each, and 15 more. Each channel adds 3 forward and 4 backward.
-SOFT_CELL_FLOPS = 60
+# Two exponentials and a logarithm at 15 each, and 10 more; a channel adds 3. The backward pass is not
+# counted, as it skips the tiles that hold next to none of the paths.
+SOFT_CELL_FLOPS = 55
 
 
 def matmul_cost(x, y):
@@ -101,7 +102,7 @@ def speed_row(batch, rows, columns, channels, ragged=False):
     peer = f"{duration(times[fastest])} ({fastest})"
     shown = f"{times[fastest] / ours:.1f} x"
     if (batch, rows, columns, channels) in (*HEADLINE, ODD[-1]):
-        work, flops = f"soft-DTW, B {batch}, N {rows}, D {channels}", cells * (7 * channels + SOFT_CELL_FLOPS)
+        work, flops = f"soft-DTW, B {batch}, N {rows}, D {channels}", cells * (3 * channels + SOFT_CELL_FLOPS)
         headline(work, fastest, times[fastest], ours, moved=2 * bytes_of(x, y), flops=flops)
     accuracy = f"{errors['trajops']:.0e} against {errors[fastest.split(',')[0]]:.0e}"
     return (

@@ -2,6 +2,7 @@
 
 import json
 import os
+import timeit
 from functools import cache
 
 import torch
@@ -35,13 +36,13 @@ def bytes_of(*tensors):
 @cache
 @torch.no_grad()
 def peak_flops(threads, size=1024):
-    """The rate of the faster of torch's two float32 matrix products, on its present `threads`."""
+    """The best rate that either of torch's two float32 matrix products reaches, on its present `threads`."""
     a = torch.ones(size, size)
-    products = {"BLAS": lambda: a @ a}
+    products = [lambda: a @ a]
     if torch.backends.mkldnn.is_available():
         blocked = a.to_mkldnn()
-        products["oneDNN"] = lambda: torch.nn.functional.linear(blocked, blocked)
-    return 2 * size**3 / min(race(products, seconds=0.3).values())
+        products.append(lambda: torch.nn.functional.linear(blocked, blocked))
+    return 2 * size**3 / min(min(timeit.repeat(product, number=1, repeat=100)) for product in products)
 
 
 def copy_seconds(size):
