@@ -31,7 +31,7 @@ JOBS = {
 def publish_tables(name, output):
     text = re.sub(r"^## (.*)$", r"**\1**", output.strip(), flags=re.MULTILINE)
     marked = re.compile(rf"(<!-- benchmarks: {re.escape(name)} -->\n).*?(<!-- end -->)", re.DOTALL)
-    for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         updated, count = marked.subn(lambda found: f"{found[1]}\n{text}\n\n{found[2]}", page.read_text())
         if count:
             page.write_text(updated)
