@@ -19,9 +19,9 @@ from trajops._runtime.checks import (
 )
 from trajops._runtime.memory import check_fits
 from trajops._runtime.modes import at_this_size
-from trajops._runtime.rows import take_rows
+from trajops.episodes import _forms
 from trajops.episodes._index import split_index, take
-from trajops.episodes._layout import around_time, check_fill, check_leading, shifted, without_time
+from trajops.episodes._layout import around_time, check_leading, dones_from, shifted, without_time
 from trajops.episodes.reduce._reduce import reduce_segments
 
 
@@ -213,12 +213,14 @@ class Episodes:
     @property
     def position(self) -> Tensor:
         """Int64, shaped as the flags: each step's position in its segment, from 0."""
-        return self._from_rows(self._places()[1])
+        segments = self._segments(self.device)
+        return _forms.from_rows(segments, _forms.places(segments)[1]).contiguous()
 
     @property
     def segment_ids(self) -> Tensor:
         """Int64, shaped as the flags: the index of each step's segment."""
-        return self._from_rows(self._places()[0])
+        segments = self._segments(self.device)
+        return _forms.from_rows(segments, _forms.places(segments)[0]).contiguous()
 
     @property
     def lengths(self) -> Tensor:
@@ -278,83 +280,34 @@ class Episodes:
 
     def pack(self, x: Tensor) -> PackedSequence:
         """`x`, shaped `[*shape, ...]`, as a `PackedSequence` with one sequence a segment."""
-        steps = self._steps_of(x)
-        offsets = self.to(x.device).offsets
-        lengths = offsets.diff()
-        if len(lengths) == 0 or not lengths.all():
-            found = f"segment {int(lengths.argmin())} is empty" if len(lengths) else "there is no segment"
-            raise ValueError(f"a PackedSequence needs sequences of at least one step, but {found}; use pad")
-        order = lengths.argsort(descending=True, stable=True)
-        batch_sizes = _batch_sizes(lengths)
-        ranks = _inverse(order)
-        slots = self._packed_slots(offsets, batch_sizes, ranks)
-        return PackedSequence(steps.index_select(0, _inverse(slots)), batch_sizes.cpu(), order, ranks)
+        return _forms.pack(self._segments(check_leading("x", x, self.shape).device), x)
 
     def unpack(self, packed: PackedSequence) -> Tensor:
         """The inverse of `pack`: a tensor shaped `[*shape, ...]`."""
         if not isinstance(packed, PackedSequence):
             raise TypeError(f"packed must be a PackedSequence, got {describe(packed)}")
-        device = packed.data.device
-        offsets = self.to(device).offsets
-        batch_sizes = packed.batch_sizes.to(device)
-        ranks = packed.unsorted_indices
-        if ranks is None:
-            ranks = torch.arange(int(packed.batch_sizes[0]), device=device)
-        _check_lengths("packed", _batch_sizes(batch_sizes)[ranks], offsets.diff())
-        slots = self._packed_slots(offsets, batch_sizes, ranks)
-        return packed.data.index_select(0, slots).unflatten(0, self.shape)
+        return _forms.unpack(self._segments(packed.data.device), packed)
 
     def pad(self, x: Tensor, value: float = 0) -> Tensor:
         """`x`, shaped `[*shape, ...]`, as `[S, longest, ...]`, with `value` after each segment's end."""
-        steps = self._steps_of(x)
-        slots, count, longest = self.to(x.device)._padded_slots()
-        shape = (count * longest, *steps.shape[1:])
-        check_fits("the padded x", torch.Size(shape).numel() * x.element_size(), x.device)
-        padded = steps.new_full(shape, check_fill("value", value, x.dtype))
-        return padded.index_put_((slots,), steps).unflatten(0, (count, longest))
+        return _forms.pad(self._segments(check_leading("x", x, self.shape).device), x, value)
 
     def unpad(self, padded: Tensor) -> Tensor:
         """The inverse of `pad`: a tensor shaped `[*shape, ...]`."""
-        check_tensor("padded", padded)
-        slots, count, longest = self.to(padded.device)._padded_slots()
-        if padded.shape[:2] != (count, longest):
-            raise ValueError(
-                f"padded must have [segments, longest] = {[count, longest]} in front, "
-                f"got shape {list(padded.shape)}"
-            )
-        return padded.flatten(0, 1).index_select(0, slots).unflatten(0, self.shape)
+        return _forms.unpad(self._segments(check_tensor("padded", padded).device), padded)
 
     def nested(self, x: Tensor) -> Tensor:
         """`x`, shaped `[*shape, ...]`, as a jagged nested tensor `[S, j, ...]`."""
-        check_leading("x", x, self.shape)
-        offsets = self.to(x.device).offsets
-        lengths = offsets.diff()
-        shortest, longest = torch.stack(lengths.aminmax()).tolist() if len(lengths) else (0, 0)
-        values = x.movedim(self.time_dim, len(self.shape) - 1).flatten(0, len(self.shape) - 1).contiguous()
-        return torch.nested.nested_tensor_from_jagged(
-            values, offsets, min_seqlen=shortest, max_seqlen=longest
-        )
+        return _forms.nest(self._segments(check_leading("x", x, self.shape).device), x)
 
     def unnest(self, nested: Tensor) -> Tensor:
         """The inverse of `nested`: a tensor shaped `[*shape, ...]`."""
         if not isinstance(nested, Tensor) or nested.layout != torch.jagged:
             raise TypeError(f"nested must be a jagged nested tensor, got {type(nested).__name__}")
-        if isinstance(nested.shape[1], int):
-            raise ValueError(
-                f"nested must be [S, j, ...], with its ragged axis second, got {list(nested.shape)}"
-            )
-        jagged: Any = nested
-        has_gaps = jagged.lengths() is not None
-        lengths = jagged.lengths() if has_gaps else jagged.offsets().diff()
-        episodes, values, offsets = self.to(nested.device), jagged.values(), jagged.offsets()
-        _check_lengths("nested", lengths.long(), episodes.lengths)
-        if has_gaps:
-            segments, positions = episodes._places()
-            values = take_rows(values, offsets.index_select(0, segments) + positions)
-        else:
-            values = values[offsets[0] :][: self.shape.numel()]
-        by_row = values.unflatten(0, (*without_time(self.shape, self.time_dim), self.shape[self.time_dim]))
-        return by_row.movedim(len(self.shape) - 1, self.time_dim).clone(memory_format=torch.contiguous_format)
+        return _forms.unnest(self._segments(nested.device), nested)
+
+    def _segments(self, device: torch.device) -> _forms.Segments:
+        return _forms.Segments(self._marks.flags, self.time_dim, self.to(device).offsets)
 
     def _earliest_seen(self, window: int | None) -> Tensor:
         """Int64 `[rows, T]`: the first step that each step attends to."""
@@ -369,50 +322,16 @@ class Episodes:
     def _given_edge(self) -> Tensor | None:
         return None if self._marks.edge is None else self._marks.edge.clone()
 
-    def _edge_or_false(self) -> Tensor:
-        flags, _, edge = self._marks
-        rows = without_time(self.shape, self.time_dim)
-        return flags.new_zeros(rows, dtype=torch.bool) if edge is None else edge
-
     def _flags_at(self, step: int) -> Tensor:
+        flags, _, edge = self._marks
         if self.shape[self.time_dim] == 0:  # With no step between them, the two edges are one.
-            return self._edge_or_false().clone()
-        return _fresh_flags(self._marks.flags.select(self.time_dim, step))
+            rows = without_time(self.shape, self.time_dim)
+            return flags.new_zeros(rows, dtype=torch.bool) if edge is None else edge.clone()
+        return _fresh_flags(flags.select(self.time_dim, step))
 
     def _shifted(self, by: int) -> Tensor:
         """The flags one step later (1) or earlier (-1), with the edge in the step that this frees."""
         return shifted(self._marks.flags.bool(), by, self.time_dim, self._marks.edge)
-
-    def _steps_of(self, x: Tensor) -> Tensor:
-        return check_leading("x", x, self.shape).flatten(0, len(self.shape) - 1)
-
-    def _from_rows(self, values: Tensor) -> Tensor:
-        """Rearrange one value for each step, given with the rows end to end, into the layout."""
-        by_row = values.view(*without_time(self.shape, self.time_dim), self.shape[self.time_dim])
-        return by_row.movedim(-1, self.time_dim).contiguous()
-
-    def _places(self, offsets: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Each step's segment and its position in it, with the rows end to end."""
-        offsets = self.offsets if offsets is None else offsets
-        total = self._marks.flags.numel()
-        segments = torch.repeat_interleave(offsets.diff(), output_size=total)
-        return segments, torch.arange(total, device=offsets.device) - offsets.index_select(0, segments)
-
-    def _packed_slots(self, offsets: Tensor, batch_sizes: Tensor, ranks: Tensor) -> Tensor:
-        """Where each step lies in a `PackedSequence`."""
-        segments, positions = self._places(offsets)
-        earlier = batch_sizes.cumsum(0) - batch_sizes
-        return self._from_rows(earlier.index_select(0, positions) + ranks.index_select(0, segments)).flatten()
-
-    def _padded_slots(self) -> tuple[Tensor, int, int]:
-        """Where each step lies in the flattened `[S, longest]`, and those two sizes."""
-        offsets = self.offsets
-        # Both are sizes of tensors, which jit.trace follows. It would freeze an `int` or a `len`.
-        batch_sizes = _batch_sizes(offsets.diff())
-        count, longest = offsets.shape[0] - 1, batch_sizes.shape[0]
-        batch_sizes.view(longest)  # make_fx freezes even these, and this makes its graph raise at another.
-        segments, positions = self._places(offsets)
-        return self._from_rows(segments * longest + positions).flatten(), count, longest
 
 
 def check_episodes(value: object) -> Episodes:
@@ -430,8 +349,7 @@ def marks_of(episodes: Episodes) -> Marks:
 
 def dones_of(episodes: Episodes) -> Tensor:
     """`episodes.dones`, but the user's own tensor if that will do."""
-    flags, are_dones, _ = episodes._marks
-    return flags.bool() if are_dones else episodes.dones
+    return dones_from(*episodes._marks, episodes.time_dim)
 
 
 def starts_of(episodes: Episodes) -> Tensor:
@@ -444,12 +362,16 @@ def knows_first(episodes: Episodes) -> bool:
     return episodes._marks.edge is not None if episodes._marks.are_dones else not episodes._first_is_unknown
 
 
-def check_knows_last(episodes: Episodes) -> None:
-    if not episodes._marks.are_dones and episodes._marks.edge is None:
+def check_rewards(rewards: Tensor, episodes: Episodes) -> None:
+    """Refuse episodes whose `last` is unknown, and rewards that are complex or in another layout."""
+    _, are_dones, edge = check_episodes(episodes)._marks
+    if not are_dones and edge is None:
         raise ValueError(
             "episodes must say which rows end an episode at step T-1: give Episodes.from_starts or from_ids "
             "the starts of the step after as `last`"
         )
+    if check_leading("rewards", rewards, episodes.shape).is_complex():
+        raise TypeError(f"rewards must be real, got {describe(rewards)}")
 
 
 def _check_layout(name: str, flags: TensorLike, time_dim: int) -> tuple[Tensor, int]:
@@ -478,26 +400,3 @@ def _check_edge(name: str, edge: TensorLike | None, flags: Tensor, time_dim: int
 def _fresh_flags(flags: Tensor) -> Tensor:
     """Always a copy: the caller may change it, and autograd may save it even if `flags` is for inference."""
     return flags.to(torch.bool, copy=True, memory_format=torch.contiguous_format)
-
-
-def _batch_sizes(lengths: Tensor) -> Tensor:
-    """How many of `lengths` exceed 0, 1, 2 and so on. Applied twice, it gives the lengths, longest first."""
-    return lengths.bincount()[1:].flip(0).cumsum(0).flip(0)
-
-
-def _inverse(permutation: Tensor) -> Tensor:
-    places = torch.arange(permutation.shape[0], device=permutation.device)
-    return torch.empty_like(permutation).scatter_(0, permutation, places)
-
-
-def _check_lengths(name: str, lengths: Tensor, expected: Tensor) -> None:
-    if not torch.equal(lengths, expected):
-        raise ValueError(
-            f"{name} must hold one sequence a segment, of lengths {_listed(expected)}, "
-            f"got lengths {_listed(lengths)}"
-        )
-
-
-def _listed(lengths: Tensor) -> str:
-    shown = ", ".join(map(str, lengths[:8].tolist()))
-    return f"[{shown}]" if len(lengths) <= 8 else f"[{shown}, ...] ({len(lengths)} in all)"

@@ -36,6 +36,11 @@ def shifted(x: Tensor, by: int, time_dim: int, edge: Tensor | None = None) -> Te
     return torch.cat([freed, kept] if by > 0 else [kept, freed], time_dim)
 
 
+def dones_from(flags: Tensor, are_dones: bool, edge: Tensor | None, time_dim: int) -> Tensor:
+    """Bool dones, from the fields of `Marks`. Bool dones that were given are not copied."""
+    return flags.bool() if are_dones else shifted(flags.bool(), -1, time_dim, edge)
+
+
 def segment_ends(dones: Tensor, time_dim: int) -> Tensor:
     """A copy of bool `dones` that is also true at step T-1."""
     ends = dones.clone()

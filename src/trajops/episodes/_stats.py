@@ -11,8 +11,8 @@ from trajops._runtime.dtypes import wide_dtype
 from trajops._runtime.modes import check_not_replayed
 from trajops._runtime.state import check_state, seal_state
 from trajops._runtime.torch_internals import hidden_from_dynamo
-from trajops.episodes._episodes import Episodes, check_episodes, check_knows_last
-from trajops.episodes._layout import around_time, check_leading, over_features
+from trajops.episodes._episodes import Episodes, check_rewards
+from trajops.episodes._layout import around_time, over_features
 
 _VERSION = 1
 
@@ -44,9 +44,7 @@ class EpisodeStats:
             episodes: the boundaries. They must say whether step T-1 ends an episode.
         """
         check_not_replayed("EpisodeStats.update")
-        check_knows_last(check_episodes(episodes))
-        if check_leading("rewards", rewards, episodes.shape).is_complex():
-            raise TypeError(f"rewards must be real, got {describe(rewards)}")
+        check_rewards(rewards, episodes)
         return self._update(rewards.detach(), episodes.to(rewards.device))
 
     @hidden_from_dynamo

@@ -17,15 +17,13 @@ from trajops._runtime.checks import (
     describe,
     warn_of_fractions,
 )
-from trajops.episodes._episodes import Episodes, check_episodes, check_knows_last, dones_of
-from trajops.episodes._layout import check_leading, over_features
+from trajops.episodes._episodes import Episodes, check_rewards, dones_of
+from trajops.episodes._layout import over_features
 
 
 def check_rollout(rewards: Tensor, episodes: Episodes, device: torch.device, owner: str) -> Episodes:
     """The episodes, on the `device` of the argument `owner`."""
-    check_knows_last(check_episodes(episodes))
-    if check_leading("rewards", rewards, episodes.shape).is_complex():
-        raise TypeError(f"rewards must be real, got {describe(rewards)}")
+    check_rewards(rewards, episodes)
     check_device("rewards", rewards, device, owner)
     return episodes.to(device)
 
@@ -55,7 +53,7 @@ def check_flags(name: str, value: TensorLike, episodes: Episodes) -> Tensor:
 
 
 def check_terminated(terminated: TensorLike | None, episodes: Episodes) -> Tensor | None:
-    """As bools."""
+    """`terminated` as bools, with a warning if it is set at a step that is not done."""
     if terminated is None:
         return None
     flags = check_flags("terminated", terminated, episodes).bool()

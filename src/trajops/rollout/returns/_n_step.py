@@ -58,7 +58,7 @@ def n_step_returns(
     terminated = check_terminated(terminated, episodes)
     returns = rewards.detach().to(compute_dtype(dtype), memory_format=torch.contiguous_format, copy=True)
     factors = returns.new_ones(()) * gamma if gammas is None else gammas.detach().to(returns.dtype)
-    terminal = over_features(dones if terminated is None else dones & terminated.bool(), returns)
+    terminal = over_features(dones if terminated is None else dones & terminated, returns)
     runs = one = _Runs(
         returns=returns,
         discounts=torch.where(terminal, 0, factors).expand_as(returns),

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from trajops._runtime.ops import define_op
 from trajops._runtime.vmap import mapped_first
-from trajops.episodes._layout import shifted
+from trajops.episodes._layout import dones_from
 
 
 class Scan(NamedTuple):
@@ -44,9 +44,7 @@ class Scan(NamedTuple):
         return dtype if self.rewards.dtype == dtype else torch.promote_types(self.rewards.dtype, dtype)
 
     def dones(self) -> Tensor:
-        if self.are_dones:
-            return self.flags.bool()
-        return shifted(self.flags.bool(), -1, self.time_dim, self.edge)
+        return dones_from(self.flags, self.are_dones, self.edge, self.time_dim)
 
 
 class Estimates(NamedTuple):
