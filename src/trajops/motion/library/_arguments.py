@@ -1,4 +1,4 @@
-"""Checks the clips that a library is given in memory, and lays them end to end."""
+"""Checks a library's arguments: the clips that it is built from, and the places at which it is read."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, as_tensor, check_choice, check_device, describe
+from trajops._runtime.checks import TensorLike, as_integers, as_tensor, check_choice, check_device, describe
 from trajops.motion._clips import (
     ANGLES,
     ORDERS,
@@ -145,3 +145,45 @@ def _is_text(value: object) -> bool:
     return isinstance(value, str) or (
         isinstance(value, list | tuple) and bool(value) and all(map(_is_text, value))
     )
+
+
+def as_indices(name: str, value: TensorLike) -> Tensor:
+    return as_integers(name, value, _device_of(value))
+
+
+def as_seconds(seconds: TensorLike, fps: Tensor) -> Tensor:
+    """Python's floats are read in the dtype of `fps`, so that they keep their digits."""
+    if isinstance(seconds, float):  # torch.compile keeps a float symbolic only in a product.
+        return torch.ones((), dtype=fps.dtype, device="cpu") * seconds
+    given = as_tensor("seconds", seconds, _device_of(seconds))
+    if given.is_complex() or given.dtype == torch.bool:
+        raise TypeError(f"seconds must be real numbers, got {describe(given)}")
+    if isinstance(seconds, list | tuple):  # Read again, as `given` has rounded them to float32.
+        return torch.tensor(seconds, dtype=fps.dtype, device=fps.device)
+    return given
+
+
+def _device_of(value: TensorLike) -> torch.device:
+    """Where a value lies, whatever torch's default device is."""
+    return value.device if isinstance(value, Tensor) else torch.device("cpu")
+
+
+def placed(tensor: Tensor, given: TensorLike, first: Tensor) -> Tensor:
+    """`tensor`, which was made from `given`, on the device of `first`, the clips' first rows."""
+    if tensor.device == first.device:
+        return tensor
+    if tensor.ndim or isinstance(given, Tensor):
+        return tensor.to(first.device)
+    # A CUDA graph would refuse the copy of a plain number. Added to 0, it travels as a kernel's argument.
+    return first[0] + tensor
+
+
+def broadcast(clip: Tensor, position: Tensor, name: str) -> tuple[Tensor, Tensor]:
+    """`name` is what an error calls `position`."""
+    sizes = zip(clip.shape[::-1], position.shape[::-1], strict=False)
+    if any(a != b and a != 1 and b != 1 for a, b in sizes):
+        raise ValueError(
+            f"clip and {name} must broadcast, got shapes {list(clip.shape)} and {list(position.shape)}; "
+            "for a window of frames, pass clip[:, None]"
+        )
+    return torch.broadcast_tensors(clip, position)

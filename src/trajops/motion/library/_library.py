@@ -9,15 +9,7 @@ from typing import Any, Self, overload
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import (
-    TensorLike,
-    as_integers,
-    as_tensor,
-    check_bool,
-    check_choice,
-    check_float,
-    describe,
-)
+from trajops._runtime.checks import TensorLike, check_bool, check_choice, check_float
 from trajops._runtime.dtypes import wide_dtype
 from trajops._runtime.indices import checked_indices
 from trajops.motion._clips import ANGLES, AXES, ORDERS, ROTATION_VECTORS, Clips
@@ -270,7 +262,7 @@ class MotionLibrary:
         >>> MotionLibrary([{"x": [0.0, 1.0, 4.0]}], fps=10).frames(0, [1, 2, 3], loop=True)
         {'x': tensor([1., 0., 1.])}
         """
-        position = self._placed(as_integers("frame", frame, _device_of(frame)), frame)
+        position = _arguments.placed(_arguments.as_indices("frame", frame), frame, self._first)
         return self._read(fields, clip, position, None, loop)
 
     def at(
@@ -293,7 +285,8 @@ class MotionLibrary:
         >>> MotionLibrary([{"x": [0.0, 1.0, 4.0]}], fps=10).at(0, [0.05, 0.15])
         {'x': tensor([0.5000, 2.5000])}
         """
-        return self._read(fields, clip, self._placed(self._as_seconds(seconds), seconds), self._fps, loop)
+        position = _arguments.placed(_arguments.as_seconds(seconds, self._fps), seconds, self._first)
+        return self._read(fields, clip, position, self._fps, loop)
 
     def map(
         self,
@@ -348,25 +341,6 @@ class MotionLibrary:
             return stored
         return {name: stored[name] for name in _arguments.field_names("fields", fields, stored)}
 
-    def _as_seconds(self, seconds: TensorLike) -> Tensor:
-        dtype = self._fps.dtype
-        if isinstance(seconds, float):  # torch.compile keeps a float symbolic only in a product.
-            return torch.ones((), dtype=dtype, device="cpu") * seconds
-        given = as_tensor("seconds", seconds, _device_of(seconds))
-        if given.is_complex() or given.dtype == torch.bool:
-            raise TypeError(f"seconds must be real numbers, got {describe(given)}")
-        if isinstance(seconds, list | tuple):  # Read again, as `given` has rounded them to float32.
-            return torch.tensor(seconds, dtype=dtype, device=self._device)
-        return given
-
-    def _placed(self, tensor: Tensor, given: TensorLike) -> Tensor:
-        """On the library's device. A plain number is not copied there, which a CUDA graph would refuse."""
-        if tensor.device == self._device:
-            return tensor
-        if tensor.ndim or isinstance(given, Tensor):
-            return tensor.to(self._device)
-        return self._first[0] + tensor  # Added to 0, it travels as an argument of a kernel.
-
     def _read(
         self,
         fields: str | Iterable[str] | None,
@@ -375,19 +349,11 @@ class MotionLibrary:
         fps: Tensor | None,
         loop: bool,
     ) -> dict[str, Tensor]:
-        clips = as_integers("clip", clip, _device_of(clip))
+        clips = _arguments.as_indices("clip", clip)
         if clips.is_cpu or self._first.is_cpu:  # Only the bodies for other devices clamp them.
             clips = checked_indices("clip", clips, 0, len(self) - 1)
-        clips = self._placed(clips, clip)
-        if any(
-            a != b and a != 1 and b != 1
-            for a, b in zip(clips.shape[::-1], position.shape[::-1], strict=False)
-        ):
-            raise ValueError(
-                f"clip and {'frame' if fps is None else 'seconds'} must broadcast, got shapes "
-                f"{list(clips.shape)} and {list(position.shape)}; for a window of frames, pass clip[:, None]"
-            )
-        clips, position = torch.broadcast_tensors(clips, position)
+        clips = _arguments.placed(clips, clip, self._first)
+        clips, position = _arguments.broadcast(clips, position, "frame" if fps is None else "seconds")
         chosen, kinds = self._select(fields), self._clips.kinds
         root, column = root_of(self._clips) if check_bool("loop", loop) else (None, 0)
         job = Lookup(
@@ -406,8 +372,3 @@ class MotionLibrary:
         )
         found = zip(chosen, lookup_op(job), strict=True)
         return {name: values.reshape((*clips.shape, *values.shape[1:])) for name, values in found}
-
-
-def _device_of(value: TensorLike) -> torch.device:
-    """Where a value lies, whatever torch's default device is."""
-    return value.device if isinstance(value, Tensor) else torch.device("cpu")
