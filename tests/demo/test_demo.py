@@ -66,6 +66,15 @@ def test_a_name_that_is_not_valid_text_is_shown_escaped(tmp_path, capsys):
     assert "caf\\udce9\\nnoir" in capsys.readouterr().out
 
 
+def test_what_is_left_out_gets_a_plain_line(tmp_path, capsys):
+    np.savez(tmp_path / "a", fps=30, poses=np.zeros((2, 6)), trans=np.zeros((2, 3)), labels=np.array([None]))
+    assert main(["demo", str(tmp_path)]) == 1
+    assert capsys.readouterr().err.splitlines() == [
+        f"trajops: {tmp_path / 'a.npz'}: left out 'labels', which holds pickled Python objects",
+        "trajops: nothing moves in these clips, so there is nothing to track",
+    ]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

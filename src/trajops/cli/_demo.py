@@ -4,17 +4,14 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from trajops.cli._options import USER_ERRORS, add_reading, fail, positive, reading
+from trajops.cli._options import USER_ERRORS, add_reading, fail, load, positive
 
 
 def add(commands: Any) -> None:
     summary = "train a policy to track motion clips, and score it before and after"
     parser = commands.add_parser("demo", help=summary, description=summary)
     parser.add_argument(
-        "clips",
-        nargs="*",
-        metavar="CLIPS",
-        help="files, folders or globs (default: built-in clips)",
+        "clips", nargs="*", metavar="CLIPS", help="files, folders or globs (default: built-in clips)"
     )
     parser.add_argument(
         "--out",
@@ -26,7 +23,7 @@ def add(commands: Any) -> None:
     parser.add_argument(
         "--updates", type=positive, default=200, metavar="N", help="of the policy (default: 200)"
     )
-    parser.add_argument("--seed", type=int, default=0, metavar="N")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="(default: 0)")
     add_reading(parser)
     parser.set_defaults(run=_run)
 
@@ -38,7 +35,7 @@ def _run(options: argparse.Namespace) -> int:
     # All that can go wrong on the user's side does so before the training.
     try:
         require("matplotlib", "matplotlib", "the demo")
-        poses = demo.load_poses(options.clips, reading(options))
+        poses = demo.as_poses(load(options, demo.FPS) if options.clips else demo.generated_clips())
         demo.prepare_folder(options.out)
     except USER_ERRORS as error:
         return fail(error)

@@ -4,13 +4,12 @@ import argparse
 import re
 import sys
 import warnings
-from typing import Any
 
 from trajops import MotionLibrary
 
 # What a user's files, options or missing packages raise.
 USER_ERRORS = ModuleNotFoundError, OSError, ValueError, TypeError
-_READING = "source_fps", "quat_order", "skip", "degrees", "header", "angles"
+_READING = "source_fps", "quat_order", "skip", "degrees", "header", "angles"  # What `add_reading` adds.
 
 
 def fail(error: object) -> int:
@@ -52,16 +51,12 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def reading(options: argparse.Namespace) -> dict[str, Any]:
-    """The arguments of `MotionLibrary.load` that `add_reading` stands for."""
-    return {name: getattr(options, name) for name in _READING}
-
-
 def load(options: argparse.Namespace, fps: int | None = None) -> MotionLibrary:
     """The clips, with a plain line for each thing that was left out."""
+    reading = {name: getattr(options, name) for name in _READING}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        library = MotionLibrary.load(options.clips, fps=fps, **reading(options))
+        library = MotionLibrary.load(options.clips, fps=fps, **reading)
     for warning in caught:
         print("trajops:", warning.message, file=sys.stderr)
     return library

@@ -1,7 +1,6 @@
 """Turns any clips into paths of a few coordinates, which the demo's plant can follow."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,14 +11,7 @@ FPS, COORDINATES = 30, 8
 _MOST_FEATURES = 512
 
 
-def load_poses(paths: list[str], reading: dict[str, Any]) -> MotionLibrary:
-    """A library with one field, `pose`: the clips' main directions of movement, scaled to a spread of 1."""
-    if not paths:
-        return _reduce(_generate())
-    return _reduce(MotionLibrary.load(paths, fps=FPS, **reading))
-
-
-def _generate() -> MotionLibrary:
+def generated_clips() -> MotionLibrary:
     """Waves that run along 12 joints. One clip has a short burst, too quick for the plant."""
     joints = torch.arange(12)
 
@@ -37,7 +29,8 @@ def _generate() -> MotionLibrary:
     return MotionLibrary([{"joint_pos": angles} for angles in clips.values()], fps=FPS, names=list(clips))
 
 
-def _reduce(library: MotionLibrary) -> MotionLibrary:
+def as_poses(library: MotionLibrary) -> MotionLibrary:
+    """A library with one field, `pose`: the clips' main directions of movement, scaled to a spread of 1."""
     features = _features(library).double()
     features = features - features.mean(0)
     directions = torch.linalg.eigh(features.T @ features).eigenvectors[:, -COORDINATES:]

@@ -78,10 +78,8 @@ def train(
                 velocity = torch.where(fresh, path[:, 1] - path[:, 0], velocity)
                 wind = torch.where(fresh, WIND * torch.randn_like(wind), wind)
 
-                observation, ideal = (
-                    plant.observe(position, path),
-                    plant.ideal_force(position, velocity, wind, path),
-                )
+                observation = plant.observe(position, path)
+                ideal = plant.ideal_force(position, velocity, wind, path)
                 stack = frame_stack.push(observation, starts)
                 force, state = policy.act(stack, starts, state)
                 position, velocity = plant.move(position, velocity, force, wind)
@@ -142,8 +140,7 @@ def play(policy: Policy, library: MotionLibrary) -> list[Tensor]:
 
 def score(played: list[Tensor], library: MotionLibrary) -> list[float]:
     """How far each played clip is from its reference, forgiving small shifts in time."""
-    references = library.fields["pose"].split(library.lengths.tolist())
     return [
-        float(trajops.soft_dtw_divergence(x[None], y[None], gamma=GAMMA, band=BAND))
-        for x, y in zip(played, references, strict=True)
+        float(trajops.soft_dtw_divergence(path[None], clip["pose"][None], gamma=GAMMA, band=BAND))
+        for path, clip in zip(played, library, strict=True)
     ]
