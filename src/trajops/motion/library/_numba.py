@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.moves import prefetch
 from trajops._runtime.cpu.parallel import parallel_for
 from trajops._runtime.cpu.pointers import Pointers, spans
@@ -104,7 +105,7 @@ def _moved(rows: Tensor, shift: Tensor | None, points: int) -> Tensor:
 
 @kernel
 def _move(team: Team, arguments: _Move) -> None:
-    parallel_for(team, _move_rows, -(-arguments.rows // _ROWS_PER_TASK), (spans(arguments),))
+    parallel_for(team, _move_rows, ceil_div(arguments.rows, _ROWS_PER_TASK), (spans(arguments),))
 
 
 @routine
@@ -138,7 +139,7 @@ def blend(job: _torch.Blend) -> Tensor:
 
 @kernel
 def _blend(team: Team, arguments: _Blend) -> None:
-    parallel_for(team, _blend_rows, -(-arguments.rows // _ROWS_PER_TASK), (spans(arguments),))
+    parallel_for(team, _blend_rows, ceil_div(arguments.rows, _ROWS_PER_TASK), (spans(arguments),))
 
 
 @routine

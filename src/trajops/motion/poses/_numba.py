@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.parallel import parallel_for
 from trajops._runtime.cpu.pointers import Pointers, spans
 from trajops._runtime.cpu.span import Span, lanes_of, splat
@@ -72,7 +73,7 @@ def relative(job: _torch.Job) -> _torch.Poses:
 
 @kernel
 def _relative(team: Team, arguments: _Arguments) -> None:
-    tasks = -(-arguments.origins * arguments.bodies // _BODIES_PER_TASK)
+    tasks = ceil_div(arguments.origins * arguments.bodies, _BODIES_PER_TASK)
     parallel_for(team, _relate_bodies, tasks, (spans(arguments),))
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.moves import prefetch
 from trajops._runtime.cpu.parallel import parallel_for
 from trajops._runtime.cpu.span import (
@@ -317,7 +318,7 @@ def _refresh(team: Team, addresses: Any, kernel_size: int, only_if_due: bool) ->
         base=state.cumulative + t.BASE * (bins + 1),
         sums=state.cumulative + t.ADAPTIVE * (bins + 1) + 1,
     )
-    offsets = np.empty(-(-bins // _BLOCK))
+    offsets = np.empty(ceil_div(bins, _BLOCK))
     parallel_for(team, _sum_block, offsets.size, (scores,))
     offsets[0] = 0
     for block in range(1, offsets.size):

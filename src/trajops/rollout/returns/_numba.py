@@ -13,6 +13,7 @@ from torch import Tensor
 from trajops._runtime import memory
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.lanes import ahead, first_lane, lanes_below, load_flags
+from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.parallel import parallel_for
 from trajops._runtime.cpu.pointers import Pointers, spans
 from trajops._runtime.cpu.powers import exp2_fraction, fraction, nearest_whole, scale2
@@ -130,8 +131,8 @@ def _one_for_each_value(flags: Tensor | None, size: int) -> Tensor | None:
 @kernel
 def _scan(team: Team, data: _Rollout) -> bool:
     """A strip is one tile of columns through all the steps, and each task takes a run of strips."""
-    tile = min(max(-(-data.width // (team.size * 16)) * 16, _NARROWEST_TILE), _TILE)
-    strips = data.outer * -(-data.width // tile)
+    tile = min(max(ceil_div(data.width, team.size * 16) * 16, _NARROWEST_TILE), _TILE)
+    strips = data.outer * ceil_div(data.width, tile)
     tasks = min(strips, team.size * _TASKS_PER_THREAD)
     data.scratch[0] = 0
     parallel_for(team, _scan_strips, tasks, (tasks, strips, tile, spans(data)))
@@ -141,7 +142,8 @@ def _scan(team: Team, data: _Rollout) -> bool:
 @routine
 def _scan_strips(task: int, worker: int, tasks: int, strips: int, tile: int, data: _Rollout) -> None:
     mode = flush_denormals()  # A lone reward decays into denormals, which are slow.
-    tiles, gains = -(-data.width // tile), reinterpret(data.scratch + _LINE, data.values) + worker * _TILE
+    tiles = ceil_div(data.width, tile)
+    gains = reinterpret(data.scratch + _LINE, data.values) + worker * _TILE
     # Strips run from the end, as steps do, so that the processor prefetches in one direction.
     for strip in range(strips * (task + 1) // tasks - 1, strips * task // tasks - 1, -1):
         if data.width == 1:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.ops import define_op
+from trajops.episodes._layout import over_features
 from trajops.rollout.stack._job import Job
 from trajops.rollout.stack._op import stack
 
@@ -51,7 +52,7 @@ def store_then_stack(job: Push) -> Tensor:
     ring, slot, frame, starts = job.ring, job.slot, job.new_frame, job.new_starts
     if not job.every_row and starts is not None:
         # A copy, as autograd cannot save flags that were made in inference mode.
-        rows = starts.clone().view(starts.shape[0], *(1,) * (frame.ndim - 1))
+        rows = over_features(starts.clone(), frame)
         frame, starts = torch.where(rows, frame, ring.frames[slot]), starts | ring.starts[slot]
     ring.frames[slot] = frame
     ring.starts[slot] = False if starts is None else starts

@@ -32,7 +32,7 @@ def stack(job: Job) -> Tensor:
     frames = _gather(job.x, _with_steps(index, axis, _stored(job, steps))).to(job.result_dtype())
     if job.history is not None:
         past = split_stacks(job.history, len(index) - 1, n, job.dim)
-        rows = [*index[:axis], *index[axis + 1 :]]
+        rows = without_time(index, axis)
         frames = where(steps < 0, _gather(past, [*rows, (steps + n).clamp(max=n - 1)]), frames)
     if job.fill is not None:
         frames = where(slots < begin, frames.new_full((), job.fill), frames)
