@@ -174,7 +174,7 @@ def store_quaternions(target: Span, quaternions: Quaternions, count: int) -> Non
 
 @inline
 def load_triples(source: Span, count: int) -> Triples:
-    """The like for three registers, with the lanes in the same order."""
+    """As `load_quaternions`, for triples in three registers. The lanes are in the same order."""
     n = lanes_of(source)
     first, second = load_first(source, 0, count), load_first(source, n, count - n)
     return _split_threes((first, second, load_first(source, 2 * n, count - 2 * n)))

@@ -18,7 +18,7 @@ _LAYOUT = re.compile(
 
 
 def settle_coincidences(sources: list[Source]) -> None:
-    """An array that one file shows to be metadata is so too in a clip that happens to be as long as it."""
+    """What is metadata in one file is metadata in all, even where its length happens to be the clip's."""
     constants = {name: value for source in sources for name, value in source.metadata.items()}
     for source in sources:
         for name in constants.keys() & source.fields.keys():

@@ -19,7 +19,7 @@ _LONGEST_HEADER = 10_000
 
 
 class UnsupportedError(Exception):
-    """Something sound that is not read. Its text goes on from the name of the thing."""
+    """Valid data that is not read. The message continues a sentence that begins with the data's name."""
 
 
 @contextmanager

@@ -116,7 +116,7 @@ def _axes(names: list[str]) -> str:
 
 
 def _differing_letters(names: list[str]) -> str:
-    """Those of names that differ in one place only, and else none."""
+    """Each name's letter at the one place where the names differ. Empty unless there is exactly one."""
     if len(set(map(len, names))) != 1:
         return ""
     differing = [letters for letters in zip(*names, strict=True) if len(set(letters)) > 1]

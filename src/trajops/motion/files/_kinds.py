@@ -42,7 +42,7 @@ def _are_vectors(values: Tensor) -> bool:
 
 
 def _normalised(quaternions: Tensor) -> Tensor:
-    """Those that are right keep their bits, and those far off stay so, to be refused with their place."""
+    """Unit quaternions keep their bits. So do those far from unit length, which a later check refuses."""
     length = quaternions.norm(dim=-1, keepdim=True)
     error = (length - 1).abs()
     return torch.where((error > _ROUNDING) & (error <= NEARLY_UNIT), quaternions / length, quaternions)

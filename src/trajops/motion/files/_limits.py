@@ -6,7 +6,7 @@ import torch
 
 from trajops._runtime.memory import check_fits
 
-# What a file may stand for: so many bytes, and so many more for each of its own.
+# A file may expand to _FREE_BYTES, plus _GROWTH times its own size.
 _FREE_BYTES, _GROWTH = 1 << 24, 100
 
 
@@ -33,7 +33,7 @@ class Allowance:
 
 
 class Budget:
-    """What is built from a file whose own `size` is already spent. Only the excess is spent again."""
+    """The bytes built from one file. Its own `size` is already spent, so the allowance pays the excess."""
 
     def __init__(self, file: Path, allowance: Allowance, size: int) -> None:
         self.file, self._allowance, self._size = file, allowance, size

@@ -29,7 +29,7 @@ def read(file: Path, request: Request) -> list[Source]:
     if all(not x.ndim or x.dtype.kind in "US" or BODY.fullmatch(name) for name, x in arrays.items()):
         request.left_out["the file, which holds a body's shape and no frames"].append(file)
         return []
-    stands = "trans" in arrays and arrays["trans"].size == 3
-    source = as_clip(str(file), arrays, per_frame=("poses",) if stands else ("poses", "trans"))
+    has_fixed_root = "trans" in arrays and arrays["trans"].size == 3
+    source = as_clip(str(file), arrays, per_frame=("poses",) if has_fixed_root else ("poses", "trans"))
     source.fps = source.fps and whole_rate(source.fps)
     return [source]

@@ -91,7 +91,7 @@ def _scalar(dtype: Any, content: Any) -> Any:
 
 def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> np.ndarray:
     (offset,), shape, strides = check_sizes((offset,)), check_sizes(shape), check_sizes(strides)
-    if not isinstance(storage, Storage) or len(rest) > 2:  # A third would say that it is negated.
+    if not isinstance(storage, Storage) or len(rest) > 2:  # A further argument can negate the tensor.
         raise ValueError("a tensor is not a plain view of a storage")
     values = storage.values
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -94,10 +94,9 @@ def _decode(file: Path) -> str:
     found = chardet.detect(
         content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, no_match_encoding="latin-1"
     )
+    encoding = found["encoding"] or "latin-1"  # chardet names none if there are control characters.
     try:
-        return content.decode(
-            found["encoding"] or "latin-1"
-        )  # It names none if there are control characters.
+        return content.decode(encoding)
     except UnicodeDecodeError as error:
         raise ValueError(
             f"{file}: it is cut short or damaged at byte {error.start} ({error.reason})"

@@ -83,7 +83,7 @@ class _Machine:
         return value
 
     def _load_old_torch(self) -> Any:
-        """Four more pickles, then each storage after its length. `pickle` writes a tensor so too."""
+        """Four more pickles, then each storage after its length. `pickle` writes each tensor in this form."""
         _version, _system, value, keys = (self._run() for _ in range(4))
         if type(keys) is not list or set(map(type, keys)) - {str} or sorted(keys) != sorted(self._storages):
             raise ValueError("its list of storages is not that of its tensors")

@@ -43,7 +43,7 @@ class Velocity(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the result."""
+        """The result's shape."""
         return (*self.values.shape[:-1], 3) if self.kind in ORDERS else tuple(self.values.shape)
 
 

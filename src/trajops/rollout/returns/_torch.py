@@ -45,7 +45,11 @@ def scan_returns(scan: Scan) -> Estimates:
 
 
 def _discounted_sums(sums: Tensor, decay: Tensor) -> Tensor:
-    """`sums[t] += decay[t] * sums[t + 1]` from the end, in place. A decay of 0 stops even a NaN."""
+    """`sums[t] += decay[t] * sums[t + 1]` from the end, in place. A decay of 0 stops even a NaN.
+
+    The portable `linear_scan` would give the same sums, but it copies at each pass to be differentiable, and
+    works in float64 to allow gates of any size.
+    """
     reach = 1
     while reach < len(sums):
         weight = decay[:-reach]

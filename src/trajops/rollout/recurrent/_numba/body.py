@@ -24,7 +24,7 @@ _BLOCK_ROWS = 96
 _FORWARD_LINES = 96
 _BACKWARD_LINES = 512
 _SHARED_FROM_BYTES = 512 << 10
-# The kernels first repack the weights, which for this many costs more than one or two steps save.
+# The kernels first repack the weights. From this many on, that costs more than they save on two steps.
 _SLOW_TO_PACK = 1 << 19
 
 
@@ -95,9 +95,10 @@ def backward(job: BackwardJob) -> Gradients:
 
 
 def _measure(job: ForwardJob | BackwardJob, lines: int) -> tuple[Team, Sizes, float]:
-    """Also a forward pass's time on one thread. Up to four rows take the same: they wait for the weights."""
+    """The team, the sizes, and the microseconds of a forward pass on one thread."""
     _, steps, inner, features = job.x.shape
     parts, rows, hidden = job.state.shape
+    # Fewer than four rows take as long as four, as they wait for the weights to load.
     microseconds = steps * max(rows, 4) * (2 + parts) * hidden * (features + hidden) / _TERMS_PER_MICROSECOND
     team = team_for(microseconds)
     sizes = Sizes(
