@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
+from torch.utils.flop_counter import FlopCounterMode
 
 import trajops
 
@@ -229,3 +230,15 @@ def test_the_entropy_of_an_alignment_ignores_the_cells_that_no_path_may_take(bac
         return torch.special.entr(alignment).sum()
 
     assert gradcheck(entropy, costs)
+
+
+@pytest.mark.parametrize("steps", ["symmetric1", "symmetric2"])
+def test_the_gradient_of_an_alignment_under_a_dispatch_mode(backend, steps):
+    (x, y), upstream = inputs(), torch.randn(2, 4, 5, dtype=torch.float64)
+
+    def gradients():
+        return torch.autograd.grad(trajops.soft_alignment(x, y, steps=steps, **LENGTHS), (x, y), upstream)
+
+    with FlopCounterMode(display=False):
+        found = gradients()
+    torch.testing.assert_close(found, gradients(), rtol=0, atol=0)

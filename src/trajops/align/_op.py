@@ -198,7 +198,10 @@ alignment_tangent = define_op(
     "alignment_tangent",
     Tangent,
     results=Tensor,
-    bodies={"torch": "trajops.align._torch:tangent", "numba": "trajops.align._numba.tangent:tangent"},
+    bodies={
+        "torch": "trajops.align._differentiable:tangent",
+        "numba": "trajops.align._numba.tangent:tangent",
+    },
     fake=lambda job: job.costs.new_empty(job.costs.shape),
     vmap=fold_into_batch,
 )

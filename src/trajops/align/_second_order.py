@@ -1,7 +1,7 @@
 """Derivatives beyond the first.
 
 A value's second derivative goes through the alignment, whose own derivative is a kernel on a CPU. Beyond
-that, and with steps other than the plain ones, autograd follows the portable path.
+that, and with steps other than the plain ones, it takes the portable path, which autograd can follow.
 """
 
 from typing import Any
@@ -13,6 +13,8 @@ from trajops._runtime.backend import resolve_backend
 from trajops._runtime.dtypes import wide_dtype
 from trajops._runtime.modes import in_export, is_eager, is_transformed, uncompiled
 from trajops.align._costs import cost_matrix, pull_back, widened
+from trajops.align._differentiable import differentiable, pulled_back
+from trajops.align._differentiable import tangent as portable_tangent
 from trajops.align._op import (
     Pairs,
     Settings,
@@ -23,8 +25,6 @@ from trajops.align._op import (
     padded_sizes,
 )
 from trajops.align._series import Series, without_padding
-from trajops.align._torch import differentiable, pulled_back
-from trajops.align._torch import tangent as portable_tangent
 
 _CELL_BYTES = 48
 

@@ -1,172 +1,28 @@
-"""The portable body: one anti-diagonal of every pair at a time, in log space and in float64.
-
-The sweeps change nothing in place, so autograd can differentiate them to any order.
-"""
+"""The portable bodies of `align` and `hard_block`."""
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from trajops._runtime.dtypes import wide_dtype
 from trajops._runtime.memory import check_fits
 from trajops.align._costs import cost_of
 from trajops.align._op import (
     Block,
     Job,
     Results,
-    Tangent,
-    band_width,
     check_job,
     new_results,
-    padded_sizes,
     settle_non_finite,
     steps_of,
 )
 from trajops.align._series import Series
-from trajops.align._steps import MOVES, Steps
-
-_LONGEST_MOVE = 3  # In diagonals.
-
-
-class _Cells(NamedTuple):
-    """One anti-diagonal, [B, width]. Places that are not `inside` point at some real cell."""
-
-    rows: Tensor
-    columns: Tensor
-    inside: Tensor
+from trajops.align._steps import MOVES
+from trajops.align._sweeps import Cells, Diagonals, Rule, given_costs, sweep_backward, sweep_forward, usable
 
 
-class _Diagonals:
-    """Where each pair's band lies on each anti-diagonal. The widths do not depend on the lengths."""
-
-    def __init__(
-        self,
-        x: Tensor,
-        y: Tensor | None,
-        x_lengths: Tensor | None,
-        y_lengths: Tensor | None,
-        band: int | None,
-    ) -> None:
-        batch, rows, columns = padded_sizes(x, y)
-        band = band_width(band, rows, columns)
-        n = x.new_full((batch,), rows, dtype=torch.int64) if x_lengths is None else x_lengths
-        m = x.new_full((batch,), columns, dtype=torch.int64) if y_lengths is None else y_lengths
-        self.valid = (n >= 1) & (n <= rows) & (m >= 1) & (m <= columns)
-        self.last_row, self.last_column = n.clamp(1, rows)[:, None] - 1, m.clamp(1, columns)[:, None] - 1
-        self.count = rows + columns - 1
-        self.widths = [min(d + 1, self.count - d, rows, columns, band + 1) for d in range(self.count)]
-        self.places = torch.arange(max(self.widths), device=x.device)
-
-        # The band keeps |j * last_row - i * last_column| <= reach.
-        shorter, longer = self.last_row.minimum(self.last_column), self.last_row.maximum(self.last_column)
-        reach = torch.maximum(band * shorter, longer // 2)
-        d, divisor = torch.arange(self.count, device=x.device), (shorter + longer).clamp(min=1)
-        self.first = torch.maximum(-((reach - d * self.last_row) // divisor), d - self.last_column).clamp(
-            min=0
-        )
-        self.last = torch.minimum((d * self.last_row + reach) // divisor, d.minimum(self.last_row))
-
-    def cells(self, d: int) -> _Cells:
-        rows = self.first[:, d, None] + self.places[: self.widths[d]]
-        columns = (d - rows).clamp(min=0).minimum(self.last_column)
-        return _Cells(rows.minimum(self.last_row), columns, rows <= self.last[:, d, None])
-
-    def padded_width(self, d: int) -> int:
-        """With a place outside at either end."""
-        return (self.widths[d] if d >= 0 else 0) + 2
-
-    def sources(self, d: int, move: tuple[int, int]) -> Tensor:
-        """The padded place, on its own diagonal, of the cell that lies `move` before each of diagonal d."""
-        earlier, rows = d - sum(move), self.first[:, d, None] + self.places[: self.widths[d]]
-        return (rows - move[0] + 1 - self.first[:, max(earlier, 0), None]).clamp(
-            0, self.padded_width(earlier) - 1
-        )
-
-    def ends(self, open_end: bool) -> Tensor:
-        """[B, count]: the padded place on each diagonal where a path may end, or 0, which is outside."""
-        d, final = torch.arange(self.count, device=self.first.device), self.last_row + self.last_column
-        allowed = (d <= final) & (d >= (self.last_row if open_end else final))
-        return torch.where(allowed, self.last_row - self.first + 1, 0)
-
-
-class _Rule(NamedTuple):
-    """The recurrence. Autograd may follow a penalty that is a tensor."""
-
-    steps: Steps
-    moves: tuple[tuple[int, int], ...]
-    gamma: float
-
-
-class _Shares(NamedTuple):
-    moves: list[Tensor]  # For each diagonal, [move, B, width]: the chance that a path came that way.
-    ends: Tensor  # [count, B]: the chance that it ends on that diagonal.
-
-
-def _soft_minimum(options: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
-    """The soft minimum over the first axis, and each option's share of it."""
-    lowest = options.detach().amin(0)
-    if gamma == 0:
-        best = options == lowest
-        return lowest, (best & (best.cumsum(0) == 1)).to(options.dtype)
-    unreached = lowest == math.inf
-    weights = torch.exp((lowest.masked_fill(unreached, 0) - options) / gamma)
-    total = weights.sum(0) + unreached
-    return lowest - gamma * total.log(), weights / total
-
-
-def _sweep_forward(
-    diagonals: _Diagonals, costs: Iterable[Tensor], rule: _Rule, like: Tensor, keep: bool
-) -> tuple[Tensor, _Shares]:
-    """The values, and with `keep` the shares. `costs` are inf outside the band."""
-    steps, ends = rule.steps, diagonals.ends(rule.steps.open_end)
-    nothing = like.new_full((len(like), 2), math.inf, dtype=wide_dtype(like.device))
-    recent, endings, kept = [nothing] * _LONGEST_MOVE, [], []
-    for d, cost in enumerate(costs):
-        options = [recent[-sum(move)].gather(1, diagonals.sources(d, move)) for move in rule.moves]
-        diagonal_extra = cost if steps.pattern == "symmetric2" else 0
-        options = [
-            option + (diagonal_extra if move == (1, 1) else steps.penalty)
-            for option, move in zip(options, rule.moves, strict=True)
-        ]
-        if d == 0 or steps.open_begin:
-            options.insert(0, torch.zeros_like(cost).masked_fill(diagonals.cells(d).rows > 0, math.inf))
-        lowest, shares = _soft_minimum(torch.stack(options), rule.gamma)
-        recent = [*recent[1:], pad(lowest + cost, (1, 1), value=math.inf)]
-        endings.append(recent[-1].gather(1, ends[:, d, None])[:, 0])
-        if keep:
-            kept.append(shares[-len(rule.moves) :])
-    values, end_shares = _soft_minimum(torch.stack(endings), rule.gamma)
-    return values, _Shares(kept, torch.where(values < math.inf, end_shares, 0))
-
-
-def _sweep_backward(
-    diagonals: _Diagonals, shares: _Shares, rule: _Rule, want: str
-) -> Iterator[tuple[int, Tensor]]:
-    """From the last diagonal to the first: each cell's share of all paths, or the gradient in its cost."""
-    ends, doubled = diagonals.ends(rule.steps.open_end), rule.steps.pattern == "symmetric2"
-
-    def zeros(d: int) -> Tensor:
-        return shares.ends.new_zeros(len(ends), diagonals.padded_width(d))
-
-    pending = [zeros(diagonals.count - back) for back in range(_LONGEST_MOVE, 0, -1)]
-    for d in reversed(range(diagonals.count)):
-        weights = pending.pop().scatter_add(1, ends[:, d, None], shares.ends[d, :, None])[:, 1:-1]
-        flows = shares.moves.pop() * weights
-        yield d, weights + flows[0] if doubled and want in ("gradient", "weights") else weights
-        pending.insert(0, zeros(d - _LONGEST_MOVE))
-        for move, flow in zip(rule.moves, flows, strict=True):
-            pending[-sum(move)] = pending[-sum(move)].scatter_add(1, diagonals.sources(d, move), flow)
-
-
-def _usable(costs: Tensor, inside: Tensor) -> Tensor:
-    return torch.where(inside & (costs > -math.inf), costs, math.inf)
-
-
-def _differences(x: Tensor, y: Tensor, cells: _Cells) -> Tensor:
+def _differences(x: Tensor, y: Tensor, cells: Cells) -> Tensor:
     pairs = torch.arange(len(x), device=x.device)[:, None]
     return x[pairs, cells.rows] - y[pairs, cells.columns]
 
@@ -178,53 +34,13 @@ def _slope_of(differences: Tensor, cost: str) -> Tensor:
     return differences.sign() if cost == "manhattan" else 2 * differences
 
 
-def _given_costs(diagonals: _Diagonals, costs: Tensor) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
-    """Each diagonal's costs, their places in the flattened matrix, and the pairs that hold NaN or -inf."""
-    rows, columns, inside = (
-        torch.cat(parts, 1) for parts in zip(*map(diagonals.cells, range(diagonals.count)), strict=True)
-    )
-    places = rows * costs.shape[2] + columns
-    chosen = costs.flatten(1).gather(1, places).to(wide_dtype(costs.device))
-    return _usable(chosen, inside).split(diagonals.widths, 1), places, (inside & ~(chosen > -math.inf)).any(1)
-
-
-def tangent(job: Tangent) -> Tensor:
-    given = Job(job.costs, None, job.x_lengths, job.y_lengths, "given", job.gamma, job.band, "alignment")
-    return pulled_back(given, job.direction)
-
-
-def pulled_back(job: Job, upstream: Tensor) -> Tensor:
-    """The gradient of `(upstream * differentiable(job)).sum()` in the costs."""
-    return torch.func.vjp(lambda costs: differentiable(job._replace(x=costs)), job.x)[1](upstream)[0]
-
-
-def differentiable(job: Job) -> Tensor:
-    """What a job of given costs in `wide_dtype` wants, by ops that autograd follows."""
-    costs, rule = job.x, _Rule(steps_of(job), MOVES[job.pattern], job.gamma)
-    diagonals = _Diagonals(costs, None, job.x_lengths, job.y_lengths, job.band)
-    by_diagonal, places, poisoned = _given_costs(diagonals, costs)
-    values, shares = _sweep_forward(diagonals, by_diagonal, rule, costs, keep=job.want != "value")
-    # NaN enters as a factor, so that the derivatives are NaN too.
-    factor = torch.ones_like(values).masked_fill(poisoned | ~diagonals.valid, math.nan)
-    if job.want == "value":
-        return values * factor
-    weights = [weights for _, weights in _sweep_backward(diagonals, shares, rule, job.want)]
-    allowed = torch.where(
-        torch.cat(by_diagonal, 1) < math.inf, torch.cat(weights[::-1], 1) * factor[:, None], 0
-    )
-    return torch.zeros_like(costs).flatten(1).scatter_add(1, places, allowed).view(costs.shape)
-
-
 def hard_block(job: Block) -> Tensor:
     x, y, rows = job.x, job.y, []
     for index in range(len(x)):
         lengths = None if job.x_lengths is None else job.x_lengths[index].expand(len(y))
         copies = x[index].expand(len(y), -1, -1)
-        rows.append(
-            align(
-                Job(copies, y, lengths, job.y_lengths, job.cost, gamma=0, band=job.band, want="value")
-            ).values
-        )
+        row = Job(copies, y, lengths, job.y_lengths, job.cost, gamma=0, band=job.band, want="value")
+        rows.append(align(row).values)
     return torch.stack(rows).to(x.dtype)
 
 
@@ -232,29 +48,27 @@ def align(job: Job, moves: tuple[tuple[int, int], ...] | None = None) -> Results
     """`moves` replace those of the job's pattern."""
     check_job(job)
     x, y, x_lengths, y_lengths, cost, gamma, band, want, *_ = job
-    rule = _Rule(steps_of(job), moves or MOVES[job.pattern], gamma)
+    rule = Rule(steps_of(job), moves or MOVES[job.pattern], gamma)
     results = values, x_result, y_result = new_results(
         job, lambda shape, dtype: job.x.new_zeros(shape, dtype=dtype)
     )
     if not len(x):
         return results
-    diagonals = _Diagonals(x, y, x_lengths, y_lengths, band)
+    diagonals = Diagonals(x, y, x_lengths, y_lengths, band)
     if want != "value":
         size = 3 * values.itemsize * len(x) * sum(diagonals.widths)
         check_fits("the backward pass of the portable path", size, x.device)
 
     costs: Iterable[Tensor]
     if y is None:
-        costs, _, poisoned = _given_costs(diagonals, x)
+        costs, _, poisoned = given_costs(diagonals, x)
     else:
-        x, y = (
-            Series(x.to(values.dtype), x_lengths).zero_padded(),
-            Series(y.to(values.dtype), y_lengths).zero_padded(),
-        )
+        x = Series(x.to(values.dtype), x_lengths).zero_padded()
+        y = Series(y.to(values.dtype), y_lengths).zero_padded()
         poisoned = x.isnan().any((1, 2)) | y.isnan().any((1, 2))
         every = map(diagonals.cells, range(diagonals.count))
-        costs = (_usable(cost_of(_differences(x, y, cells), cost), cells.inside) for cells in every)
-    reached, shares = _sweep_forward(diagonals, costs, rule, x, keep=want != "value")
+        costs = (usable(cost_of(_differences(x, y, cells), cost), cells.inside) for cells in every)
+    reached, shares = sweep_forward(diagonals, costs, rule, x, keep=want != "value")
     values.copy_(reached).masked_fill_(poisoned | ~diagonals.valid, math.nan)
     if want == "value":
         return results
@@ -263,7 +77,7 @@ def align(job: Job, moves: tuple[tuple[int, int], ...] | None = None) -> Results
         torch.zeros_like(series) for series in ((x, y) if y is not None else (values, values))
     )
     shares = shares._replace(ends=torch.where(values.isnan(), 0, shares.ends))
-    for d, weights in _sweep_backward(diagonals, shares, rule, want):
+    for d, weights in sweep_backward(diagonals, shares, rule, want):
         cells = diagonals.cells(d)
         if want == "path":
             x_result[:, d] = torch.where(weights > 0, cells.rows, -1).amax(1)
