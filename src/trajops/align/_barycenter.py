@@ -69,7 +69,7 @@ def barycenter(
     given = as_series("x", x, "lengths", lengths)
     frames, lengths = check_data(given)
     weights = _check_weights(weights, frames)
-    centre = _stretched_mean(frames, lengths, weights) if init is None else _check_init(init, frames)
+    centre = _stretched_mean(frames, lengths, weights) if init is None else check_init(init, frames)
 
     series = Series(frames, given.lengths)
     with progress_bar(progress, max_iter, "iteration") as advance:
@@ -172,6 +172,7 @@ def descended(options: Options, x: Series, start: Tensor, weights: Tensor, desce
 
 
 def check_data(series: Series) -> tuple[Tensor, Tensor]:
+    """The frames in float64 with zeros for padding, and their lengths. Both are read on the host."""
     batch, longest, _ = series.frames.shape
     if not batch:
         raise ValueError("x must hold at least one series, got none")
@@ -199,14 +200,16 @@ def _check_weights(weights: TensorLike, frames: Tensor) -> Tensor:
     return weights / weights.sum()
 
 
-def _check_init(init: TensorLike, frames: Tensor) -> Tensor:
-    init = as_floats("init", init, frames.device)
+def check_init(init: TensorLike, frames: Tensor, *leading: int) -> Tensor:
+    """A copy of `init`, `[*leading, time, channels]`, in the dtype of `frames`."""
+    init, channels = as_floats("init", init, frames.device), frames.shape[2]
     check_device("init", init, frames.device, "x")
-    if init.ndim != 2 or not len(init) or init.shape[1] != frames.shape[2]:
-        raise ValueError(f"init must be [time, {frames.shape[2]}] and not empty, got {describe(init)}")
+    if init.ndim < 2 or init.shape[:-2] != leading or not init.shape[-2] or init.shape[-1] != channels:
+        shape = ", ".join(map(str, (*leading, "time", channels)))
+        raise ValueError(f"init must be [{shape}] and not empty, got {describe(init)}")
     if not init.isfinite().all():
         raise ValueError("init must be finite, got NaN or inf")
-    return init.detach().to(frames.dtype)
+    return init.detach().to(frames.dtype, copy=True)
 
 
 def _stretched_mean(frames: Tensor, lengths: Tensor, weights: Tensor) -> Tensor:

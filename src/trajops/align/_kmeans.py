@@ -6,23 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from trajops._runtime.checks import (
-    TensorLike,
-    check_bool,
-    check_device,
-    check_float,
-    check_int,
-    check_seed,
-    describe,
-)
+from trajops._runtime.checks import TensorLike, check_bool, check_float, check_int, check_seed
 from trajops._runtime.dtypes import compute_dtype, wide_dtype
 from trajops._runtime.modes import check_not_traced
 from trajops._runtime.progress import progress_bar
-from trajops.align._barycenter import Descent, averaged, check_data, descended
+from trajops.align._barycenter import Descent, averaged, check_data, check_init, descended
 from trajops.align._functions import divergence_of
 from trajops.align._options import Options, check_options
 from trajops.align._pairwise import pairwise_dtw, with_themselves
-from trajops.align._series import Series, SeriesLike, as_floats, as_series
+from trajops.align._series import Series, SeriesLike, as_series
 
 _DESCENT_STEPS, _DESCENT_TOL = 5, 1e-5
 _LEAST_GAIN = 1e-3  # As a part of the summed distances.
@@ -99,7 +91,7 @@ def kmeans_with_iterations(
     if k > len(frames):
         raise ValueError(f"k must be at most the number of series in x, {len(frames)}, got {k}")
     data = _Data(Series(frames.to(compute_dtype(given.frames.dtype)), given.lengths), lengths, options)
-    centres = data.draw(k, seed) if init is None else _check_init(init, k, data.series.frames)
+    centres = data.draw(k, seed) if init is None else check_init(init, data.series.frames, k)
     (distances, labels), done = data.distances(centres).min(1), 0
     with progress_bar(progress, max_iter, "iteration") as advance:
         for done in range(1, max_iter + 1):
@@ -120,7 +112,7 @@ class _Data:
         self.own = with_themselves(options, series)[:, None] if options.gamma else None
 
     def distances(self, centres: Tensor) -> Tensor:
-        """[P, k]"""
+        """[P, k]: each series' `dtw` to each centre, or with `gamma` their divergence."""
         (frames, lengths), (gamma, band, *_) = self.series, self.options
         across = pairwise_dtw(frames, centres, gamma=gamma, band=band, x_lengths=lengths)
         if self.own is None:
@@ -154,7 +146,7 @@ class _Data:
             centres, wide = centres.clone(), wide_dtype(centres.device)
             descent = Descent(_DESCENT_STEPS, _DESCENT_TOL, centres.dtype, divergence=True)
             for label in counts.nonzero()[:, 0].tolist():
-                frames, lengths = self.series.select(labels == label)
+                frames, lengths = self.series.select((labels == label).nonzero()[:, 0])
                 members, start = Series(frames.to(wide), lengths), centres[label].to(wide)
                 weights = start.new_full((len(frames),), 1 / len(frames))
                 centres[label] = descended(self.options, members, start, weights, descent)
@@ -163,13 +155,3 @@ class _Data:
         if len(empty := (counts == 0).nonzero()[:, 0]):
             centres[empty] = self.stretched(distances.topk(len(empty)).indices.tolist(), centres.shape[1])
         return centres
-
-
-def _check_init(init: TensorLike, k: int, frames: Tensor) -> Tensor:
-    init = as_floats("init", init, frames.device)
-    check_device("init", init, frames.device, "x")
-    if init.ndim != 3 or len(init) != k or not init.shape[1] or init.shape[2] != frames.shape[2]:
-        raise ValueError(f"init must be [{k}, time, {frames.shape[2]}] and not empty, got {describe(init)}")
-    if not init.isfinite().all():
-        raise ValueError("init must be finite, got NaN or inf")
-    return init.detach().to(frames.dtype, copy=True)
