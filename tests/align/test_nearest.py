@@ -105,3 +105,11 @@ def test_arrays_progress_and_refusals(capsys):
         trajops.nearest_dtw(y, y, k=6)
     with pytest.raises(ValueError, match="y_lengths must be from 1 to 4, got 5 at index 4"):
         trajops.nearest_dtw(y, y, y_lengths=[1, 2, 3, 4, 5])
+
+
+def test_the_gradient_of_a_neighbour_that_many_share_repeats_bit_for_bit(threads):
+    x, y = torch.randn(3000, 8, 4), torch.randn(2, 8, 4, requires_grad=True)
+    threads(2)
+    values, _ = trajops.nearest_dtw(x, y)
+    first, *others = (torch.autograd.grad(values.sum(), y, retain_graph=True)[0] for _ in range(20))
+    assert all(other.equal(first) for other in others)

@@ -13,7 +13,7 @@ from trajops._runtime.dtypes import compute_dtype, wide_dtype
 from trajops._runtime.memory import check_fits
 from trajops._runtime.modes import is_recorded, uncompiled
 from trajops._runtime.progress import progress_bar
-from trajops._runtime.rows import add_rows, take_rows
+from trajops._runtime.rows import add_rows
 from trajops.align._autograd import gradients_of
 from trajops.align._functions import divergence_of
 from trajops.align._gamma import check_gamma, times
@@ -94,7 +94,7 @@ def pairwise_dtw(
                 shape,
                 False,
                 chunks,
-                lambda i, j: options.values(options.pairs(_taken(first, i), _taken(second, j)), working),
+                lambda i, j: options.values(options.pairs(first.select(i), second.select(j)), working),
                 advance,
             )
     if not divergence:
@@ -150,12 +150,8 @@ def _sides(pairs: Pairs) -> tuple[Series, Series]:
     return Series(pairs.x, pairs.x_lengths), Series(pairs.y, pairs.y_lengths)
 
 
-def _taken(series: Series, index: Tensor) -> Series:
-    return Series(take_rows(series.frames, index), None if series.lengths is None else series.lengths[index])
-
-
 def _selected(pairs: Pairs, i: Tensor, j: Tensor) -> Pairs:
-    x, y = (_taken(side, index) for side, index in zip(_sides(pairs), (i, j), strict=True))
+    x, y = (side.select(index) for side, index in zip(_sides(pairs), (i, j), strict=True))
     return pairs._replace(x=x.frames, y=y.frames, x_lengths=x.lengths, y_lengths=y.lengths)
 
 
@@ -198,18 +194,13 @@ def _block_side(pairs: Pairs, shape: tuple[int, int]) -> int:
 def _by_blocks(pairs: Pairs, side: int, symmetric: bool, advance: Callable[[int], object]) -> Tensor:
     (x, y), settings = _sides(pairs), pairs.settings
     if len(y.frames) < min(len(x.frames), 4 * _BLOCK_MULTIPLE):  # y's series fill the vector lanes.
-        return _by_blocks(
-            Pairs(y.frames, x.frames, y.lengths, x.lengths, pairs.settings), side, False, advance
-        ).T.contiguous()
+        swapped = Pairs(y.frames, x.frames, y.lengths, x.lengths, settings)
+        return _by_blocks(swapped, side, False, advance).T.contiguous()
     result = x.frames[:, :1, 0] + y.frames[:, 0, 0]  # Unlike `empty`, mapped by vmap if either side is.
     for top in range(0, len(x.frames), side):
         for left in range(top if symmetric else 0, len(y.frames), side):
-            rows, columns, mirrored = (
-                slice(top, top + side),
-                slice(left, left + side),
-                symmetric and top == left,
-            )
-            a, b = x.select(rows), y.select(columns)
+            rows, columns = slice(top, top + side), slice(left, left + side)
+            a, b, mirrored = x.select(rows), y.select(columns), symmetric and top == left
             job = Block(a.frames, b.frames, a.lengths, b.lengths, settings.cost, settings.band, mirrored)
             result[rows, columns] = block = hard_block(job, settings.backend)
             if symmetric:

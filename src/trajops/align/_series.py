@@ -19,8 +19,9 @@ from trajops._runtime.checks import (
     check_float_tensor,
     describe,
 )
-from trajops._runtime.dtypes import compute_dtype, without_autocast
+from trajops._runtime.dtypes import as_dtype, compute_dtype, without_autocast
 from trajops._runtime.indices import checked_indices
+from trajops._runtime.rows import take_rows
 from trajops._runtime.torch_internals import stated_lengths
 
 # Padded [B, N, D], a list of [n, D], a PackedSequence, or a jagged nested tensor.
@@ -32,7 +33,9 @@ class Series(NamedTuple):
     lengths: Tensor | None  # int64 [B], on the same device; None if all are N.
 
     def select(self, index: Tensor | slice) -> "Series":
-        return Series(self.frames[index], None if self.lengths is None else self.lengths[index])
+        """The series at int64 indices, which may repeat, or in a slice."""
+        frames = self.frames[index] if isinstance(index, slice) else take_rows(self.frames, index)
+        return Series(frames, None if self.lengths is None else self.lengths[index])
 
     def detach(self) -> "Series":
         return Series(self.frames.detach(), self.lengths)
@@ -65,8 +68,7 @@ def without_padding(batch: Tensor, rows: Tensor | None, columns: Tensor | None =
 
 def computable(tensor: Tensor) -> Tensor:
     """In float32 or float64."""
-    dtype = compute_dtype(tensor.dtype)
-    return tensor if dtype == tensor.dtype else tensor.to(dtype)
+    return as_dtype(compute_dtype(tensor.dtype), tensor)
 
 
 def as_floats(name: str, value: object, device: torch.device | None = None) -> Tensor:
@@ -198,7 +200,7 @@ def _pad(name: str, value: object, device: torch.device | None) -> tuple[Tensor,
     if not items:
         return torch.empty(0, 1, 1, device=device or "cpu"), None
     dtype = reduce(torch.promote_types, [item.dtype for item in items])
-    items = [item if item.dtype == dtype else item.to(dtype) for item in items]
+    items = [as_dtype(dtype, item) for item in items]
     lengths = [item.shape[0] for item in items]
     with without_autocast(items[0]):  # It refuses to join tensors of the half type that is not its own.
         if min(lengths) == max(lengths):
