@@ -180,7 +180,7 @@ def test_a_resume_may_have_a_smaller_budget_and_many_in_flight():
         (lambda scheduler: scheduler.release([True]), TypeError, "ids must hold integers"),
         (lambda scheduler: scheduler.release(np.zeros((1, 1), int)), ValueError, "ids must be one id"),
         (lambda scheduler: scheduler.admit(-1), ValueError, "limit must be from 0"),
-        (lambda scheduler: scheduler.admit([1, 1]), ValueError, "limit must be one integer"),
+        (lambda scheduler: scheduler.admit([1, 1]), ValueError, "limit must be one number"),
         (lambda scheduler: scheduler.admit(max_items=-1), ValueError, "max_items must be at least 0"),
         (lambda scheduler: scheduler.load_state_dict(None), TypeError, "state must be the dict"),
         (

@@ -99,14 +99,15 @@ def read_amounts(name: str, value: TensorLike, resources: int, *, positive: bool
         amounts = [amounts] * resources
     if len(amounts) != resources or isinstance(amounts[0], list):
         raise ValueError(
-            f"{name} must be one integer, or one for each of the {resources} resources in sizes, "
-            f"or likewise floats, got {describe(value)}"
+            f"{name} must be one number, or one for each of the {resources} resources in sizes, "
+            f"got {describe(value)}"
         )
     if isinstance(amounts[0], float) and not all(map(math.isfinite, amounts)):
         raise ValueError(f"{name} must be finite, got {show(amounts)}")
     if min(amounts) < 0 or (positive and min(amounts) == 0) or max(amounts) > LARGEST:
-        least = "above 0" if positive and isinstance(amounts[0], float) else int(positive)
-        raise ValueError(f"{name} must be from {least} to 2**62 - 1, got {show(amounts)}")
+        floats = isinstance(amounts[0], float)
+        bounds = "above 0 and at most" if positive and floats else f"from {int(positive)} to"
+        raise ValueError(f"{name} must be {bounds} 2**62 - 1, got {show(amounts)}")
     return amounts
 
 
