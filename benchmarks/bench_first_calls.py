@@ -20,7 +20,6 @@ if result.requires_grad:
 print(time.perf_counter() - start)
 """
 IMPORT = "import time, torch; start = time.perf_counter(); import trajops; print(time.perf_counter() - start)"
-# The other alignments share soft_dtw's kernel, and vtrace shares gae's.
 NAMES = (
     "stack_frames",
     "FrameStack",

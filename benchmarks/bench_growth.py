@@ -102,9 +102,8 @@ def growth_rows():
     ):
         work(1)()
         (memory, time), (more_memory, more_time) = measure(work(1)), measure(work(10))
-        assert more_time < 40 * time, (
-            work
-        )  # Leaving the caches may cost a few times; a square would cost ten.
+        # Leaving the caches may cost a few times; a square would cost ten.
+        assert more_time < 40 * time, work
         yield (
             work.__name__.replace("_", " "),
             duration(time),

@@ -153,7 +153,7 @@ def test_a_late_resume_continues_without_replaying(monkeypatch):
     state = through_a_file(sampler.state_dict())
     rest = list(batches)
     built = []
-    layout = type(sampler._plan.batches)
+    layout = type(sampler._pass.plan.batches)
     monkeypatch.setattr(layout, "batch", lambda *given, real=layout.batch: built.append(1) or real(*given))
     resumed.load_state_dict(state)
     assert (resumed.epoch, len(resumed), list(resumed), len(built)) == (10**9, 5, rest, 5)

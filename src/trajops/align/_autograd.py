@@ -86,10 +86,8 @@ class _Values(torch.autograd.Function):
             # A saved-tensor hook gives back another tensor, whose memory may be shared.
             in_place = not retains_graph() and x_gradient is ctx.own_gradient()
             if not (in_place and scales.count(1) == len(scales)):
-                scale, multiply = (
-                    upstream.to(dtype=x.dtype).view(-1, 1, 1),
-                    Tensor.mul_ if in_place else Tensor.mul,
-                )
+                scale = upstream.to(dtype=x.dtype).view(-1, 1, 1)
+                multiply = Tensor.mul_ if in_place else Tensor.mul
                 gradients = [
                     None if gradient is None else multiply(gradient, scale) for gradient in gradients
                 ]

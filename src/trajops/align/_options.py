@@ -40,10 +40,8 @@ class Options(NamedTuple):
             )
         first, second, cost = computable(x.frames), computable(y.frames), self.cost
         if cost == "cosine":
-            first, second = (
-                cosine_features(Series(first, x.lengths), 0),
-                cosine_features(Series(second, y.lengths), 1),
-            )
+            first = cosine_features(Series(first, x.lengths), 0)
+            second = cosine_features(Series(second, y.lengths), 1)
             cost = "sqeuclidean"
         return self._pairs(first, second, x.lengths, y.lengths, cost)
 

@@ -64,10 +64,8 @@ def _match_by_rows(job: Stretch) -> Ends:
         costs = cost_of(queries[:, row, None] - stream, job.cost).nan_to_num(math.inf, math.inf)
         from_up = sums[:, 1:] < sums[:, :-1]
         sums, starts = (torch.where(from_up, both[:, 1:], both[:, :-1]) for both in (sums, starts))
-        sums, starts = (
-            torch.cat([column[:, 0, row, None], sums + costs], 1),
-            torch.cat([column[:, 1, row, None], starts], 1),
-        )
+        sums = torch.cat([column[:, 0, row, None], sums + costs], 1)
+        starts = torch.cat([column[:, 1, row, None], starts], 1)
         # Runs of steps along the row, whose length doubles. Once none gains, no longer one can.
         run = 1
         while run <= len(stream) and (gains := (through := sums[:, :-run] + costs) < sums[:, run:]).any():

@@ -33,10 +33,8 @@ def check_options(
     check_choice("oversize", oversize, ("error", "alone", "drop"))
     if max_items is not None:
         max_items = check_int("max_items", max_items, minimum=1, maximum=LARGEST)
-    padded, multiple_of = (
-        check_bool("padded", padded),
-        check_int("multiple_of", multiple_of, minimum=1, maximum=LARGEST),
-    )
+    padded = check_bool("padded", padded)
+    multiple_of = check_int("multiple_of", multiple_of, minimum=1, maximum=LARGEST)
     if multiple_of > 1 and not padded:
         raise ValueError(f"multiple_of rounds a padded length, so it needs padded=True, got {multiple_of}")
     return Options(max_items, oversize, padded, multiple_of)

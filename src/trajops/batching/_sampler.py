@@ -18,6 +18,8 @@ from trajops.batching._amounts import digest_of
 from trajops.batching._items import check_items, check_options
 from trajops.batching._plans import Order, Plan, Planner
 
+_KIND, _VERSION = "BudgetBatchSampler", 1
+
 
 @dataclass
 class _Pass:
@@ -180,11 +182,7 @@ class BudgetBatchSampler(Sampler[list[int]]):
     @property
     def epoch(self) -> int:
         """The epoch that was last set or loaded."""
-        return self._plan.epoch
-
-    @property
-    def _plan(self) -> Plan:
-        return self._pass.plan
+        return self._pass.plan.epoch
 
     @property
     def dropped(self) -> Tensor:
@@ -195,7 +193,7 @@ class BudgetBatchSampler(Sampler[list[int]]):
         """The epoch, and how many of its batches were yielded. One rank's state serves all ranks."""
         built_for, current = self._built_for(), self._pass
         return seal_state(
-            "BudgetBatchSampler", 1, built_for, epoch=self.epoch, batch=current.step, plan=current.plan.digest
+            _KIND, _VERSION, built_for, epoch=self.epoch, batch=current.step, plan=current.plan.digest
         )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -203,7 +201,7 @@ class BudgetBatchSampler(Sampler[list[int]]):
 
         If that is the end of an epoch, and `set_epoch` has already set the next one, nothing changes.
         """
-        state = check_state(state, "BudgetBatchSampler", 1, self._built_for(), ("epoch", "batch", "plan"))
+        state = check_state(state, _KIND, _VERSION, self._built_for(), ("epoch", "batch", "plan"))
         epoch = check_int("state['epoch']", state["epoch"], minimum=0)
         plan = next((plan for plan in self._plans_of(epoch) if plan.digest == state["plan"]), None)
         if plan is None:
@@ -232,7 +230,7 @@ class BudgetBatchSampler(Sampler[list[int]]):
     def _plans_of(self, epoch: int) -> Iterator[Plan]:
         """The plan to serve for this epoch, and then the others that a saved state may refer to."""
         if epoch == self.epoch or not self._order.shuffle:
-            yield replace(self._plan, epoch=epoch)
+            yield replace(self._pass.plan, epoch=epoch)
         yield self._planner.plan(epoch)
         yield self._planner.plan_of_any_length(epoch)
 

@@ -32,11 +32,9 @@ class Window:
             ages = np.arange(len(ids), 0, -1)
         self._arrivals += int(ages.max(initial=0))
         columns = self._table[:, self.count : self.count + len(ids)]
-        columns[_ID], columns[_ARRIVAL], columns[_SIZES:] = (
-            ids,
-            self._arrivals - ages,
-            self._sizes.values[ids].T,
-        )
+        columns[_ID] = ids
+        columns[_ARRIVAL] = self._arrivals - ages
+        columns[_SIZES:] = self._sizes.values[ids].T
         self.count += len(ids)
 
     def contents(self) -> tuple[np.ndarray, np.ndarray]:
@@ -107,11 +105,9 @@ def _choose(
     overdue = running > 0 and passed_by >= PATIENCE
     fits = half_empty = True
     for resource in range(amounts.shape[1]):
-        size, free, limit = (
-            table[_SIZES + resource, oldest],
-            amounts[_FREE, resource],
-            amounts[_LIMIT, resource],
-        )
+        size = table[_SIZES + resource, oldest]
+        free = amounts[_FREE, resource]
+        limit = amounts[_LIMIT, resource]
         # An empty batch takes any item, which is how one over the budget gets to run alone.
         fits &= size <= limit and (size <= free or running == 0)
         half_empty &= min(free, limit) > amounts[_BUDGET, resource] // 2

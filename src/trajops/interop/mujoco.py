@@ -54,14 +54,16 @@ def to_tracking(library: MotionLibrary, model: Any) -> MotionLibrary:
     return posed.with_velocities({"joint_vel": "joint_pos"} | _BODY_VELOCITIES)
 
 
-def _floats(model: Any) -> bool:
+def _has_free_root(model: Any) -> bool:
     return bool(model.njnt) and model.jnt_type[0] == mujoco.mjtJoint.mjJNT_FREE
 
 
 def _joints(model: Any) -> list[tuple[str, range]]:
     """The name and the columns in qpos of each joint but a floating root."""
     ends = [*model.jnt_qposadr, model.nq]
-    return [(model.joint(i).name, range(ends[i], ends[i + 1])) for i in range(_floats(model), model.njnt)]
+    return [
+        (model.joint(i).name, range(ends[i], ends[i + 1])) for i in range(_has_free_root(model), model.njnt)
+    ]
 
 
 def _body_names(model: Any) -> dict[str, Any]:
@@ -77,7 +79,7 @@ def _qpos(library: MotionLibrary, model: Any) -> Tensor:
     name = _find(library, _JOINTS, "the joints")
     joints, root = library.fields[name], list[Tensor]()
     has_root = any(position in library.fields for position in _POSITIONS)
-    if _floats(model) and (
+    if _has_free_root(model) and (
         library.kinds.get(name) == "qpos" or (joints.shape[1] == model.nq and not has_root)
     ):
         root, joints = [joints[:, :7]], joints[:, 7:]
@@ -86,14 +88,14 @@ def _qpos(library: MotionLibrary, model: Any) -> Tensor:
                 f"{name!r} is as wide as qpos, but its columns 3 to 6 are no unit quaternion; "
                 "to be resampled as qpos, it needs that name or the metadata joint_names"
             )
-    elif _floats(model):
+    elif _has_free_root(model):
         root = [
             library.fields[_find(library, _POSITIONS, "the root's position", 3)],
             _root_quaternion(library),
         ]
     elif has_root:
         raise ValueError("the clips have a root that moves, but the model's first joint is no free joint")
-    if (wanted := model.nq - 7 * _floats(model)) != joints.shape[1]:
+    if (wanted := model.nq - 7 * _has_free_root(model)) != joints.shape[1]:
         raise ValueError(f"{name!r} has {joints.shape[1]} joint columns, but the model has {wanted}")
     qpos = torch.cat([*root, joints[:, _columns(library, model)]], 1).detach()
     return qpos if qpos.dtype == torch.float64 else qpos.float()

@@ -73,10 +73,8 @@ def _plan_for(job: Job) -> Plan:
     )
     if job.x_lengths is None and job.y_lengths is None:
         return plan_full(call, batch, rows, columns)
-    x_lengths, y_lengths = (
-        lengths_array(job.x_lengths, batch, rows),
-        lengths_array(job.y_lengths, batch, columns),
-    )
+    x_lengths = lengths_array(job.x_lengths, batch, rows)
+    y_lengths = lengths_array(job.y_lengths, batch, columns)
     return plan_ragged(call, x_lengths, y_lengths)
 
 

@@ -54,10 +54,8 @@ def locate_strips(problem: Problem, shape: Shape, tables: Tables) -> int:
                 for row in range(height):
                     if problem.band < max(rows, columns):
                         first, last = band_of_row(first_row + row, rows, columns, problem.band)
-                    limits[2 * row * lanes + lane], limits[(2 * row + 1) * lanes + lane] = (
-                        first + lag,
-                        last + lag,
-                    )
+                    limits[2 * row * lanes + lane] = first + lag
+                    limits[(2 * row + 1) * lanes + lane] = last + lag
                 if height > 0:
                     last_column = max(last_column, last + lag - 2 * level)
                     inner_first = max(inner_first, first + lag)

@@ -49,9 +49,7 @@ class Geometry(NamedTuple):
     most_rows: int  # Of a level.
     tile_passes: int
     in_panels: bool  # See `many_channels.py`.
-    keep: (
-        bool  # Whether the backward sweep is spared work: all costs are kept with panels, and else all terms.
-    )
+    keep: bool  # Whether to keep work for the backward sweep: all costs with panels, and else all terms.
 
 
 class Problem(NamedTuple):

@@ -70,10 +70,8 @@ def _move_series(
             for lane in range(lanes):
                 pair, column = tables.pair[lane], tables.column[lane] + step
                 exists = 0 <= column < problem.y_lengths[pair] and lane & (shape.pairs - 1) < shape.members
-                starts[lane], lengths[lane] = (
-                    (pair * problem.padded_columns + column) * channels,
-                    exists * channels,
-                )
+                starts[lane] = (pair * problem.padded_columns + column) * channels
+                lengths[lane] = exists * channels
             place = y + odd * shape.odd_at + vector * lanes
             _move_runs(batch_y, place, 2 * shape.odd_at, channels, tables, square, -factor)
 

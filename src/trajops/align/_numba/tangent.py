@@ -79,10 +79,8 @@ def _differentiate(team: Team, problem: _Problem, batch: int) -> None:
 @routine
 def _differentiate_pair(pair: int, worker: int, problem: _Problem) -> None:
     # Row i of a diagonal lies at i + 1.
-    diagonals, size = (
-        problem.memory + worker * problem.memory_size,
-        (problem.padded_rows // _LANES + 2) * _LANES,
-    )
+    diagonals = problem.memory + worker * problem.memory_size
+    size = (problem.padded_rows // _LANES + 2) * _LANES
     mode = flush_denormals()
     shares_end, has_paths = _sweep_forward(problem, pair, diagonals, size)
     if has_paths:

@@ -39,14 +39,10 @@ def hard_block(job: Block) -> Tensor:
     (x_count, rows, channels), (y_count, columns, _) = job.x.shape, job.y.shape
     check_lengths("x_lengths", job.x_lengths, rows)
     check_lengths("y_lengths", job.y_lengths, columns)
-    dtype, bounded = (
-        torch.float64 if max(rows, columns) > _LONGEST_FLOAT32 else job.x.dtype,
-        job.limits is not None,
-    )
-    x_lengths, y_lengths = (
-        lengths_array(job.x_lengths, x_count, rows),
-        lengths_array(job.y_lengths, y_count, columns),
-    )
+    dtype = torch.float64 if max(rows, columns) > _LONGEST_FLOAT32 else job.x.dtype
+    bounded = job.limits is not None
+    x_lengths = lengths_array(job.x_lengths, x_count, rows)
+    y_lengths = lengths_array(job.y_lengths, y_count, columns)
     y_order = np.arange(y_count) if job.y_lengths is None else np.argsort(y_lengths, kind="stable")
     values = empty((x_count, y_count), job.x.dtype).fill_(math.inf)
     team, pointers = team_for(x_count * y_count * rows * columns * 5e-5), Pointers()

@@ -74,10 +74,8 @@ def _sweep_all(problem: Problem, memory: Memory, x: Span, sizes: _Sizes, limit: 
     fill_vectors(memory.offsets, (1 + ceil_div(columns, TILE_COLUMNS)) * lanes, 0.0)
     for top in range(0, rows, TILE_ROWS):
         bottom = min(top + TILE_ROWS, rows)
-        first, last = (
-            _bands_of_row(top, sizes, problem.band)[0],
-            _bands_of_row(bottom - 1, sizes, problem.band)[1],
-        )
+        first = _bands_of_row(top, sizes, problem.band)[0]
+        last = _bands_of_row(bottom - 1, sizes, problem.band)[1]
         if top and limit < math.inf:
             above = _bands_of_row(top - 1, sizes, problem.band)
             if _is_past(memory, above[0], above[1] + 1, limit):
@@ -98,10 +96,8 @@ def _sweep_all(problem: Problem, memory: Memory, x: Span, sizes: _Sizes, limit: 
 def _is_past(memory: Memory, first: int, stop: int, limit: float) -> bool:
     lanes = lanes_of(memory.edge)
     for tile in range(first // TILE_COLUMNS, ceil_div(stop, TILE_COLUMNS)):
-        start, offset = (
-            max(first, tile * TILE_COLUMNS),
-            load_beside(memory.offsets, (1 + tile) * lanes, memory.edge),
-        )
+        start = max(first, tile * TILE_COLUMNS)
+        offset = load_beside(memory.offsets, (1 + tile) * lanes, memory.edge)
         least = _least(memory.edge + start * lanes, min(stop, (tile + 1) * TILE_COLUMNS) - start)
         if any_lane(offset + convert_like(offset, least) <= limit):
             return False

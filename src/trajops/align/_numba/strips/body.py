@@ -52,10 +52,8 @@ def _run(job: Job, results: Results, *, scores: bool) -> Results:
         results.x_result.fill_(-1 if job.want == "path" else 0)
         results.y_result.zero_()
     pointers, dtype = Pointers(), job.x.dtype
-    x_lengths, y_lengths = (
-        lengths_array(job.x_lengths, batch, rows),
-        lengths_array(job.y_lengths, batch, columns),
-    )
+    x_lengths = lengths_array(job.x_lengths, batch, rows)
+    y_lengths = lengths_array(job.y_lengths, batch, columns)
     problem = Problem(
         x=pointers.to(job.x),
         y=pointers.to(job.y, dtype),

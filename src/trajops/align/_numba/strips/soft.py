@@ -106,11 +106,9 @@ def _sweep(
     record: bool,
 ) -> None:
     """A strip's steps before `stop`. It writes the edge, or with `record` the shares."""
-    strip, scale, floor = (
-        strip_of(problem, pair, number),
-        -1 / (_LN2 * problem.gamma),
-        forbidden_exponent(pair.y),
-    )
+    strip = strip_of(problem, pair, number)
+    scale = -1 / (_LN2 * problem.gamma)
+    floor = forbidden_exponent(pair.y)
     start_strip(problem, pair, strip, work)
     one = full_like(load_wide(work.cells, 0), 1.0)
     z = one, full_like(one, floor)
@@ -125,10 +123,8 @@ def _sweep(
         count = min(CHUNK, stop - start)
         fill_chunk(problem, pair, strip, work, start, count)
         for step in range(count):
-            at, log_k = (
-                start + step - strip.start,
-                maximum(load_wide(work.cells, step * HEIGHT) * scale, floor),
-            )
+            at = start + step - strip.start
+            log_k = maximum(load_wide(work.cells, step * HEIGHT) * scale, floor)
             above = behind(z[0], mantissas[at + 2]), behind(z[1], exponents[at + 2])
             first = _times(diagonal, _power(log_k)) if problem.doubles else diagonal
             third = _times(far if problem.skips else z, third_factor)
