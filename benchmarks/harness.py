@@ -13,6 +13,7 @@ import torch
 from llvmlite.binding import get_host_cpu_name
 
 import trajops
+from benchmarks.publish import table_lines
 
 _NETWORK = [torch.full(shape, 0.01, requires_grad=True) for shape in ((512, 256), (256, 512), (512, 256))]
 
@@ -74,10 +75,9 @@ def duration(seconds):
 
 
 def print_table(title, header, rows):
-    """A Markdown table, printed row by row as `rows` yields them."""
-    print(f"\n## {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    print(f"\n## {title}\n")
+    for line in table_lines(header, rows):
+        print(line, flush=True)
 
 
 def _version(package):

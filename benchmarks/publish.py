@@ -28,6 +28,13 @@ JOBS = {
 }
 
 
+def table_lines(header, rows):
+    """A Markdown table, line by line as `rows` yields them."""
+    yield f"| {' | '.join(header)} |"
+    yield f"|{'---|' * len(header)}"
+    yield from (f"| {' | '.join(map(str, row))} |" for row in rows)
+
+
 def publish_tables(name, output):
     text = re.sub(r"^## (.*)$", r"**\1**", output.strip(), flags=re.MULTILINE)
     marked = re.compile(rf"(<!-- benchmarks: {re.escape(name)} -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -45,20 +52,17 @@ def publish_headlines(name, rows):
     jobs = [
         (job, f"`{name}`", *_cells(results[work])) for work, (job, name) in JOBS.items() if work in results
     ]
-    publish_tables("jobs", _table(("job", "with", "speed-up", "over", "share of the limit"), jobs))
+    header = "job", "with", "speed-up", "over", "share of the limit"
+    publish_tables("jobs", "\n".join(table_lines(header, jobs)))
     every = [(work, row["threads"], *_cells(row), row["limit"]) for work, row in results.items()]
     header = "work", "threads", "speed-up", "over", "share of the limit", "which is"
-    publish_tables("headlines", _table(header, every))
+    publish_tables("headlines", "\n".join(table_lines(header, every)))
     _draw([(colour, row) for colour, family in enumerate(sorted(stored)) for row in stored[family]])
 
 
 def _cells(row):
     ratio, share = (f"{float(f'{number:.2g}'):g}" for number in (row["ratio"], 100 * row["share"]))
     return f"{ratio} x", row["peer"], f"{share}%"
-
-
-def _table(header, rows):
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 
 
 def _draw(rows):
