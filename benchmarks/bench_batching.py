@@ -17,6 +17,7 @@ from tests.batching import workloads
 from tests.batching.workloads import ATOMS, EDGES, GRAPHS
 from tests.oracles.batching import lower_bound, next_fit
 from trajops import BudgetBatchSampler, InflightScheduler, pack_batches, run_inflight
+from trajops._runtime.threads import one_thread
 
 DATA = Path(os.environ["TRAJOPS_DATA"]) if os.environ.get("TRAJOPS_DATA") else None
 BUDGETS = {"one": ([ATOMS], None), "three": ([ATOMS, EDGES], GRAPHS)}
@@ -42,6 +43,7 @@ def peer_rows():
     yield peer_row("lognormal", workloads.lognormal(10**6)[0][:, 0].copy(), ATOMS)
 
 
+@one_thread()  # Both sides take only one, so the limit must too.
 def peer_row(name, sizes, budget):
     listed = sizes.tolist()
     ours, theirs = checked_pack(sizes, budget), lightbinpack.obfd(listed, budget)

@@ -4,11 +4,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from benchmarks.harness import duration, print_table, race
 from benchmarks.headline import bytes_of, headline
 from trajops import MotionLibrary
+from trajops._runtime.threads import one_thread
 
 FRAMES, JOINTS, LIMBS = 2780, 31, 5
 
@@ -32,11 +32,10 @@ def bvh_text():
     return "\n".join([*lines, *(" ".join(f"{value:.4f}" for value in row) for row in rows)]) + "\n"
 
 
+@one_thread()
 def print_bvh_table():
     import pybvh
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "clip.bvh")).write_text(bvh_text())
         calls = {
@@ -52,7 +51,6 @@ def print_bvh_table():
         times = race(calls, seconds=1.5)
         work, moved = f"loading a BVH, {FRAMES:,} frames", file.stat().st_size + bytes_of(*fields.values())
         gain = headline(work, "pybvh", times["pybvh"], times["trajops"], moved=moved)
-    torch.set_num_threads(threads)
     print_table(
         f"Loading a BVH of {JOINTS} joints as quaternions, on one thread",
         ["frames", "pybvh, Euler angles only", "pybvh", "`load`", "gain"],

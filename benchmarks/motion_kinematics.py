@@ -7,6 +7,7 @@ from torch.nn.functional import normalize
 from benchmarks.harness import duration, print_table, race
 from benchmarks.headline import bytes_of, headline
 from trajops import MotionLibrary, relative_poses
+from trajops._runtime.threads import one_thread
 
 FPS = 50
 
@@ -112,12 +113,10 @@ def velocity_row(label, bodies):
     return f"`with_velocities`, 1,000 clips, {label}", "NumPy and SciPy", *map(duration, times.values()), gain
 
 
+@one_thread()
 def print_kinematics_table():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
     rows = [*pose_rows(), velocity_row("root only", ()), velocity_row("30 bodies", (30,))]
     print_table("Kinematics, on one thread", ["work", "peer", "its time", "trajops", "a copy", "gain"], rows)
-    torch.set_num_threads(threads)
 
 
 if __name__ == "__main__":
