@@ -5,6 +5,7 @@ import inspect
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import trajops
 
 PACKAGE = Path(trajops.__file__).parent
 FAMILIES = {"rollout", "align", "motion", "batching"}
+CONTAINER_METHODS = {"__contains__", "__getitem__", "__iter__", "__len__", "__setitem__"}
 LEVELS = [
     {"_runtime"},
     {"episodes"},
@@ -59,14 +61,29 @@ def signature_of(function):
     return str(inspect.Signature(parameters))
 
 
+def members_of(kind):
+    """The names that the class defines or its methods set on `self`, with those of a container."""
+    names = set(vars(kind))
+    for method in filter(inspect.isfunction, vars(kind).values()):
+        if Path(method.__code__.co_filename).is_relative_to(PACKAGE):
+            names.update(
+                node.attr
+                for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(method))))
+                if isinstance(node, ast.Attribute)
+                and isinstance(node.ctx, ast.Store)
+                and ast.unparse(node.value) == "self"
+            )
+    return {name for name in names if not name.startswith("_") or name in CONTAINER_METHODS}
+
+
 def surface(module):
     """A line for each public function, class and member."""
     for name in sorted(module.__all__):
         value, path = getattr(module, name), f"{module.__name__}.{name}"
         yield path + (signature_of(value) if callable(value) else "")
         own = [base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("trajops")]
-        for member in sorted({member for base in own for member in vars(base) if not member.startswith("_")}):
-            attribute = getattr(value, member)
+        for member in sorted({member for base in own for member in members_of(base)}):
+            attribute = getattr(value, member, None)
             yield f"{path}.{member}" + (signature_of(attribute) if callable(attribute) else "")
 
 
