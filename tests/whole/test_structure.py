@@ -11,10 +11,19 @@ from pathlib import Path
 import pytest
 
 import trajops
+from trajops import cli
 
 PACKAGE = Path(trajops.__file__).parent
 FAMILIES = {"rollout", "align", "motion", "batching"}
 CONTAINER_METHODS = {"__contains__", "__getitem__", "__iter__", "__len__", "__setitem__"}
+READING = "--angles --degrees --header --no-degrees --quat-order --skip --source-fps"
+FLAGS = {
+    "trajops": "--version",
+    "trajops check": "--backend --dtype --repeats",
+    "trajops convert": f"{READING} --bodies --fps --joints --model --out --with-world",
+    "trajops demo": f"{READING} --out --seed --updates",
+    "trajops info": READING,
+}
 LEVELS = [
     {"_runtime"},
     {"episodes"},
@@ -96,6 +105,14 @@ def test_the_public_names_and_signatures():
     import trajops.plot
 
     assert_released([trajops, trajops.plot], Path(__file__).with_name("public_api.txt"))
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_the_released_flags(command, capsys):
+    with pytest.raises(SystemExit):
+        cli.main([*command.split()[1:], "--help"])
+    usage = capsys.readouterr().out.partition("\n\n")[0]
+    assert set(re.findall(r"--[\w-]+", usage)) == set(FLAGS[command].split())
 
 
 def test_one_module_names_the_private_api_of_torch():
