@@ -41,6 +41,7 @@ def _run(options: argparse.Namespace) -> int:
         return fail(error)
     if not options.clips:
         print("No CLIPS given: using built-in generated clips.")
+    print("Scoring the untrained policy. A first run also compiles the kernels.", flush=True)
     outcome = demo.run(poses, options.updates, options.seed % 2**64)
     try:
         demo.report(outcome, options.out)
