@@ -6,7 +6,7 @@ no derivative of its own, and raises if autograd asks for one. Call it on detach
 `fullgraph=True`. Skip the Function if `in_export()`.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial
 from importlib import import_module
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -61,22 +61,19 @@ def define_op(
     )
     portable = bodies["torch"]
 
+    def is_left_to_torch(backend: str, tensors: Sequence[Tensor | None]) -> bool:
+        """Whether torch must follow the call, or no kernel would run it anyway."""
+        return (
+            needs_gradient(*tensors)
+            or needs_torch_ops()
+            or resolve_backend(backend, bodies, tensors[0], name) == "torch"
+        )
+
     def op(job: Job, backend: str | None = None) -> Any:
         backend, tensors = backend or chosen_backend(), tensors_of(job)
         if is_eager(*tensors):  # The dispatcher can take longer than a small kernel.
             return _run(name, bodies, job, backend, tensors[0])
-        if (
-            fake is None
-            or in_onnx_export()
-            or (
-                differentiable
-                and (
-                    needs_gradient(*tensors)
-                    or needs_torch_ops()
-                    or resolve_backend(backend, bodies, tensors[0], name) == "torch"
-                )
-            )
-        ):
+        if fake is None or in_onnx_export() or (differentiable and is_left_to_torch(backend, tensors)):
             return (portable if callable(portable) else _load(portable))(job)
         return dispatch(job, backend)
 
