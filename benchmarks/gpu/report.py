@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from benchmarks.gpu.measure import COMPILED, OURS, PORTABLE
 from benchmarks.harness import duration
+from benchmarks.publish import table_lines
 
 NOT_A_GPU = "**A rehearsal in Triton's interpreter, at tiny sizes. No GPU ran it, and nothing was timed.**"
 LEGEND = """\
@@ -129,5 +130,5 @@ def _time(found, key, ours=()):
 
 def _table(title, rows):
     header = list(dict.fromkeys(column for row in rows for column in row))
-    lines = [header, ["---"] * len(header), *([row.get(column, "") for column in header] for row in rows)]
-    return [f"## {title}", "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)] if rows else []
+    lines = table_lines(header, ([row.get(column, "") for column in header] for row in rows))
+    return [f"## {title}", "\n".join(lines)] if rows else []
