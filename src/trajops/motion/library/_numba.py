@@ -70,8 +70,8 @@ class _Velocity(NamedTuple):
     """A `Velocity` as its kernel takes it."""
 
     values: Span
-    first: Span
-    last: Span
+    first: Span  # Each clip's first row.
+    last: Span  # The number of each clip's last frame, counted from that row.
     result: Span
     clips: int
     width: int  # The elements of a row of the values.
@@ -162,7 +162,7 @@ def _blend_rows(task: int, worker: int, job: _Blend) -> None:
             for i in range(0, width, lanes):
                 start, end = load_first(before, i, width - i), load_first(after, i, width - i)
                 store_first(target, i, _between_numbers(start, end, t, kind), width - i)
-            if kind == _QPOS:
+            if kind == _QPOS:  # Its numbers 3 to 6 are the root's quaternion.
                 _slerp_all(target + 3, before + 3, after + 3, 4, t, tolerance)
 
 
@@ -175,13 +175,14 @@ def _slerp_all(target: Span, before: Span, after: Span, width: int, t: Vector, t
 
 @inline
 def _between_numbers(a: Vector, b: Vector, t: Vector, kind: int) -> Vector:
-    if kind == _MARKERS:
+    if kind == _MARKERS:  # A time at a frame keeps its markers, even if they are NaN in the other frame.
         a, b = select((a != a) & (t >= 1 - NEAR_A_FRAME), b, a), select((b != b) & (t <= NEAR_A_FRAME), a, b)
     return fma(t, wrap(b - a) if kind == _ANGLES else b - a, a)
 
 
 @inline
 def _between_vectors(a: Triples, b: Triples, t: Vector, tolerance: float) -> Triples:
+    """The angle is at most π, unless that of `a` is not: then whole turns are added, to stay near `a`."""
     q = slerp(from_rotation_vectors(a, tolerance), from_rotation_vectors(b, tolerance), t, tolerance)
     v = to_rotation_vectors(q, tolerance)
     square = dot_triples(v, v)
@@ -232,7 +233,10 @@ def _clip_velocity(clip: int, worker: int, job: _Velocity) -> None:
 
 @routine
 def _differences(job: _Velocity, row: int, rows: int, back: int, ahead: int) -> None:
-    """For `rows` rows from `row` on. They are one run of elements, so narrow rows still fill registers."""
+    """The velocities of `rows` rows from `row` on, each from the frames `back` before and `ahead` after it.
+
+    The rows are one run of elements, so narrow ones still fill registers.
+    """
     before, after = job.values + (row - back) * job.width, job.values + (row + ahead) * job.width
     target, count, lanes = job.result + row * job.result_width, rows * job.result_width, lanes_of(job.values)
     rate, kind, tolerance = splat(target, job.fps / (back + ahead)), job.kind, job.tolerance

@@ -24,7 +24,7 @@ class _Arguments(NamedTuple):
     root: Span
     lower: Span
     upper: Span
-    fraction: Span
+    fraction: Span  # Float64, as the positions are on a CPU: a converted copy would lose what is written.
     shift: Span
     places: int
     between: bool  # Whether the positions are floats.

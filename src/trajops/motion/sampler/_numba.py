@@ -131,12 +131,13 @@ def _update(addresses: Any, stages: int, flags: int, active: int, ended: int, ke
         span_at(flags, envs, np.bool_), span_at(active, envs, np.bool_), span_at(ended, envs, np.bool_)
     )
     weight = state.reals[t.WEIGHT] * state.reals[t.GROWTH]
+    # Three lists for `_draw`, then the environments to reset, then the bins that `_visit` exposes.
     work = np.empty(3 * _SEARCHES + 2 * envs, np.int64)
     chosen = span(work) + 3 * _SEARCHES
     for env in range(envs if stages & t.ADVANCE else 0):
         masks.ended[env] = False
 
-    # Constant stages leave each loop without tests.
+    # `_visit` is inlined with constant stages, so its loop does not test them.
     exposed = failed = resets = 0
     if stages == t.RECORD | t.ADVANCE | t.RESET and not masked:
         exposed, failed, resets = _visit(t.RECORD | t.ADVANCE | t.RESET, False, state, masks, weight, chosen)
@@ -227,6 +228,7 @@ def _shift(bits: int, places: int) -> Any:
 
 @inline
 def _mix(bits: int) -> int:
+    """SplitMix64's output function."""
     bits = (bits ^ _shift(bits, 30)) * t.FIRST_MIXER
     bits = (bits ^ _shift(bits, 27)) * t.SECOND_MIXER
     return bits ^ _shift(bits, 31)

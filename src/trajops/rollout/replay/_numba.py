@@ -187,7 +187,7 @@ def _level(ring: _Ring, level: int) -> Span:
 
 @inline
 def _sum(children: Span) -> float:
-    """By halves."""
+    """Of 16 children, added in the portable body's order, so that both build the same tree to the bit."""
     return (_quarter(children) + _quarter(children + 2)) + (_quarter(children + 1) + _quarter(children + 3))
 
 
@@ -268,7 +268,7 @@ def _write_slices(ring: _Ring, job: _Drawn, rows: np.ndarray) -> None:
 
 @kernel
 def _update(given_ring: _Ring, given: _Updated) -> int:
-    """Returns the place of a priority that is not positive and finite, with nothing changed, or else -1."""
+    """Returns the index of a priority that is not positive and finite, with nothing changed, or else -1."""
     ring, job = spans(given_ring), spans(given)
     nodes, leaves, count = np.empty(job.size, np.int64), np.empty(job.size), 0
     for i in range(job.size):

@@ -1,4 +1,4 @@
-"""The scan on the CPU, over data seen as `[outer, T, width]`.
+"""The scan on the CPU, over data seen as `[outer, T, width]`. `_op.py` defines its terms, such as the gain.
 
 Vector lanes lie across the width. Where time is the last axis they lie along time instead, and a register
 is scanned in log2(lanes) steps.

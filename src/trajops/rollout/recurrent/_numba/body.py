@@ -20,6 +20,7 @@ from trajops.rollout.recurrent._op import (
 )
 
 _TERMS_PER_MICROSECOND = 50_000  # Multiply-adds, on one thread.
+# These four go into `Sizes`, which explains them.
 _BLOCK_ROWS = 96
 _FORWARD_LINES = 96
 _BACKWARD_LINES = 512

@@ -6,6 +6,9 @@ meet at every step. Products that do not depend on the state wait for a *chunk* 
 
 A whole pass is one launch, whose *stages* each wait for the tasks of the one before. A launch for each step
 would wait for every thread of the pool, even one that has lost its core to another process.
+
+A row's sums lie in four *slots*, each `padded_hidden` long. The *tape* keeps what the backward pass needs of
+each step: r, z, n, the state's share of n and the previous h of a GRU, or i, f, g, o and the previous c.
 """
 
 from typing import NamedTuple
@@ -46,7 +49,7 @@ class Plan(NamedTuple):
     inner: int  # Rows that lie side by side within one step of x.
     features: int
     hidden: int
-    gates: int  # 3 for a GRU, 4 for an LSTM.
+    gates: int  # 3 for a GRU, 4 for an LSTM. So the state has `gates - 2` parts: h, and an LSTM's c.
     padded_features: int  # To whole panels.
     padded_hidden: int
     stride: int  # Of a row of sums.
