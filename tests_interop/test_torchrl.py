@@ -5,9 +5,9 @@ import pytest
 import torch
 from tensordict import TensorDict, lazy_stack
 from torchrl.collectors import Collector
-from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.data import Categorical, Composite, LazyTensorStorage, ReplayBuffer, Unbounded
 from torchrl.envs import CatFrames as Original
-from torchrl.envs import Compose, GymEnv, InitTracker, SerialEnv, StepCounter, TransformedEnv
+from torchrl.envs import Compose, EnvBase, GymEnv, InitTracker, SerialEnv, StepCounter, TransformedEnv
 from torchrl.envs.utils import check_env_specs
 from torchrl.objectives.value import functional
 
@@ -56,6 +56,37 @@ def test_in_an_environment(padding, kind, out_key):
     )
     assert ours["next", "done"].any()
     assert_same(ours, theirs, [out_key, ("next", out_key)])
+
+
+class Agents(EnvBase):
+    """Three agents, which end apart. A reset of all has one flag, and any other has one for each agent."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_spec = Composite(agents=Composite(x=Unbounded((3, 2)), shape=(3,)))
+        done = Categorical(2, (3, 1), dtype=torch.bool)
+        self.full_done_spec = Composite(agents=Composite(done=done, shape=(3,)))
+        self.action_spec = Unbounded(1)
+
+    def _reset(self, tensordict):
+        return TensorDict(agents=TensorDict({"x": torch.randn(3, 2)}, [3]))
+
+    def _step(self, tensordict):
+        return self._reset(None).set(("agents", "done"), torch.rand(3, 1) < 0.2).set("reward", torch.zeros(1))
+
+    def _set_seed(self, seed):
+        torch.manual_seed(seed)
+
+
+@paddings
+def test_agents_that_reset_apart(padding):
+    found, key = [], ("agents", "stack")
+    for kind in (CatFrames, Original):
+        env = TransformedEnv(Agents(), kind(3, -1, [("agents", "x")], [key], **padding))
+        env.set_seed(0)
+        found.append(torch.cat([env.rollout(20, break_when_any_done=False) for _ in range(2)]))
+    assert found[0]["next", "agents", "done"].any()
+    assert_same(*found, [key, ("next", *key)])
 
 
 def test_specs_hold():

@@ -32,7 +32,7 @@ class CatFrames(_Original):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # For each key: its stack, and the batch's shape. TorchRL's own buffers only carry checkpoints.
+        # For each key: its stack, and the batch's shape. TorchRL's own buffers are stale until written.
         self._stacks: dict[Any, tuple[FrameStack, torch.Size]] = {}
 
     def _call(self, next_tensordict: Any, _reset: Tensor | None = None) -> Any:
@@ -42,9 +42,13 @@ class CatFrames(_Original):
             frames = next_tensordict.get(in_key)
             if in_key not in self._stacks:
                 self._resume(in_key, frames, next_tensordict.ndim if _reset is None else _reset.ndim)
+            elif _reset is not None and _reset.numel() > self._stacks[in_key][1].numel():
+                # A reset of everything has a flag for each environment, and a later one for each agent.
+                self._write_buffer(in_key)
+                self._resume(in_key, frames, _reset.ndim)
             stack, batch = self._stacks[in_key]
             rows = _as_rows(frames, batch)
-            stacks = stack.push(rows) if _reset is None else stack.restart(rows, _reset.reshape(-1))
+            stacks = stack.push(rows) if _reset is None else stack.restart(rows, _row_flags(_reset, batch))
             next_tensordict.set(out_key, _from_rows(stacks, batch))
         return next_tensordict
 
@@ -57,9 +61,13 @@ class CatFrames(_Original):
             stack.push(frame)
         self._stacks[key] = stack, batch
 
+    def _write_buffer(self, key: Any) -> None:
+        stack, batch = self._stacks[key]
+        setattr(self, _buffer_name(key), _from_rows(stack.peek(), batch))
+
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        for key, (stack, batch) in self._stacks.items():
-            setattr(self, _buffer_name(key), _from_rows(stack.peek(), batch))
+        for key in self._stacks:
+            self._write_buffer(key)
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -104,6 +112,13 @@ def _as_rows(tensor: Tensor, batch: torch.Size) -> Tensor:
 
 def _from_rows(tensor: Tensor, batch: torch.Size) -> Tensor:
     return tensor if len(batch) == 1 else tensor.view(*batch, *tensor.shape[1:])
+
+
+def _row_flags(flags: Tensor, batch: torch.Size) -> Tensor:
+    """A flag for each row, from flags for the batch's first axes."""
+    if flags.ndim < len(batch):
+        flags = flags[(..., *[None] * (len(batch) - flags.ndim))].expand(batch)
+    return flags.reshape(-1)
 
 
 def _time_dim(tensordict: Any) -> int:
