@@ -1,5 +1,7 @@
 """Small kernels that exercise the CPU runtime."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from trajops._runtime.cpu import powers
@@ -7,6 +9,7 @@ from trajops._runtime.cpu import span as memory
 from trajops._runtime.cpu import vector as v
 from trajops._runtime.cpu.jit import kernel, routine
 from trajops._runtime.cpu.parallel import parallel_for, parallel_stages
+from trajops._runtime.cpu.pointers import spans
 from trajops._runtime.cpu.span import lanes_of, load, span, store
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 
@@ -103,3 +106,12 @@ def count_stages(team, cells):
     """Each row becomes 1 more than the mean of the row before."""
     stages, width = cells.shape
     parallel_stages(team, _add_up_last_stage, stages - 1, width, (width, span(cells)))
+
+
+class Fields(NamedTuple):
+    array: np.ndarray
+
+
+@kernel
+def second_element(fields):
+    return spans(fields).array[1]

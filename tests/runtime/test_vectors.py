@@ -3,6 +3,7 @@ import pytest
 
 pytest.importorskip("numba")
 from tests.runtime import kernels
+from trajops._runtime.backend import BackendError
 
 pytestmark = [pytest.mark.contract, pytest.mark.parametrize("dtype", [np.float32, np.float64])]
 
@@ -60,3 +61,12 @@ def test_gather_and_scatter_leave_masked_lanes_alone(dtype):
     out = np.zeros(6, dtype)
     kernels.move(np.arange(1, 6, dtype=dtype), indices, out)
     assert out.tolist() == [0, 1, 0, 0, 0, 5]
+
+
+def test_an_array_that_is_not_contiguous_cannot_become_a_span(dtype):
+    array = np.arange(6, dtype=dtype)
+    assert kernels.second_element(kernels.Fields(array)) == 1
+    for other in (array[::2], array.reshape(2, 3).T):
+        with pytest.raises(BackendError) as raised:
+            kernels.second_element(kernels.Fields(other))
+        assert "needs a C-contiguous array" in str(raised.value.__cause__)

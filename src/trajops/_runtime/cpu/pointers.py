@@ -13,8 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from trajops._runtime.cpu.span import SpanType, make_span
-from trajops._runtime.cpu.target import INT64
+from trajops._runtime.cpu.span import SpanType, make_array_span, make_span, span_type_of
 
 # An address, a number of elements, and a zero that carries their type. `spans` turns it into a span.
 Pointer: TypeAlias = tuple[int, int, Any]
@@ -45,11 +44,11 @@ class Pointers(list[Tensor]):
 
 @intrinsic
 def spans(typing: Any, fields: Any) -> Any:
-    """A NamedTuple like this one, with a span in place of each pointer and each array."""
+    """A NamedTuple like this one, with a span in place of each pointer and each C-contiguous array."""
 
     def converted(field: Any) -> Any:
         if isinstance(field, types.Array):
-            return SpanType(field.dtype)
+            return span_type_of(field)
         return SpanType(field[2]) if isinstance(field, types.Tuple | types.UniTuple) else field
 
     result = types.BaseTuple.from_types([converted(field) for field in fields], fields.instance_class)
@@ -58,10 +57,7 @@ def spans(typing: Any, fields: Any) -> Any:
         items = cgutils.unpack_tuple(builder, values[0])
         for index, (field, kind) in enumerate(zip(fields, result, strict=True)):
             if isinstance(field, types.Array):
-                array = context.make_array(field)(context, builder, items[index])
-                items[index] = make_span(
-                    context, builder, kind, builder.ptrtoint(array.data, INT64), array.nitems
-                )
+                items[index] = make_array_span(context, builder, field, items[index])
             elif kind != field:
                 address, count, _ = cgutils.unpack_tuple(builder, items[index])
                 items[index] = make_span(context, builder, kind, address, count)

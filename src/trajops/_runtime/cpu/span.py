@@ -65,18 +65,27 @@ def span_at(typing: Any, address: Any, count: Any, dtype: Any) -> Any:
     return kind(types.int64, types.int64, dtype), build
 
 
+def span_type_of(array: Any) -> SpanType:
+    if not isinstance(array, types.Array) or array.layout != "C":
+        raise errors.TypingError(f"a span needs a C-contiguous array, got {array}")
+    return SpanType(array.dtype)
+
+
+def make_array_span(context: Any, builder: Any, array: Any, value: Any) -> Any:
+    """The LLVM value of the span of a whole array."""
+    source = context.make_array(array)(context, builder, value)
+    address = builder.ptrtoint(source.data, INT64)
+    return make_span(context, builder, span_type_of(array), address, source.nitems)
+
+
 @intrinsic
 def span(typing: Any, array: Any) -> Any:
     """The elements of a C-contiguous array, from its first."""
-    if not isinstance(array, types.Array) or array.layout != "C":
-        raise errors.TypingError(f"a span needs a C-contiguous array, got {array}")
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        source = context.make_array(array)(context, builder, values[0])
-        address = builder.ptrtoint(source.data, INT64)
-        return make_span(context, builder, signature.return_type, address, source.nitems)
+        return make_array_span(context, builder, array, values[0])
 
-    return SpanType(array.dtype)(array), build
+    return span_type_of(array)(array), build
 
 
 @intrinsic
