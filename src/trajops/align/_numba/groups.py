@@ -1,4 +1,4 @@
-"""The kernel: threads take whole groups of pairs, or share the tiles of one."""
+"""The kernel of the plain steps: threads take whole groups of pairs, or share the tiles of one."""
 
 from typing import NamedTuple
 
@@ -89,7 +89,7 @@ def _align_group(
     start_borders(problem, shape, tables, memory)
     for sweep in range(1 if problem.want == layout.VALUE else 2):
         backward = sweep == 1
-        if backward:
+        if backward:  # The states, and the edge's mantissas that lie after them, now hold flows.
             fill_vectors(memory.states, shape.strips * state_size(shape.rows, lanes) + 2 * shape.odd_at, 0.0)
         if backward and problem.want == layout.GRADIENT:
             clear_gradients(problem, shape, tables)

@@ -30,7 +30,8 @@ from trajops.align._numba.layout import COST_CODES, lengths_array
 from trajops.align._op import Block, band_width
 from trajops.align._series import check_lengths
 
-# A path that stays long above a tile's least sum drifts too, and a band's products must be exact.
+# Longer series take float64. In `compare.py`, a path that stays far above its tiles' least sums would drift
+# in spite of their offsets, and the products that test the band would pass 2**24.
 _LONGEST_FLOAT32 = 4096
 _LARGEST_FLOAT32_ROOT = 1e19
 

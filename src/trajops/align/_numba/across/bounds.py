@@ -56,8 +56,9 @@ def fill_envelope(
 def lanes_within(problem: Problem, envelope: Span, frames: tuple, columns: int, limit: float) -> int:
     """The bits of the lanes whose bound is at most `limit`.
 
-    `frames` is a span of vectors, its strides for a column and for a channel, and the statistics of
-    `windows.py`, which lie with the same channel stride and apply if the last item, their distance, is not 0.
+    `frames` holds a span of the candidates' vectors, its strides for a column and for a channel, a span of
+    origins and a distance. Unless that is 0, each frame becomes (y - origin) * scale + shift. The scales lie
+    that far after the origins, the shifts as far again, and all three have the channels' stride.
     """
     if problem.cost == SQEUCLIDEAN and problem.channels == 1:
         return _lanes_within(envelope, frames, columns, limit, 1, SQEUCLIDEAN)
@@ -93,7 +94,7 @@ def compare_survivors(
     lanes, count = lanes_of(problem.x), 0
     groups = ceil_div(stop - start, lanes)
     for group in range(groups):
-        left = 0 + memory.survivors[place * MOST_GROUPS + group]
+        left = 0 + memory.survivors[place * MOST_GROUPS + group]  # The sum widens it to int64.
         while left or (count and group == groups - 1):
             if left:
                 memory.members[count] = problem.y_order[start + group * lanes + trailing_zeros(left)]
