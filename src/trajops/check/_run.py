@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from trajops import __version__, use_backend
-from trajops.check._cases import CASES, Case
-from trajops.check._inputs import Inputs, Scale
+from trajops.check._cases import CASES
+from trajops.check._inputs import Case, Inputs, Scale
 from trajops.check._launches import triton_launches
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-9}

@@ -118,7 +118,7 @@ def _returns(estimator: Callable[..., Any], arrays: int, given: Inputs) -> list[
     return results
 
 
-ROLLOUT_CASES: dict[str, Case] = {
+CASES: dict[str, Case] = {
     "Episodes": _episodes,
     "EpisodeStats": _episode_stats,
     "stack_frames": _stack_frames,

@@ -1,4 +1,4 @@
-"""What each op is asked. A case returns all the tensors that must agree."""
+"""What the alignments are asked."""
 
 import math
 from collections.abc import Callable
@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import trajops
 from trajops.check._inputs import Case, Inputs
-from trajops.check._rollout_cases import ROLLOUT_CASES
 
 
 def _series(given: Inputs, hard: bool, wide: bool = False) -> tuple[Tensor, Tensor, dict[str, Any]]:
@@ -121,101 +120,6 @@ def _barycenter(given: Inputs) -> list[Tensor]:
     return [trajops.barycenter(given.floats(given.size(2, 5, 5), given.size(3, 40, 150), 2), max_iter=2)]
 
 
-def _motion_sampler(given: Inputs) -> list[Tensor]:
-    envs, lengths = given.size(130, 1000, 70_001), 1 + given.integers(300, given.size(2, 50, 500))
-    device = "cpu" if given.device.type == "mps" else given.device  # It needs float64.
-    sampler = trajops.MotionSampler(
-        lengths, envs, bin_frames=20, start_ratio=0.1, kernel_size=3, refresh_every=2, device=device
-    )
-    results = []
-    for _ in range(5):
-        results += [sampler.step(given.flags(4, envs)), sampler.global_frame.clone()]
-    active = given.flags(2, envs)
-    sampler.record(given.flags(4, envs), active)
-    sampler.reset(sampler.advance(active))
-    return [*results, sampler.clip, sampler.frame, sampler.probabilities()]
-
-
-def _motion_library(given: Inputs) -> list[Tensor]:
-    def clip_of(frames: int) -> dict[str, Tensor]:
-        # Neighbouring frames lie well under half a turn apart, where rounding would choose the arc.
-        quat = nn.functional.normalize(given.floats(5, 4).sign() + 0.2 * given.floats(frames, 5, 4), dim=-1)
-        return {
-            "body_pos_w": given.floats(frames, 5, 3),
-            "quat": quat,
-            "poses": 0.3 * given.floats(frames, 15),
-            "angles": 0.3 * given.floats(frames, 5) + 6 * given.integers(2, frames, 5),
-            "qpos": torch.cat([given.floats(frames, 3), quat[:, 0], given.floats(frames, 29)], 1),
-            "markers": given.floats(frames, 7, 3).masked_fill(given.flags(5, frames, 7, 1), math.nan),
-            "contact": given.flags(2, frames, 2),
-        }
-
-    clips = [clip_of(frames) for frames in (1, 40, 7)]
-    library = trajops.MotionLibrary(
-        clips, fps=32, quaternions={"quat": "wxyz"}, rotation_vectors=["poses"], angles=["angles"]
-    )
-    places = given.size(3, 3000, 50_001)
-    clip, ticks = given.integers(3, places), given.integers(400, places)
-    moving = library.with_velocities({name: name for name in ("body_pos_w", "quat", "poses", "angles")})
-    results = [*moving.fields.values()]
-    for loop in False, True:
-        results += library.frames(clip, ticks // 8, loop=loop).values()
-        results += library.at(clip, ticks / 256, loop=loop).values()
-    return results
-
-
-def _relative_poses(given: Inputs) -> list[Tensor]:
-    origins, results = given.size(13, 700, 5000), list[Any]()
-    pos, quat = given.floats(origins, 21, 3), given.floats(origins, 21, 4)
-    # No origin's x axis is near the vertical, where its heading would be at the mercy of rounding.
-    level = torch.tensor([1.0, 0.05, 0.05, 1.0]).to(quat)
-    origin = (
-        given.floats(origins, 3),
-        level * (given.floats(origins, 4).tanh() + given.floats(origins, 4).sign() * 2),
-    )
-    results += trajops.relative_poses(pos, quat, *origin, order="wxyz")
-    results += trajops.relative_poses(pos, quat, *origin, order="xyzw", heading_only=False)
-    return results
-
-
-def _sizes(given: Inputs) -> Tensor:
-    return 1 + given.integers(60, 300, 2).cpu()
-
-
-def _pack_batches(given: Inputs) -> list[Tensor]:
-    sizes = _sizes(given)
-    return [*trajops.pack_batches(sizes, [200, 250]), *trajops.pack_batches(sizes, [200, 250], padded=True)]
-
-
-def _batch_sampler(given: Inputs) -> list[Tensor]:
-    sampler = trajops.BudgetBatchSampler(_sizes(given), [200, 250], rank=1, world_size=2)
-    return [torch.tensor(batch) for batch in sampler]
-
-
-def _stream_batches(given: Inputs) -> list[Tensor]:
-    sizes = _sizes(given).tolist()
-    batches = trajops.stream_batches(range(len(sizes)), sizes.__getitem__, [200, 250], buffer=50)
-    return [torch.tensor(batch) for batch in batches]
-
-
-def _collate_packed(given: Inputs) -> list[Tensor]:
-    return list(trajops.collate_packed([given.floats(length, 3) for length in (4, 0, 1, 9)])[:3])
-
-
-def _run_inflight(given: Inputs) -> list[Tensor]:
-    sizes = _sizes(given)[:40]
-
-    def load(item: int) -> dict[str, Tensor]:
-        return {"x": given.floats(int(sizes[item, 0]), 3), "left": 1 + given.integers(5, 1)}
-
-    def step(batch: trajops.InflightBatch) -> Tensor:
-        batch["x"], batch["left"] = batch["x"] / 2, batch["left"] - 1
-        return batch["left"] == 0
-
-    finished = trajops.run_inflight(trajops.InflightScheduler(sizes, [200, 250]), load, step)
-    return [state["x"] for _, state in finished]
-
-
 _STEPS: list[dict[str, Any]] = [
     {"penalty": 0.5, "open_begin": True, "open_end": True},
     {"steps": "symmetric2", "penalty": 0.5, "band": 20},
@@ -230,7 +134,6 @@ _SOFT: list[dict[str, Any]] = [
 ]
 
 CASES: dict[str, Case] = {
-    **ROLLOUT_CASES,
     "soft_dtw": partial(_values, trajops.soft_dtw, _SOFT + _STEPS),
     "soft_dtw_divergence": partial(_values, trajops.soft_dtw_divergence, [{"gamma": 20}]),
     "soft_dtw_from_cost": _from_cost,
@@ -246,12 +149,4 @@ CASES: dict[str, Case] = {
     "dtw_search": _dtw_search,
     "dtw_kmeans": _dtw_kmeans,
     "barycenter": _barycenter,
-    "MotionSampler": _motion_sampler,
-    "MotionLibrary": _motion_library,
-    "relative_poses": _relative_poses,
-    "pack_batches": _pack_batches,
-    "BudgetBatchSampler": _batch_sampler,
-    "stream_batches": _stream_batches,
-    "collate_packed": _collate_packed,
-    "run_inflight": _run_inflight,
 }
