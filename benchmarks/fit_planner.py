@@ -20,7 +20,8 @@ from trajops._runtime.cpu.jit import kernel
 from trajops._runtime.cpu.target import VECTOR_BYTES
 from trajops.align._numba.body import run_kernel
 from trajops.align._numba.estimate import Choice, Work, estimate
-from trajops.align._numba.layout import WANT_CODES, Geometry
+from trajops.align._numba.job import WANT_CODES
+from trajops.align._numba.layout import Geometry
 from trajops.align._numba.plan import MOST_KEPT, PANELS_FROM, Call, plan_full, strip_heights
 from trajops.align._numba.timings import TIMINGS, Timings
 from trajops.align._op import Job, band_width, padded_sizes

@@ -17,7 +17,8 @@ pytest.importorskip("numba")
 from trajops._runtime.cpu.target import VECTOR_BYTES
 from trajops._runtime.threads import team_for
 from trajops.align._numba import body, plan
-from trajops.align._numba.layout import GRADIENT, Geometry
+from trajops.align._numba.job import GRADIENT
+from trajops.align._numba.layout import Geometry
 
 
 def force_layout(patch, depth, rows, tile_passes, in_panels, keep, shared):

@@ -1,7 +1,8 @@
 """The CPU bodies.
 
-`strips/`, `across/`, `subsequence.py`, `tangent.py` and `smallest.py` each serve a purpose of their own. The
-other files are the kernel of the plain steps. Read `layout.py` and `cells.py` first, and then follow a call:
+`strips/`, `across/`, `subsequence.py`, `tangent.py` and `smallest.py` each serve a purpose of their own, and
+`job.py` serves all. The other files are the kernel of the plain steps. Read `layout.py` and `cells.py` first,
+and then follow a call:
 
     body        sends it to a kernel
     plan        chooses its layout, by `estimate` and `timings`

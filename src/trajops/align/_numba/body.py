@@ -9,7 +9,8 @@ from trajops._runtime.memory import empty, scratch
 from trajops._runtime.threads import run_interruptibly, team_for
 from trajops.align._numba.cells import SAFE_FLOAT32_COST, SMALLEST_GAMMA
 from trajops.align._numba.groups import align_groups
-from trajops.align._numba.layout import COST_CODES, WANT_CODES, Problem, lengths_array
+from trajops.align._numba.job import COST_CODES, WANT_CODES, lengths_array
+from trajops.align._numba.layout import Problem
 from trajops.align._numba.plan import Call, Plan, plan_full, plan_ragged
 from trajops.align._numba.strips import body as strips
 from trajops.align._op import (

@@ -8,7 +8,8 @@ from trajops._runtime.cpu.span import Span, lanes_of, load_beside, splat, store
 from trajops._runtime.cpu.vector import full_like
 from trajops.align._numba import layout
 from trajops.align._numba.cells import hard_sums_of, offsets_of, state_size
-from trajops.align._numba.layout import Memory, Problem, Shape, Tables, band_of_row, column_at, column_shift
+from trajops.align._numba.job import band_of_row
+from trajops.align._numba.layout import Memory, Problem, Shape, Tables, column_at, column_shift
 
 _NEVER = 2**31 - 1
 

@@ -12,6 +12,7 @@ from trajops._runtime.cpu.vector import Vector, any_lane, select, sqrt
 from trajops.align._numba import layout
 from trajops.align._numba.cells import negligible_flow
 from trajops.align._numba.few_channels import TWO_PASSES, pull_packed, sum_differences
+from trajops.align._numba.job import ALIGNMENT, EUCLIDEAN, GRADIENT, MANHATTAN, SQEUCLIDEAN
 from trajops.align._numba.layout import (
     ROW_BLOCK,
     Memory,
@@ -31,7 +32,7 @@ from trajops.align._numba.matrices import read_costs, write_alignment
 def fill_from_panels(problem: Problem, shape: Shape, tables: Tables, memory: Memory, tile: Tile) -> None:
     """Compute all of a tile's costs."""
     sum_panels(problem, shape, tables, memory.x, tile)
-    if problem.cost == layout.EUCLIDEAN:
+    if problem.cost == EUCLIDEAN:
         _take_roots(tile.costs, shape, 2 * (tile.stop - tile.start))
 
 
@@ -60,11 +61,11 @@ def costs_of(
 def _sum_packed(problem: Problem, shape: Shape, memory: Memory, tile: Tile, current: int) -> None:
     x = memory.x + tile.strip * shape.stored_rows * problem.channels * lanes_of(memory.x)
     series = x, memory.y + column_at(shape, 2 * current)
-    if problem.cost == layout.MANHATTAN:
+    if problem.cost == MANHATTAN:
         sum_differences(tile.costs, shape.rows, series, shape, problem.channels, True, TWO_PASSES)
     else:
         sum_differences(tile.costs, shape.rows, series, shape, problem.channels, False, TWO_PASSES)
-    if problem.cost == layout.EUCLIDEAN:
+    if problem.cost == EUCLIDEAN:
         _take_roots(tile.costs, shape, 2 + 2 * TWO_PASSES)
 
 
@@ -90,7 +91,7 @@ def _forbid_outside(costs: Span, shape: Shape, limits: Span, step: int) -> None:
 @inline
 def weights_of(problem: Problem, shape: Shape, tile: Tile, current: int) -> Span:
     """Where a pass's weights go. An alignment's are written out a vector of columns at a time."""
-    waiting = (current - tile.start) % (lanes_of(tile.workspace) // 2) * (problem.want == layout.ALIGNMENT)
+    waiting = (current - tile.start) % (lanes_of(tile.workspace) // 2) * (problem.want == ALIGNMENT)
     return tile.workspace + 2 * waiting * shape.column_size
 
 
@@ -100,7 +101,7 @@ def use_weights(
 ) -> None:
     """Add a pass's weights to the results. Call it for each pass of a tile, from the last to the first."""
     weights, lanes = tile.workspace, lanes_of(tile.workspace)
-    if problem.want == layout.GRADIENT:
+    if problem.want == GRADIENT:
         for row in range(0, shape.rows, ROW_BLOCK):
             block, total = weights + row * lanes, splat(weights, 0.0)
             for at in range(0, ROW_BLOCK * lanes, lanes):
@@ -123,10 +124,10 @@ def _pull_across_lanes(
     x_at, y_at = (tile.strip * shape.stored_rows + row) * channels * lanes, column_at(shape, 2 * current)
     series = memory.x + x_at, memory.y + y_at
     gradients = memory.x_gradient + x_at, memory.y_gradient + y_at
-    if problem.cost == layout.MANHATTAN:
+    if problem.cost == MANHATTAN:
         pull_packed(block, series, gradients, shape, channels, True)
         return
-    if problem.cost == layout.EUCLIDEAN:
+    if problem.cost == EUCLIDEAN:
         squares = block + 2 * shape.column_size
         sum_differences(squares, ROW_BLOCK, series, shape, channels, False, False)
         for odd in range(2):
@@ -144,9 +145,9 @@ def _pull_by_lanes(
     block, costs = tile.workspace + row * lanes, tile.costs + 2 * (current - tile.start) * shape.column_size
     for odd in range(2):
         for at in range(odd * shape.column_size, odd * shape.column_size + ROW_BLOCK * lanes, lanes):
-            if problem.cost == layout.EUCLIDEAN:
+            if problem.cost == EUCLIDEAN:
                 store(block, at, _over_distance(load(block, at), load(costs, row * lanes + at)))
-            elif problem.cost == layout.SQEUCLIDEAN:
+            elif problem.cost == SQEUCLIDEAN:
                 store(block, at, load(block, at) * 2.0)
     left = mask_bits(reached)
     while left:
@@ -157,7 +158,7 @@ def _pull_by_lanes(
         # A pair's last column is an odd one, so only the even one can be missing.
         before_y = pair * problem.padded_columns
         frames = first + row, first + height - 1, before_y + max(column, 0), before_y + column + 1
-        if problem.cost == layout.MANHATTAN:
+        if problem.cost == MANHATTAN:
             pull_lane(block + lane, problem, shape, frames, True)
         else:
             pull_lane(block + lane, problem, shape, frames, False)

@@ -14,6 +14,7 @@ from trajops._runtime.threads import Team
 from trajops.align._numba import layout
 from trajops.align._numba.borders import locate_pairs, locate_strips, start_borders
 from trajops.align._numba.cells import state_size
+from trajops.align._numba.job import GRADIENT, VALUE
 from trajops.align._numba.layout import Geometry, Memory, Problem, Shape, Tables, largest_of
 from trajops.align._numba.many_channels import pack_panels
 from trajops.align._numba.matrices import screen_costs
@@ -87,14 +88,14 @@ def _align_group(
     if shape.keeps_costs:
         keep_all_costs(problem, shape, tables, memory, tiles, team)
     start_borders(problem, shape, tables, memory)
-    for sweep in range(1 if problem.want == layout.VALUE else 2):
+    for sweep in range(1 if problem.want == VALUE else 2):
         backward = sweep == 1
         if backward:  # The states, and the edge's mantissas that lie after them, now hold flows.
             fill_vectors(memory.states, shape.strips * state_size(shape.rows, lanes) + 2 * shape.odd_at, 0.0)
-        if backward and problem.want == layout.GRADIENT:
+        if backward and problem.want == GRADIENT:
             clear_gradients(problem, shape, tables)
         _sweep_waves(problem, shape, tables, memory, team, backward)
-    if problem.want == layout.GRADIENT:
+    if problem.want == GRADIENT:
         unpack_gradients(problem, shape, tables, memory)
     keep_alive(integers)
     keep_alive(own)

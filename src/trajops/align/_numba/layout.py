@@ -20,19 +20,8 @@ and its last is odd. A *tile* is a run of passes of one strip.
 
 from typing import NamedTuple
 
-import numpy as np
-from torch import Tensor
-
 from trajops._runtime.cpu.jit import inline
-from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.span import Span
-from trajops._runtime.cpu.vector import Vector, fma
-from trajops._runtime.memory import as_array
-
-SQEUCLIDEAN, EUCLIDEAN, MANHATTAN, GIVEN = range(4)
-COST_CODES = {"sqeuclidean": SQEUCLIDEAN, "euclidean": EUCLIDEAN, "manhattan": MANHATTAN, "given": GIVEN}
-VALUE, GRADIENT, ALIGNMENT, WEIGHTS, PATH = range(5)
-WANT_CODES = {"value": VALUE, "gradient": GRADIENT, "alignment": ALIGNMENT, "weights": WEIGHTS, "path": PATH}
 
 ROW_BLOCK = 4  # Rows whose costs are summed in registers together.
 
@@ -139,10 +128,6 @@ class Tile(NamedTuple):
     holds_an_end: bool  # Whether some pair's last cell lies in it.
 
 
-def lengths_array(lengths: Tensor | None, batch: int, padded: int) -> np.ndarray:
-    return np.full(batch, padded) if lengths is None else as_array(lengths).copy()
-
-
 @inline
 def largest_of(x_lengths: Span, y_lengths: Span, members: Span, count: int) -> tuple[int, int]:
     rows = columns = 1
@@ -168,21 +153,3 @@ def rows_of_lane(problem: Problem, shape: Shape, tables: Tables, strip: int, lan
     pair, top = tables.pair[lane], tables.row[lane] + strip * shape.depth * shape.rows
     height = min(shape.rows, max(problem.x_lengths[pair] - top, 0))
     return pair * problem.padded_rows + top, height if lane & (shape.pairs - 1) < shape.members else 0
-
-
-@inline
-def add_difference(total: Vector, difference: Vector, cost: int) -> Vector:
-    """One channel's part of a cost, or of its square for `EUCLIDEAN`."""
-    return total + abs(difference) if cost == MANHATTAN else fma(difference, difference, total)
-
-
-@inline
-def band_of_row(row: int, rows: int, columns: int, band: int) -> tuple[int, int]:
-    """The first and the last column that the band keeps."""
-    shorter, longer = min(rows, columns), max(rows, columns)
-    if band >= longer or shorter == 1:
-        return 0, columns - 1
-    if rows == columns:  # With no division.
-        return max(row - band, 0), min(row + band, columns - 1)
-    reach, centre = max(band * (shorter - 1), (longer - 1) // 2), row * (columns - 1)
-    return max(ceil_div(centre - reach, rows - 1), 0), min((centre + reach) // (rows - 1), columns - 1)

@@ -19,7 +19,8 @@ from trajops._runtime.cpu.span import Span, lanes_of, load_first, splat, store
 from trajops._runtime.cpu.target import INT64, VECTOR_REGISTERS
 from trajops._runtime.cpu.vector import fma, llvm_function
 from trajops.align._numba.few_channels import slope
-from trajops.align._numba.layout import MANHATTAN, ROW_BLOCK, Problem, Shape, Tables, Tile, rows_of_lane
+from trajops.align._numba.job import MANHATTAN
+from trajops.align._numba.layout import ROW_BLOCK, Problem, Shape, Tables, Tile, rows_of_lane
 from trajops.align._numba.working import panel_size
 
 _COLUMNS = VECTOR_REGISTERS // 4  # With two vectors of rows, their sums fill half the registers.

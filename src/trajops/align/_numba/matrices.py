@@ -15,7 +15,8 @@ from trajops._runtime.cpu.loops import load_upto, store_upto
 from trajops._runtime.cpu.span import itemsize_of, lanes_of, load, splat, store
 from trajops._runtime.cpu.vector import any_lane, select
 from trajops.align._numba.cells import SAFE_FLOAT32_COST, negligible_flow
-from trajops.align._numba.layout import Problem, Shape, Tables, Tile, band_of_row, rows_of_lane
+from trajops.align._numba.job import band_of_row
+from trajops.align._numba.layout import Problem, Shape, Tables, Tile, rows_of_lane
 
 _LOWEST_FLOAT32, _LOWEST_FLOAT64 = float(np.finfo(np.float32).min), float(np.finfo(np.float64).min)
 

@@ -4,7 +4,7 @@ from trajops._runtime.cpu.emit import only_with, transpose_square
 from trajops._runtime.cpu.jit import inline, routine
 from trajops._runtime.cpu.loops import clear_elements, load_upto, store_upto
 from trajops._runtime.cpu.span import Span, itemsize_of, lanes_of, load, store
-from trajops.align._numba import layout
+from trajops.align._numba.job import SQEUCLIDEAN
 from trajops.align._numba.layout import Memory, Problem, Shape, Tables, rows_of_lane
 
 _SHORT_RUN = 3  # Runs up to this length move faster element by element than by a transposition.
@@ -91,7 +91,7 @@ def pack_series(problem: Problem, shape: Shape, tables: Tables, memory: Memory) 
 @only_with("packed")
 @inline
 def unpack_gradients(problem: Problem, shape: Shape, tables: Tables, memory: Memory) -> None:
-    factor = 2.0 if problem.cost == layout.SQEUCLIDEAN else 1.0
+    factor = 2.0 if problem.cost == SQEUCLIDEAN else 1.0
     gradients = problem.x_result, problem.y_result, memory.x_gradient, memory.y_gradient
     _move_series(problem, shape, tables, gradients, memory.workspaces, factor)
 

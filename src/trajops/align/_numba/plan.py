@@ -15,7 +15,8 @@ from trajops._runtime.memory import check_fits
 from trajops._runtime.threads import Team, team_for
 from trajops.align._numba.estimate import Choice, Work, estimate
 from trajops.align._numba.groups import Groups
-from trajops.align._numba.layout import ROW_BLOCK, VALUE, Geometry, largest_of
+from trajops.align._numba.job import VALUE
+from trajops.align._numba.layout import ROW_BLOCK, Geometry, largest_of
 from trajops.align._numba.timings import TIMINGS
 from trajops.align._numba.working import bytes_of, places_of, shape_of
 

@@ -23,7 +23,7 @@ from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import Vector, full_like, minimum, select, sqrt
 from trajops._runtime.memory import empty, scratch
 from trajops._runtime.threads import Team, team_for
-from trajops.align._numba.layout import COST_CODES, EUCLIDEAN, SQEUCLIDEAN, add_difference
+from trajops.align._numba.job import COST_CODES, EUCLIDEAN, SQEUCLIDEAN, add_difference
 from trajops.align._search_ops import Ends, Stretch
 
 _LANES = WIDE_LANES

@@ -25,7 +25,7 @@ from trajops._runtime.cpu.vector import Vector, any_lane, fma, maximum, select
 from trajops._runtime.memory import empty, scratch
 from trajops._runtime.threads import Team, run_interruptibly, team_for
 from trajops.align._numba.cells import SMALLEST_GAMMA, forbidden_exponent, normalised, soft_cell
-from trajops.align._numba.layout import lengths_array
+from trajops.align._numba.job import lengths_array
 from trajops.align._op import Tangent, band_width
 
 _LANES = VECTOR_BYTES // 8

@@ -31,6 +31,7 @@ from trajops.align._numba.cells import (
     state_size,
 )
 from trajops.align._numba.costs import costs_of, fill_from_panels, use_weights, weights_of
+from trajops.align._numba.job import VALUE
 from trajops.align._numba.layout import Memory, Problem, Shape, Tables, Tile, column_at
 from trajops.align._numba.working import front_size
 
@@ -101,7 +102,7 @@ def sweep_tile(
     )
     if wave.backward and not (tile.holds_an_end or _any_flow(live, rows, edge_size)):
         return
-    if problem.want != layout.VALUE and not shape.keeps_terms:
+    if problem.want != VALUE and not shape.keeps_terms:
         mantissas = tile.checkpoint + state_size(rows, lanes)
         exponents = reinterpret(mantissas + 2 * shape.window, np.float64)
         saved = Border(tile.checkpoint, mantissas, exponents, shape.window)

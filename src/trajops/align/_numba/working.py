@@ -10,6 +10,7 @@ from trajops._runtime.cpu.span import Span, reinterpret
 from trajops._runtime.cpu.target import VECTOR_BYTES
 from trajops.align._numba import layout
 from trajops.align._numba.cells import TERMS_PER_ROW, state_size
+from trajops.align._numba.job import GRADIENT, VALUE
 from trajops.align._numba.layout import Geometry, Memory, Shape
 
 
@@ -56,7 +57,7 @@ def shape_of(geometry: Geometry, lanes: int, want: int, members: int, all_rows: 
         tile_passes=tile_passes,
         window=ceil_div(tile_passes + depth - 1, depth) * lanes,
         in_panels=in_panels,
-        keeps_terms=keep and not in_panels and want != layout.VALUE,
+        keeps_terms=keep and not in_panels and want != VALUE,
         keeps_costs=keep and in_panels,
     )
 
@@ -74,13 +75,13 @@ def front_size(shape: Shape, lanes: int) -> int:
 
 @inline
 def places_of(shape: Shape, lanes: int, channels: int, want: int, workers: int) -> Places:
-    backward, per_float64 = want != layout.VALUE, 8 * lanes // VECTOR_BYTES
+    backward, per_float64 = want != VALUE, 8 * lanes // VECTOR_BYTES
     if shape.in_panels:
         y = gradients = states = shape.strips * lanes * panel_size(shape, channels, lanes)
     else:
         y = shape.strips * shape.stored_rows * channels * lanes
         gradients = y + 2 * shape.odd_at * channels
-        states = gradients * (1 + (want == layout.GRADIENT))
+        states = gradients * (1 + (want == GRADIENT))
     costs_size = shape.in_panels * 2 * shape.tile_passes * shape.column_size
     terms_size = backward * shape.tile_passes * shape.rows * TERMS_PER_ROW * lanes
     border_size = backward * (state_size(shape.rows, lanes) + 2 * shape.window * (1 + per_float64))

@@ -26,7 +26,7 @@ from trajops.align._numba.across.layout import (
     slack,
     task_of,
 )
-from trajops.align._numba.layout import COST_CODES, lengths_array
+from trajops.align._numba.job import COST_CODES, lengths_array
 from trajops.align._op import Block, band_width
 from trajops.align._series import check_lengths
 

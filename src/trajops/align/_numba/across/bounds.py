@@ -15,7 +15,7 @@ from trajops._runtime.cpu.span import Span, lanes_of, load, splat
 from trajops._runtime.cpu.vector import fma, maximum, minimum, sqrt
 from trajops.align._numba.across.compare import compare
 from trajops.align._numba.across.layout import MOST_GROUPS, Memory, Problem, pack
-from trajops.align._numba.layout import EUCLIDEAN, SQEUCLIDEAN, add_difference, band_of_row
+from trajops.align._numba.job import EUCLIDEAN, SQEUCLIDEAN, add_difference, band_of_row
 
 _COMB = 8  # The columns between checks. They lie far apart, so that the first few already tell much.
 

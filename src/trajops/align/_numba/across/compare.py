@@ -12,7 +12,7 @@ from trajops._runtime.cpu.loops import ceil_div, fill_vectors
 from trajops._runtime.cpu.span import Span, itemsize_of, lanes_of, load, load_beside, splat, store
 from trajops._runtime.cpu.vector import Vector, any_lane, convert_like, fma, maximum, minimum, select, sqrt
 from trajops.align._numba.across.layout import ROWS, SIDE_VECTORS, TILE_COLUMNS, TILE_ROWS, Memory, Problem
-from trajops.align._numba.layout import EUCLIDEAN, SQEUCLIDEAN, add_difference, band_of_row
+from trajops.align._numba.job import EUCLIDEAN, SQEUCLIDEAN, add_difference, band_of_row
 
 Column: TypeAlias = tuple[Vector, Vector, Vector, Vector]
 

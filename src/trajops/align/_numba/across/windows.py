@@ -24,7 +24,7 @@ from trajops.align._numba.across.layout import (
     slack,
     task_of,
 )
-from trajops.align._numba.layout import COST_CODES
+from trajops.align._numba.job import COST_CODES
 from trajops.align._op import band_width
 from trajops.align._search_ops import Windows
 

@@ -12,7 +12,7 @@ from trajops._runtime.memory import check_fits, empty, recycled, scratch
 from trajops._runtime.threads import run_interruptibly, team_for
 from trajops.align._monotonic import Scores, settle_scores
 from trajops.align._numba.cells import SMALLEST_GAMMA
-from trajops.align._numba.layout import COST_CODES, WANT_CODES, lengths_array
+from trajops.align._numba.job import COST_CODES, WANT_CODES, lengths_array
 from trajops.align._numba.strips.hard import align_hard
 from trajops.align._numba.strips.layout import CHUNK, HEIGHT, MARGIN, Places, Problem, workspace_size
 from trajops.align._numba.strips.soft import align_soft

@@ -9,7 +9,7 @@ from trajops._runtime.cpu.jit import inline, routine
 from trajops._runtime.cpu.loops import load_upto, load_wide
 from trajops._runtime.cpu.span import Span, lanes_of, reinterpret, store
 from trajops._runtime.cpu.vector import Vector, any_lane, convert_like, full_like, minimum, select, sqrt
-from trajops.align._numba.layout import EUCLIDEAN, MANHATTAN, SQEUCLIDEAN, add_difference, band_of_row
+from trajops.align._numba.job import EUCLIDEAN, MANHATTAN, SQEUCLIDEAN, add_difference, band_of_row
 from trajops.align._numba.strips.layout import CHUNK, HEIGHT, ROW_SIZE, Pair, Problem, Strip, Workspace
 
 

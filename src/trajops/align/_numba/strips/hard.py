@@ -14,7 +14,7 @@ from trajops._runtime.cpu.span import Span, reinterpret, span, store
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import Vector, full_like, minimum, select
 from trajops._runtime.threads import Team
-from trajops.align._numba.layout import ALIGNMENT, EUCLIDEAN, GRADIENT, MANHATTAN, PATH, VALUE
+from trajops.align._numba.job import ALIGNMENT, EUCLIDEAN, GRADIENT, MANHATTAN, PATH, VALUE
 from trajops.align._numba.strips.costs import fill_chunk, next_chunk, start_pair, start_strip
 from trajops.align._numba.strips.layout import (
     CHUNK,

@@ -19,7 +19,7 @@ import numpy as np
 from trajops._runtime.cpu.jit import inline
 from trajops._runtime.cpu.loops import WIDE_LANES, ceil_div
 from trajops._runtime.cpu.span import Span, reinterpret
-from trajops.align._numba.layout import band_of_row
+from trajops.align._numba.job import band_of_row
 
 HEIGHT = WIDE_LANES
 CHUNK = 128

@@ -19,7 +19,7 @@ from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import Vector, full_like, maximum, select
 from trajops._runtime.threads import Team
 from trajops.align._numba.cells import Scaled, forbidden_exponent, negligible_flow, normalised, soft_cell
-from trajops.align._numba.layout import ALIGNMENT, GRADIENT, VALUE
+from trajops.align._numba.job import ALIGNMENT, GRADIENT, VALUE
 from trajops.align._numba.strips.costs import fill_chunk, start_pair, start_strip
 from trajops.align._numba.strips.layout import (
     CHUNK,

@@ -7,7 +7,7 @@ from trajops._runtime.cpu.span import Span, lanes_of, load, splat, store
 from trajops._runtime.cpu.vector import any_lane, fma, select, sqrt
 from trajops.align._numba.cells import negligible_flow
 from trajops.align._numba.few_channels import slope
-from trajops.align._numba.layout import EUCLIDEAN, GRADIENT, MANHATTAN, SQEUCLIDEAN
+from trajops.align._numba.job import EUCLIDEAN, GRADIENT, MANHATTAN, SQEUCLIDEAN
 from trajops.align._numba.strips.layout import (
     HEIGHT,
     ROW_SIZE,
