@@ -19,6 +19,7 @@ def call_everything(steps, rows, device):
     ends = {"terminated": flags, "final_values": values}
     gae(values, values, dones, last_value=0)
     gae(values.double(), values.bfloat16(), starts, last_value=0, **ends)
+    gae(values, values, starts, last_value=0, mask=flags, **ends)
     vtrace(values, values, values, dones, last_value=0, **ends)
     vtrace(values, values, values, starts, last_value=0)
     row = values[:, 0]
@@ -43,10 +44,10 @@ def launches():
 @pytest.mark.slow
 def test_each_call_is_one_launch_that_no_size_recompiles_and_none_spills():
     variants = build(launches)
-    assert sorted((v.name, v.launches) for v in variants) == [("_scan", 3)] * 5 + [("_stack", 3)] * 3 + [
+    assert sorted((v.name, v.launches) for v in variants) == [("_scan", 3)] * 6 + [("_stack", 3)] * 3 + [
         ("_stack", 6)
     ]
-    assert [variant.spilled_bytes for variant in variants] == [0] * 9
+    assert [variant.spilled_bytes for variant in variants] == [0] * 10
 
 
 def test_the_portable_bodies_read_no_value(bodies_on_meta):

@@ -22,12 +22,13 @@ def returns_in_both_layouts():
         for time_dim in 0, 1:
             episodes = Episodes.from_starts(flags, time_dim=time_dim, last=False)
             vtrace(values, values, values, episodes, last_value=0, terminated=flags, final_values=values)
+            gae(values, values, episodes, last_value=0, mask=flags)
 
 
 @pytest.mark.slow
 def test_the_returns_coalesce():
     variants = build(returns_in_both_layouts, ["sm_90"])
-    assert len(variants) == 3
+    assert len(variants) == 5
     for variant in variants:
         tiles = [access for access in variant.accesses if math.prod(access.shape) > 32]
         assert {access.argument for access in tiles} >= {"rewards", "values", "flags", "targets"}

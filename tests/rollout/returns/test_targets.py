@@ -146,6 +146,42 @@ def test_gae_with_factors_and_a_mask(watch, device, truth, features, gamma, lam,
         assert_close(found, expected, check_device=False)
 
 
+@pytest.mark.contract
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("time_dim", [0, 1])
+def test_a_mask_hands_values_on_over_long_gaps(watch, device, dtype, time_dim):
+    """Gaps that span whole registers and tiles, with a time limit in one, and one at the window's end."""
+    mask, dones = torch.zeros(2, 3, 53, dtype=torch.bool)
+    mask[0, [0, 1, 40, 52]] = mask[1, [2, 50]] = mask[2, 3] = dones[1, [30, 35]] = True
+    mask, dones = mask.movedim(1, time_dim), dones.movedim(1, time_dim)
+    rewards, values, final_values = torch.randn(3, *mask.shape, dtype=dtype)
+    rewards[~mask] = values[~mask] = math.nan
+    options = {"last_value": torch.randn(3, dtype=dtype), "gamma": 0.9, "lam": 0.8}
+    options |= {"terminated": torch.zeros_like(dones), "final_values": final_values}
+    expected = oracle.masked_gae(rewards, values, dones, time_dim, mask, **options)
+    episodes = Episodes.from_dones(dones, time_dim=time_dim)
+    found = gae(rewards.to(device), values.to(device), episodes, mask=mask, **on(device, **options))
+    assert_close(found, expected, check_device=False)
+
+
+@pytest.mark.parametrize("time_dim", [0, 1])
+def test_an_infinite_value_crosses_a_masked_step_as_it_is(every_backend, device, time_dim):
+    values = torch.tensor([[1.0, 0, 0]] * 2, device=device).movedim(1, time_dim)
+    episodes = Episodes.from_dones(torch.zeros(values.shape), time_dim=time_dim)
+    _, targets = gae(values, values, episodes, last_value=math.inf, mask=values)
+    assert targets.select(time_dim, 0).tolist() == [math.inf] * 2
+
+
+@pytest.mark.parametrize("factor", ["gamma", "lam"])
+@pytest.mark.parametrize("time_dim", [0, 1])
+def test_a_factor_of_zero_keeps_a_later_nan_out(every_backend, device, time_dim, factor):
+    rewards = torch.tensor([[1, 2, math.nan]] * 2, device=device).movedim(1, time_dim)
+    zeros, episodes = torch.zeros_like(rewards), Episodes.from_dones(rewards.isnan(), time_dim=time_dim)
+    for estimator, data in (gae, [zeros]), (vtrace, [zeros, zeros]):
+        _, targets = estimator(rewards, *data, episodes, **{factor: 0})
+        assert_close(targets, rewards, equal_nan=True)
+
+
 def test_vtrace_with_lam_off_policy(every_backend, device):
     rewards, values, ratios = torch.tensor([[1, 2], [3, 5], [0.5, 0.25]], device=device)
     found = vtrace(rewards, values, ratios.log(), Episodes.from_lengths([2]), gamma=0.5, lam=0.5)

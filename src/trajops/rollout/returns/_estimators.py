@@ -16,7 +16,6 @@ from trajops.rollout.returns._arguments import (
     check_rollout,
     promoted,
 )
-from trajops.rollout.returns._masked import masked_scan
 from trajops.rollout.returns._op import Scan, scan_returns
 
 
@@ -171,6 +170,7 @@ def _estimate(
         log_ratios=None if log_ratios is None else checked("log_ratios", log_ratios, shape),
         terminated=None if terminated is None else check_flags("terminated", terminated, episodes),
         final_values=None if final_values is None else checked("final_values", final_values, shape),
+        mask=mask,
         flags=flags,
         are_dones=are_dones,
         edge=edge,
@@ -182,7 +182,7 @@ def _estimate(
         rho_clip=rho_clip,
         c_clip=c_clip,
     )
-    advantages, targets = scan_returns(scan) if mask is None else masked_scan(scan, mask)
+    advantages, targets = scan_returns(scan)
     return advantages, targets
 
 
@@ -192,7 +192,7 @@ def _check_rows_end(episodes: Episodes, mask: Tensor | None) -> None:
     if last is None or episodes.shape[axis] == 0 or not can_read(last, last if mask is None else mask):
         return
     unfinished = ~last
-    if mask is not None:
+    if mask is not None and unfinished.any():
         steps = torch.arange(1, episodes.shape[axis] + 1, dtype=torch.int32, device=mask.device)
         last_true, last_done = ((f.movedim(axis, -1) * steps).amax(-1) for f in (mask, episodes.dones))
         unfinished = last_true > last_done

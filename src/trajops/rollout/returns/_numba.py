@@ -55,14 +55,17 @@ class _Rollout(NamedTuple):
     lams: Span
     dones: Span
     terminated: Span
+    mask: Span
     advantages: Span
     targets: Span
-    scratch: Span  # A cache line whose first byte reports a terminal step that is not done, then the gains.
+    # A cache line whose first byte reports a terminal step that is not done, then what each worker carries.
+    scratch: Span
     outer: int
     steps: int
     width: int
     off_policy: bool
     has_time_limits: bool
+    has_mask: bool | None  # None compiles a kernel without it, which is a sixth faster.
     has_gammas: bool
     has_lams: bool
     gamma: float
@@ -71,11 +74,18 @@ class _Rollout(NamedTuple):
     c_clip: float
 
 
-class _Terms(NamedTuple):
-    """The parts of the recurrence that do not depend on later gains, for one register of steps."""
+class _Steps(NamedTuple):
+    """The parts of the recurrence that depend on no later step, for one register of steps."""
 
     done: Vector
+    kept: Vector  # False where the mask is, and in spare lanes.
     value: Vector
+    at_end: Vector  # What follows a done.
+
+
+class _Terms(NamedTuple):
+    """The parts that also depend on the next step's value."""
+
     error: Vector
     rho: Vector
     trace: Vector  # gamma * lam, or 0 at a done.
@@ -99,14 +109,16 @@ def scan_returns(scan: Scan) -> Estimates:
             lams=pointers.to(scan.lams, dtype),
             dones=pointers.to(_one_for_each_value(scan.dones(), size), torch.bool),
             terminated=pointers.to(_one_for_each_value(scan.terminated, size), torch.bool),
+            mask=pointers.to(_one_for_each_value(scan.mask, size), torch.bool),
             advantages=pointers.to(advantages),
             targets=pointers.to(targets),
-            scratch=memory.scratch(_LINE + team.size * _TILE * dtype.itemsize),
+            scratch=memory.scratch(_LINE + team.size * 2 * _TILE * dtype.itemsize),
             outer=outer,
             steps=steps,
             width=width,
             off_policy=scan.log_ratios is not None,
             has_time_limits=scan.final_values is not None,
+            has_mask=scan.mask is not None or None,
             has_gammas=scan.gammas is not None,
             has_lams=scan.lams is not None,
             gamma=scan.gamma,
@@ -143,7 +155,7 @@ def _scan(team: Team, data: _Rollout) -> bool:
 def _scan_strips(task: int, worker: int, tasks: int, strips: int, tile: int, data: _Rollout) -> None:
     mode = flush_denormals()  # A lone reward decays into denormals, which are slow.
     tiles = ceil_div(data.width, tile)
-    gains = reinterpret(data.scratch + _LINE, data.values) + worker * _TILE
+    gains = reinterpret(data.scratch + _LINE, data.values) + worker * 2 * _TILE
     # Strips run from the end, as steps do, so that the processor prefetches in one direction.
     for strip in range(strips * (task + 1) // tasks - 1, strips * task // tasks - 1, -1):
         if data.width == 1:
@@ -156,6 +168,7 @@ def _scan_strips(task: int, worker: int, tasks: int, strips: int, tile: int, dat
 
 @inline
 def _scan_across(data: _Rollout, block: int, begin: int, columns: int, gains: Span) -> None:
+    """With a mask, the values that steps hand on lie `_TILE` after their gains."""
     steps, width, lanes = data.steps, data.width, lanes_of(gains)
     whole = columns // lanes * lanes
     for column in range(0, columns, lanes):
@@ -167,16 +180,19 @@ def _scan_across(data: _Rollout, block: int, begin: int, columns: int, gains: Sp
             _step_across(data, at + whole, next_values + whole, gains + whole, columns - whole)
         for column in range(whole - lanes, -1, -lanes):
             _step_across(data, at + column, next_values + column, gains + column, lanes)
-        next_values = data.values + at
+        next_values = data.values + at if data.has_mask is None else gains + _TILE
 
 
 @inline
 def _step_across(data: _Rollout, at: int, next_values: Span, gains: Span, count: int) -> None:
-    terms = _terms(data, at, load_first(next_values, 0, count), count)
-    later = select(terms.done, 0, load(gains, 0))
-    gain = fma(terms.decay, later, terms.rho * terms.error)
+    steps = _read_steps(data, at, count)
+    following = select(steps.done, steps.at_end, load_first(next_values, 0, count))
+    terms, later = _terms(data, at, count, steps, following), select(steps.done, 0, load(gains, 0))
+    gain, _ = _extend(terms.rho * terms.error, terms.decay, later, terms.decay)
     store(gains, 0, gain)
-    _store_results(data, at, count, terms, later, gain)
+    if data.has_mask is not None:
+        store(gains, _TILE, select(steps.kept, steps.value, following))
+    _store_results(data, at, count, steps, terms, later, gain)
 
 
 @inline
@@ -193,17 +209,25 @@ def _scan_along_time(data: _Rollout, row: int) -> None:
 @inline
 def _steps_along(data: _Rollout, at: int, next_value: float, next_gain: float, count: int) -> tuple[Any, Any]:
     """`count` steps in one register. Takes the value and the gain after them, and returns their first."""
-    value = load_first(data.values, at, count)
-    used = lanes_below(value, count)
-    terms = _terms(data, at, ahead(select(used, value, next_value), 1, next_value), count)
-    sums, decay = select(used, terms.rho * terms.error, 0), select(terms.done, 0, terms.decay)
+    steps = _read_steps(data, at, count)
+    value = select(steps.kept, steps.value, next_value)
+    if data.has_mask is not None:
+        passes = select(steps.kept | steps.done, 0, splat(data.values, 1))
+        value = _sums(select(steps.kept, value, select(steps.done, steps.at_end, 0)), passes, next_value)
+    terms = _terms(data, at, count, steps, select(steps.done, steps.at_end, ahead(value, 1, next_value)))
+    gain = _sums(terms.rho * terms.error, terms.decay, next_gain)
+    _store_results(data, at, count, steps, terms, select(steps.done, 0, ahead(gain, 1, next_gain)), gain)
+    return first_lane(value), first_lane(gain)
+
+
+@inline
+def _sums(sums: Vector, decay: Vector, after: float) -> Vector:
+    """The discounted sums along a register, given the sum `after` its last lane."""
     sums, decay = _extend(sums, decay, ahead(sums, 1, 0), ahead(decay, 1, 1))
     sums, decay = _extend(sums, decay, ahead(sums, 2, 0), ahead(decay, 2, 1))
     sums, decay = _extend(sums, decay, ahead(sums, 4, 0), ahead(decay, 4, 1))
     sums, decay = _extend(sums, decay, ahead(sums, 8, 0), ahead(decay, 8, 1))
-    gain, _ = _extend(sums, decay, splat(data.values, next_gain), decay)
-    _store_results(data, at, count, terms, select(terms.done, 0, ahead(gain, 1, next_gain)), gain)
-    return first_lane(value), first_lane(gain)
+    return select(decay != 0, fma(decay, after, sums), sums)
 
 
 @inline
@@ -214,26 +238,32 @@ def _extend(sums: Vector, decay: Vector, next_sums: Vector, next_decay: Vector) 
 
 
 @inline
-def _terms(data: _Rollout, at: int, next_value: Vector, count: int) -> _Terms:
-    done = load_flags(data.dones, at, data.values, count)
-    at_end = splat(data.values, 0)
+def _read_steps(data: _Rollout, at: int, count: int) -> _Steps:
+    done, value = load_flags(data.dones, at, data.values, count), load_first(data.values, at, count)
+    kept, at_end = lanes_below(value, count), splat(data.values, 0)
+    if data.has_mask is not None:
+        kept = load_flags(data.mask, at, data.values, count)
     if data.has_time_limits:
         terminated = load_flags(data.terminated, at, data.values, count)
         if any_lane(terminated & ~done):
             data.scratch[0] = 1
         at_end = select(terminated, 0, load_first(data.final_values, at, count))
-    value = load_first(data.values, at, count)
+    return _Steps(done, kept, value, at_end)
+
+
+@inline
+def _terms(data: _Rollout, at: int, count: int, steps: _Steps, following: Vector) -> _Terms:
     gamma = load_first(data.gammas, at, count) if data.has_gammas else splat(data.values, data.gamma)
     lam = load_first(data.lams, at, count) if data.has_lams else splat(data.values, data.lam)
-    error = fma(select(done, at_end, next_value), gamma, load_first(data.rewards, at, count)) - value
-    trace = select(done, 0, lam * gamma)
+    error = select(steps.kept, fma(following, gamma, load_first(data.rewards, at, count)) - steps.value, 0)
+    trace = select(steps.done, 0, select(steps.kept, lam * gamma, 1))
     rho, decay = splat(data.values, 1), trace
     if data.off_policy:
         ratio = _exp(
             load_first(data.log_ratios, at, count), 100.0 if itemsize_of(data.values) == 4 else 1000.0
         )
         rho, decay = minimum(data.rho_clip, ratio), minimum(data.c_clip, ratio) * decay
-    return _Terms(done, value, error, rho, trace, decay)
+    return _Terms(error, rho, trace, decay)
 
 
 @inline
@@ -245,7 +275,9 @@ def _exp(x: Vector, limit: float) -> Vector:
 
 
 @inline
-def _store_results(data: _Rollout, at: int, count: int, terms: _Terms, later: Vector, gain: Vector) -> None:
+def _store_results(
+    data: _Rollout, at: int, count: int, steps: _Steps, terms: _Terms, later: Vector, gain: Vector
+) -> None:
     advantage = terms.rho * fma(later, terms.trace, terms.error) if data.off_policy else gain
-    store_first(data.advantages, at, advantage, count)
-    store_first(data.targets, at, terms.value + gain, count)
+    store_first(data.advantages, at, select(steps.kept, advantage, 0), count)
+    store_first(data.targets, at, select(steps.kept, steps.value + gain, 0), count)

@@ -7,7 +7,11 @@
     target[t]    = values[t] + gain[t]
 
 GAE has rho = c = 1, and its advantage is the gain. V-trace clips exp(log_ratios) to get rho and c, and its
-advantage is rho[t] * (error[t] + gamma * lam * later[t]).
+advantage is rho[t] * (error[t] + gamma * lam * later[t]). A factor of 0 on later[t] keeps even a NaN out of
+gain[t].
+
+GAE may have a mask. A false step takes following[t] as its value and later[t] as its gain, and so hands both
+on unchanged. Its results are 0.
 """
 
 from collections.abc import Callable
@@ -28,6 +32,7 @@ class Scan(NamedTuple):
     log_ratios: Tensor | None  # None for GAE, which ignores the clips.
     terminated: Tensor | None  # Flags of any dtype.
     final_values: Tensor | None
+    mask: Tensor | None  # Bool, shaped as the flags.
     flags: Tensor  # This and the next two are the episodes' `Marks`.
     are_dones: bool
     edge: Tensor | None

@@ -16,23 +16,31 @@ def scan_returns(scan: Scan) -> Estimates:
     def time_first(tensor: Tensor) -> Tensor:
         return at_this_size(tensor, scan.time_dim).to(dtype).movedim(scan.time_dim, 0)
 
-    def mask(flags: Tensor) -> Tensor:
+    def is_set(flags: Tensor) -> Tensor:
         return over_features(flags.bool(), scan.values).movedim(scan.time_dim, 0)
 
     def as_result(tensor: Tensor) -> Tensor:
         return tensor.movedim(0, scan.time_dim).to(scan.result_dtype()).contiguous()
 
-    values, dones = time_first(scan.values), mask(scan.dones())
+    values, dones = time_first(scan.values), is_set(scan.dones())
     gamma = scan.gamma if scan.gammas is None else time_first(scan.gammas)
     decay = gamma * (scan.lam if scan.lams is None else time_first(scan.lams))
     at_end = values.new_zeros(())
     if scan.terminated is not None and scan.final_values is not None:
         warn_of_stray_terminals(scan.terminated, scan.dones())
-        at_end = torch.where(mask(scan.terminated), 0, time_first(scan.final_values))
+        at_end = torch.where(is_set(scan.terminated), 0, time_first(scan.final_values))
     following = torch.where(dones, at_end, torch.cat([values, scan.last_value.to(dtype)[None]])[1:])
+    kept = None if scan.mask is None else is_set(scan.mask)
+    if kept is not None:
+        passes = ~dones & ~torch.cat([kept[1:], torch.ones_like(kept[:1])])
+        following = _discounted_sums(torch.where(passes, 0, following), passes.to(dtype))
     error = time_first(scan.rewards) + gamma * following - values
 
-    if scan.log_ratios is None:
+    if kept is not None:
+        decay = torch.where(dones, 0, torch.where(kept, decay, values.new_ones(())))
+        advantages = gain = torch.where(kept, _discounted_sums(torch.where(kept, error, 0), decay), 0)
+        values = torch.where(kept, values, 0)
+    elif scan.log_ratios is None:
         advantages = gain = _discounted_sums(error, torch.where(dones, values.new_zeros(()), decay))
     else:
         ratios = time_first(scan.log_ratios).exp()

@@ -43,6 +43,7 @@ def scan_returns(scan: Scan) -> Estimates:
         log_ratios=scan.log_ratios,
         terminated=terminated,
         final_values=scan.final_values,
+        mask=scan.mask,
         gammas=scan.gammas,
         lams=scan.lams,
         flags=flags,
@@ -81,6 +82,7 @@ def _scan(
     log_ratios: tl.tensor,
     terminated: tl.tensor,
     final_values: tl.tensor,
+    mask: tl.tensor,
     gammas: tl.tensor,
     lams: tl.tensor,
     flags: tl.tensor,
@@ -106,7 +108,7 @@ def _scan(
     origin = column // width * steps * width + column % width
     flag_origin, flag_stride = origin // features, width // features
     after_last = _load(last_value, column, exists).to(FLOAT)
-    next_gain = tl.zeros_like(after_last)
+    next_gain, next_following = tl.zeros_like(after_last), after_last
 
     end = tl.full((), steps, tl.int64)
     while end > 0:
@@ -130,25 +132,47 @@ def _scan(
         mix = tl.full((), lam, FLOAT) if lams is None else _load(lams, at, used).to(FLOAT)
         value = _load(values, at, used).to(FLOAT)
         next_value = tl.where(inner, _load(values, at + width, inner).to(FLOAT), after_last)
-        error = _load(rewards, at, used).to(FLOAT) + discount * tl.where(done, at_end, next_value) - value
+        following = tl.where(done, at_end, next_value)
+        if mask is not None:
+            passes = inner & ~done & ~_is_set(mask, flag_at + flag_stride, inner)
+            following = _sums(tl.where(passes, 0, following), passes.to(FLOAT), next_following, TIME)
+            next_following = _earliest(following, back, TIME, STEPS)
+        error = _load(rewards, at, used).to(FLOAT) + discount * following - value
 
         rho, trace = tl.full((), 1, FLOAT), mix
         if log_ratios is not None:
             ratio = tl.exp(_load(log_ratios, at, used).to(FLOAT))
             rho = _at_most(ratio, tl.full((), rho_clip, FLOAT))
             trace = trace * _at_most(ratio, tl.full((), c_clip, FLOAT))
-        sums, decay = tl.associative_scan((rho * error, tl.where(done, 0, discount * trace)), TIME, _extend)
-        gain, _ = _extend(next_gain, decay, sums, decay)
+        decay = discount * trace
+        if mask is not None:
+            kept = _is_set(mask, flag_at, used)
+            error, decay = tl.where(kept, error, 0), tl.where(kept, decay, 1)
+        gain = _sums(rho * error, tl.where(done, 0, decay), next_gain, TIME)
 
-        advantage = gain
+        advantage, target = gain, value + gain
         if log_ratios is not None:
             later = tl.gather(gain, tl.broadcast_to(tl.maximum(back - 1, 0), gain.shape), TIME)
             later = tl.where(done, 0, tl.where(back == 0, next_gain, later))
             advantage = rho * (error + discount * mix * later)
+        if mask is not None:
+            advantage, target = tl.where(kept, advantage, 0), tl.where(kept, target, 0)
         _store(advantages, at, advantage, used)
-        _store(targets, at, value + gain, used)
-        next_gain = tl.sum(tl.where(back == STEPS - 1, gain, 0), TIME, keep_dims=True)
+        _store(targets, at, target, used)
+        next_gain = _earliest(gain, back, TIME, STEPS)
         end -= STEPS
+
+
+@triton.jit
+def _sums(terms: tl.tensor, decay: tl.tensor, after: tl.tensor, TIME: tl.constexpr) -> tl.tensor:
+    """A tile's discounted sums, given the sum `after` its last step."""
+    sums, decay = tl.associative_scan((terms, decay), TIME, _extend)
+    return _extend(after, decay, sums, decay)[0]
+
+
+@triton.jit
+def _earliest(tile: tl.tensor, back: tl.tensor, TIME: tl.constexpr, STEPS: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.where(back == STEPS - 1, tile, 0), TIME, keep_dims=True)
 
 
 @triton.jit
