@@ -4,7 +4,7 @@
     python examples/track_biped.py --out out           # a generated walk, squat and hop
     python examples/track_biped.py clips/ --out out    # Unitree G1 csv files
 
-It writes report.json and track.gif. The parts are in biped/, and docs/tracking.md explains them.
+It writes track.json and track.gif. The parts are in biped/, and docs/tracking.md explains them.
 """
 
 import argparse
@@ -52,13 +52,13 @@ def main(argv=None):
 
     rows = trials.compare(reference.names, before, after)
     report = {"steps": args.steps, "starts": args.starts, "seed": args.seed, "clips": rows}
-    (args.out / "report.json").write_text(json.dumps(report, indent=2) + "\n")
+    (args.out / "track.json").write_text(json.dumps(report, indent=2) + "\n")
     print("\n     no fall            DTW")
     for row in rows:
         scores = "{before:4.0%} -> {after:4.0%}   {dtw_before:6.3f} -> {dtw_after:.3f}".format_map(row)
         print(f"{scores}   {film.printable(row['name'])}")
     film.save(args.out / "track.gif", reference.names, after)
-    print(f"\nWrote report.json and track.gif in {args.out}")
+    print(f"\nWrote track.json and track.gif in {args.out}")
 
 
 if __name__ == "__main__":

@@ -151,7 +151,7 @@ def test_a_run_writes_its_report_and_gif_and_repeats_with_its_seed(tmp_path, mon
     reports = []
     for out in tmp_path / "new" / "a", tmp_path / "b":
         track_biped.main([*files, "--out", str(out), "--steps", "200", "--starts", "uniform"])
-        reports.append(json.loads((out / "report.json").read_text()))
+        reports.append(json.loads((out / "track.json").read_text()))
     assert reports[0] == reports[1]
     assert [row["name"] for row in reports[0]["clips"]] == names
     for row in reports[0]["clips"]:
