@@ -6,6 +6,7 @@ import timeit
 from functools import cache
 
 import torch
+from llvmlite.binding import get_host_cpu_name
 
 from benchmarks.harness import race
 
@@ -24,6 +25,7 @@ def headline(work, peer, theirs, ours, *, moved, flops=0, dtype=torch.float32):
         limit = max(floors, key=floors.get)
         row = {"work": work, "peer": peer, "ratio": float(f"{theirs / ours:.3g}"), "limit": limit}
         row |= {"share": float(f"{floors[limit] / ours:.2g}"), "threads": torch.get_num_threads()}
+        row["processor"] = get_host_cpu_name()
         with open(path, "a") as file:
             print(json.dumps(row), file=file)
     return f"{theirs / ours:.1f} x"

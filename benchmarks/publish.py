@@ -54,8 +54,10 @@ def publish_headlines(name, rows):
     ]
     header = "job", "with", "speed-up", "over", "share of the limit"
     publish_tables("jobs", "\n".join(table_lines(header, jobs)))
-    every = [(work, row["threads"], *_cells(row), row["limit"]) for work, row in results.items()]
-    header = "work", "threads", "speed-up", "over", "share of the limit", "which is"
+    every = [
+        (work, row["processor"], row["threads"], *_cells(row), row["limit"]) for work, row in results.items()
+    ]
+    header = "work", "processor", "threads", "speed-up", "over", "share of the limit", "which is"
     publish_tables("headlines", "\n".join(table_lines(header, every)))
     _draw([(colour, row) for colour, family in enumerate(sorted(stored)) for row in stored[family]])
 
