@@ -29,7 +29,7 @@ from trajops._runtime.cpu.span import (
     store_first,
 )
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
-from trajops._runtime.cpu.vector import Vector, any_lane, fma, maximum, minimum, select
+from trajops._runtime.cpu.vector import Vector, any_lane, fma, full_like, maximum, minimum, select
 from trajops._runtime.dtypes import compute_dtype
 from trajops._runtime.threads import Team, team_for
 from trajops.episodes._layout import around_time
@@ -227,7 +227,7 @@ def _sums(sums: Vector, decay: Vector, after: float) -> Vector:
     sums, decay = _extend(sums, decay, ahead(sums, 2, 0), ahead(decay, 2, 1))
     sums, decay = _extend(sums, decay, ahead(sums, 4, 0), ahead(decay, 4, 1))
     sums, decay = _extend(sums, decay, ahead(sums, 8, 0), ahead(decay, 8, 1))
-    return select(decay != 0, fma(decay, after, sums), sums)
+    return _extend(sums, decay, full_like(sums, after), decay)[0]
 
 
 @inline
