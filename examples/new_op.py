@@ -16,11 +16,11 @@ from trajops._runtime.cpu.parallel import parallel_for
 from trajops._runtime.cpu.pointers import Pointers, spans
 from trajops._runtime.cpu.span import Span
 from trajops._runtime.dtypes import compute_dtype
-from trajops._runtime.indices import checked_indices
 from trajops._runtime.memory import empty
 from trajops._runtime.modes import in_export
 from trajops._runtime.ops import define_op
 from trajops._runtime.threads import team_for
+from trajops._runtime.values import checked_indices
 from trajops._runtime.vmap import fold_into_batch
 
 

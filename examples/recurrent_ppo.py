@@ -1,16 +1,14 @@
 """Recurrent PPO on CartPole with the velocities hidden, so that the policy needs a memory.
 
-    pip install gymnasium
-    python examples/recurrent_ppo.py --memory gru    # or mingru, attention, loop
-
-Gymnasium's vector environments reset one step late: the step after a done holds the old episode's last
-observation, ignores its action and earns nothing. This file calls it the *extra* step.
+pip install gymnasium
+python examples/recurrent_ppo.py --memory gru    # or mingru, attention, loop
 """
 
 import argparse
 import statistics
 import time
 from collections import deque
+from functools import partial
 
 import gymnasium
 import torch
@@ -96,46 +94,38 @@ class Agent(nn.Module):
 def rollouts(agent, envs, steps, seed, scores):
     """Yields each window's episodes, first state and `[T, B]` tensors. Adds finished returns to `scores`."""
     seen, state, stats = torch.tensor(envs.reset(seed=seed)[0])[None], None, EpisodeStats()
-    start, extra = torch.tensor([[[True]], [[False]]]).expand(2, 1, envs.num_envs)
+    from_gymnasium = partial(Episodes.from_gymnasium, time_dim=0, autoreset="next_step")
+    now, step, episodes = Episodes.from_starts(torch.ones(1, envs.num_envs), time_dim=0), None, None
     while True:
         first_state, records = state, []
         for _ in range(steps):
-            policy, value, state = agent(seen, Episodes.from_starts(start, time_dim=0), state)
+            policy, value, state = agent(seen, now, state)
             action = policy.sample()
-            following, reward, terminated, truncated = (
-                torch.tensor(x)[None] for x in envs.step(action[0].numpy())[:4]
-            )
-            done = terminated | truncated
-            records.append(
-                (seen, start, extra, action, policy.log_prob(action), value, reward, terminated, done)
-            )
-            # The extra step still belongs to the old episode, so the memory resets after it.
-            seen, start, extra = following, extra, done
+            following, reward, *flags = (torch.tensor(x)[None] for x in envs.step(action[0].numpy())[:4])
+            records.append((seen, action, policy.log_prob(action), value, reward, *flags))
+            step = from_gymnasium(*flags, previous=step)
+            seen, now = following, Episodes.from_starts(step.last[None], time_dim=0)
 
-        observations, starts, extras, actions, log_probs, values, rewards, terminals, dones = map(
-            torch.cat, zip(*records, strict=True)
-        )
-        last_value = agent(seen, Episodes.from_starts(start, time_dim=0), state)[1]
-        # Returns follow the real dones. The extra step's value is that of the episode's last observation.
-        ends = Episodes.from_dones(dones, time_dim=0)
-        scores.extend(stats.update(rewards, ends)[0].tolist())
-        limits = {"terminated": terminals, "final_values": torch.cat([values[1:], last_value])}
-        advantages, returns = gae(0.01 * rewards.float(), values, ends, last_value=last_value[0], **limits)
-        episodes = Episodes.from_starts(starts, time_dim=0)
-        yield episodes, first_state, observations, ~extras, actions, log_probs, advantages, returns
+        observations, actions, log_probs, values, rewards, *flags = map(torch.cat, zip(*records, strict=True))
+        episodes = from_gymnasium(*flags, previous=episodes)
+        scores.extend(stats.update(rewards, episodes)[0].tolist())
+        last_value = agent(seen, now, state)[1][0]
+        advantages, returns = gae(0.01 * rewards.float(), values, episodes, last_value=last_value)
+        yield episodes, first_state, observations, actions, log_probs, advantages, returns
 
 
 def update(agent, optimizer, episodes, state, *tensors, epochs=8, minibatches=2, clip=0.2):
     for _ in range(epochs):
         for rows in torch.randperm(episodes.shape[1]).chunk(minibatches):
-            observations, real, actions, log_probs, advantages, returns = (t[:, rows] for t in tensors)
+            observations, actions, log_probs, advantages, returns = (t[:, rows] for t in tensors)
+            valid = episodes.valid[:, rows]
             policy, values, _ = agent(observations, episodes[:, rows], None if state is None else state[rows])
-            advantages = (advantages - advantages[real].mean()) / (advantages[real].std() + 1e-8)
+            advantages = (advantages - advantages[valid].mean()) / (advantages[valid].std() + 1e-8)
             ratio = (policy.log_prob(actions) - log_probs).exp()
             gain = torch.min(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
             loss = 5 * (values - returns).square() - gain - 0.003 * policy.entropy()
             optimizer.zero_grad()
-            loss[real].mean().backward()  # The extra steps teach nothing.
+            loss[valid].mean().backward()
             nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
             optimizer.step()
 

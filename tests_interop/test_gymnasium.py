@@ -102,3 +102,20 @@ def test_bad_input():
     env.single_observation_space = spaces.Text(4)
     with pytest.raises(TypeError, match="must observe arrays"):
         FrameStackObservation(env, 2)
+
+
+def test_an_environment_keeps_its_own_mode_if_its_metadata_is_shared():
+    """Before Gymnasium 1.4, a second vector environment of the same class overwrites the first's."""
+    envs = [SyncVectorEnv([cartpole] * ENVS, autoreset_mode=AutoresetMode.SAME_STEP) for _ in range(2)]
+    envs[0].metadata["autoreset_mode"] = AutoresetMode.NEXT_STEP
+    shared, alone = (FrameStackObservation(env, 3) for env in envs)
+    assert np.array_equal(shared.reset(seed=0)[0], alone.reset(seed=0)[0])
+    for actions in np.random.default_rng(0).integers(2, size=(30, ENVS)):
+        assert np.array_equal(shared.step(actions)[0], alone.step(actions)[0])
+
+
+def test_an_environment_that_states_no_mode_is_refused():
+    env = gym.make_vec("CartPole-v1", ENVS)
+    env.metadata = {}
+    with pytest.raises(ValueError, match="autoreset_mode"):
+        FrameStackObservation(env, 3)

@@ -201,10 +201,22 @@ def test_episodes_of():
     assert (episodes_of(data).lengths.tolist(), episodes_of(data).first.tolist()) == ([1, 2, 1], [True])
     with pytest.raises(ValueError, match=r"'ended'.* one flag a step"):
         episodes_of(data, "ended")
+    assert episodes_of(data).terminated is None
+    data["next", "truncated"] = torch.zeros(4, 1, 1)
+    assert episodes_of(data).terminated.flatten().tolist() == [True, False, False, False]
+
+
+def test_a_time_limit_in_episodes_of_is_never_taken_for_a_terminal_step():
+    rollout = GymEnv("Pendulum-v1").rollout(205, break_when_any_done=False)
+    episodes, rewards, values = episodes_of(rollout), rollout["next", "reward"], torch.full((205, 1), -580.0)
+    with pytest.raises(ValueError, match="final_values must be given"):
+        trajops.gae(rewards, values, episodes, last_value=0)
+    _, returns = trajops.gae(rewards, values, episodes, last_value=0, final_values=values)
+    torch.testing.assert_close(returns[199], rewards[199] - 0.99 * 580)
 
 
 @pytest.mark.parametrize("name", ["GRU", "LSTM", "GRUCell", "LSTMCell"])
-def test_its_own_recurrent_modules_run_through_unroll_cell(name):
+def test_its_own_recurrent_modules_run_through_unroll_and_unroll_cell(name):
     from torchrl import modules
 
     stock, is_lstm = getattr(torch.nn, name)(3, 5), "LSTM" in name
@@ -219,8 +231,7 @@ def test_its_own_recurrent_modules_run_through_unroll_cell(name):
         return output[:, 0], tuple(part[0] for part in state) if is_lstm else state[0]
 
     x, episodes = torch.randn(4, 9, 3), trajops.Episodes.from_dones(torch.rand(4, 9) < 0.3, time_dim=1)
-    with pytest.raises(TypeError, match="unroll_cell"):
-        trajops.unroll(theirs, x, episodes)
+    torch.testing.assert_close(trajops.unroll(theirs, x, episodes), trajops.unroll(stock, x, episodes))
     initial = (torch.zeros(1, 5),) * 2 if is_lstm else torch.zeros(1, 5)
     found, expected = (
         trajops.unroll_cell(cell, x, episodes, initial=initial)[0],

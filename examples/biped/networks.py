@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from trajops import Episodes, unroll
+from trajops import unroll
 
 from .task import ACTIONS, OBSERVATIONS
 
@@ -24,9 +24,9 @@ class Actor(nn.Module):
         for parameter in self.head[-1].parameters():
             nn.init.zeros_(parameter)  # Untrained, it leaves the motors to follow the reference.
 
-    def forward(self, observations, starts, memory):
+    def forward(self, observations, episodes, memory):
         """The mean actions for `[T, B]` steps, and the memory after them. A start clears the memory."""
-        recalled, memory = unroll(self.gru, observations, Episodes.from_starts(starts, time_dim=0), memory)
+        recalled, memory = unroll(self.gru, observations, episodes, memory)
         return self.head(torch.cat([recalled, self.reflex(observations)], -1)), memory
 
 

@@ -16,11 +16,11 @@ FIRST_NOISE, LAST_NOISE = 0.5, 0.2
 UNIFORM_RATIO = {"adaptive": 0.5, "uniform": 1.0}  # The share of starts that take no notice of falls.
 
 
-def update(actor, critic, optimizer, noise, memory, *window):
+def update(actor, critic, optimizer, noise, memory, episodes, *window):
     for _ in range(EPOCHS):
         for rows in torch.randperm(len(memory)).chunk(MINIBATCHES):
-            seen, starts, old_means, actions, advantages, returns = (x[:, rows] for x in window)
-            means, _ = actor(seen, starts, memory[rows])
+            seen, old_means, actions, advantages, returns = (x[:, rows] for x in window)
+            means, _ = actor(seen, episodes[:, rows], memory[rows])
             closer = ((actions - old_means).square() - (actions - means).square()).sum(-1)
             ratio = (closer / (2 * noise**2)).exp()  # Of two Gaussians of the same width.
             gain = torch.min(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)

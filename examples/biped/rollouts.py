@@ -17,13 +17,14 @@ class Rollouts:
         self.actor, self.critic, self.reference, self.sampler = actor, critic, reference, sampler
         self.state = task.start(reference, sampler.clip, sampler.frame)
         self.starts = torch.ones(sampler.num_envs, dtype=torch.bool)
-        self.memory = torch.zeros(sampler.num_envs, MEMORY)
+        self.memory, self.episodes = torch.zeros(sampler.num_envs, MEMORY), None
         self.stats, self.finished = EpisodeStats(), []  # The return and length of each finished episode.
 
     def step(self, noise):
-        reference, sampler, starts = self.reference, self.sampler, self.starts
+        reference, sampler = self.reference, self.sampler
         seen = task.observe(reference, self.state, sampler.clip, sampler.frame)
-        (mean,), self.memory = self.actor(seen[None], starts[None], self.memory)
+        now = Episodes.from_starts(self.starts[None], time_dim=0)
+        (mean,), self.memory = self.actor(seen[None], now, self.memory)
         action = mean + noise * torch.randn_like(mean)
         state, reward, fell = task.step(reference, self.state, sampler.clip, sampler.frame, action)
 
@@ -31,36 +32,36 @@ class Rollouts:
         sampler.record(fell)
         sampler.advance()
         reached = state.clone(), sampler.clip.clone(), sampler.frame.clone()
-        done = fell | (sampler.frame == reference.last_frame[sampler.clip])
+        clip_ended = sampler.frame == reference.last_frame[sampler.clip]
+        done = fell | clip_ended
         sampler.reset(done)
 
         state[done] = task.start(reference, sampler.clip[done], sampler.frame[done])
         self.state, self.starts = state, done
-        return seen, starts, mean, action, reward, fell, done, *reached
+        return seen, mean, action, reward, fell, clip_ended, *reached
 
     @torch.no_grad()
     def window(self, steps, noise):
-        """The actor's memory before the window, then the `[T, B, ...]` tensors that PPO learns from."""
+        """The actor's memory before the window, its episodes, and the `[T, B, ...]` tensors for PPO."""
         memory = self.memory
         columns = zip(*(self.step(noise) for _ in range(steps)), strict=True)
-        seen, starts, means, actions, rewards, falls, dones, *reached = map(torch.stack, columns)
-        episodes = Episodes.from_dones(dones, time_dim=0, first=starts[0])
-        totals, lengths, _ = self.stats.update(rewards, episodes)
+        seen, means, actions, rewards, falls, clip_ends, *reached = map(torch.stack, columns)
+        self.episodes = Episodes.from_gymnasium(
+            terminated=falls, truncated=clip_ends, time_dim=0, autoreset="same_step", previous=self.episodes
+        )
+        totals, lengths, _ = self.stats.update(rewards, self.episodes)
         self.finished += zip(totals.tolist(), lengths.tolist(), strict=True)
 
-        # Only a fall is terminal. The end of a clip is a time limit, and so is the end of the window.
-        cut, next_values = dones & ~falls, torch.zeros_like(rewards)
-        cut[-1] = True
-        next_values[cut] = self.critic(task.observe(self.reference, *(x[cut] for x in reached)))
+        next_seen = task.observe(self.reference, *(x.flatten(0, 1) for x in reached))
+        next_values = self.critic(next_seen).view_as(rewards)
         advantages, returns = gae(
             (1 - GAMMA) * rewards,  # So that values lie from 0 to 1.
             self.critic(seen),
-            episodes,
+            self.episodes,
             last_value=next_values[-1],
-            terminated=falls,
             final_values=next_values,
             gamma=GAMMA,
             lam=LAMBDA,
         )
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-        return memory, seen, starts, means, actions, advantages, returns
+        return memory, self.episodes, seen, means, actions, advantages, returns

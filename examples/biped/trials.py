@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from trajops import dtw
+from trajops import Episodes, dtw
 
 from . import task
 
@@ -36,7 +36,7 @@ def play(actor, reference, seed):
         playing = ~fallen & (frame < reference.last_frame[clip])
         if playing.any():
             seen = task.observe(reference, state, clip, frame)
-            (action,), memory = actor(seen[None], frame[None] == 0, memory)
+            (action,), memory = actor(seen[None], Episodes.from_starts(frame[None] == 0, time_dim=0), memory)
             following, _, fell = task.step(reference, state, clip, frame, action)
             state, fallen = following.where(playing[:, None], state), fallen | (playing & fell)
         frame += 1

@@ -35,6 +35,7 @@ from trajops.motion import MotionLibrary, MotionSampler, relative_poses
 from trajops.rollout import (
     FrameStack,
     ReplayBatch,
+    ReplayBuffer,
     ReplaySampler,
     gae,
     lambda_returns,
@@ -59,6 +60,7 @@ __all__ = [
     "MotionLibrary",
     "MotionSampler",
     "ReplayBatch",
+    "ReplayBuffer",
     "ReplaySampler",
     "SoftDTWLoss",
     "barycenter",

@@ -47,3 +47,31 @@ def boundaries(draw, min_steps=1, max_steps=9, max_rows=4):
     shape.insert(time_dim, draw(st.integers(min_steps, max_steps)) + 1)
     chance = draw(st.sampled_from([0.3, 0.1, 0.0, 1.0]))
     return Boundaries(torch.rand(shape) < chance, time_dim, draw(st.booleans()))
+
+
+class NextStep(NamedTuple):
+    """Flags as Gymnasium's next-step autoreset gives them, and the extra steps that follow from them."""
+
+    terminated: torch.Tensor
+    truncated: torch.Tensor
+    extra: torch.Tensor
+    time_dim: int
+
+    @property
+    def episodes(self):
+        return Episodes.from_gymnasium(
+            *self[:2], time_dim=self.time_dim, autoreset="next_step", previous=None
+        )
+
+
+@st.composite
+def next_step_rollouts(draw, **sizes):
+    truth = draw(boundaries(**sizes))
+    ends = truth.dones.movedim(truth.time_dim, 0).clone()
+    extra = torch.zeros_like(ends)
+    for t in range(1, len(ends)):
+        extra[t] = ends[t - 1]
+        ends[t] &= ~extra[t]
+    kinds = torch.randint(3, ends.shape)  # Terminated, truncated, or both.
+    flags = ends & (kinds != 1), ends & (kinds != 0), extra
+    return NextStep(*(each.movedim(0, truth.time_dim) for each in flags), truth.time_dim)

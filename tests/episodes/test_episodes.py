@@ -90,7 +90,7 @@ def test_one_short_row(dones):
     [
         [0, 2, 0],
         np.array([0, 256, 0])[::-1],
-        torch.tensor([0, 0.5, 0], requires_grad=True),
+        torch.tensor([0, 2.0, 0], requires_grad=True),
         torch.tensor([0, -1, 0], dtype=torch.int8),
     ],
 )

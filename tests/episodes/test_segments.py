@@ -3,7 +3,6 @@
 import io
 import itertools
 import math
-import warnings
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,7 @@ from torch.testing import assert_close
 
 from tests.episodes.strategies import Boundaries, boundaries
 from tests.oracles.episodes import rows_of, segments_of
-from trajops import Episodes, EpisodeStats, FrameStack, gae, stack_frames
+from trajops import Episodes, EpisodeStats, gae, stack_frames
 
 HOWS = {
     "sum": lambda x: x.sum(0),
@@ -238,7 +237,7 @@ def test_statistics_over_windows_cut_anywhere(backend, truth, features, data):
         ended = [
             steps
             for steps in segments_of(truth.dones, axis)
-            if truth.dones[steps[-1]] and begin <= steps[-1][axis] < end
+            if truth.starts[steps[0]] and truth.dones[steps[-1]] and begin <= steps[-1][axis] < end
         ]
         numbers = {
             step: row for row, (_, steps) in enumerate(rows_of(truth.dones.shape, axis)) for step in steps
@@ -267,18 +266,6 @@ def test_statistics_of_an_episode_in_two_windows():
     stats.load_state_dict(saved)
     restarted = Episodes.from_dones([1], time_dim=0, first=True)
     assert stats.update(torch.tensor([0.5]), restarted)[0].tolist() == [0.5]
-
-
-@pytest.mark.parametrize("shape", [(3,), (300, 400)])
-def test_a_discount_given_as_flags_gets_one_warning(shape):
-    continues = torch.full(shape, 0.999)
-    with pytest.warns(UserWarning, match="dones holds fractions") as caught:
-        assert Episodes.from_dones(1 - continues, time_dim=0)[1:].starts.all()
-    assert len(caught) == 1
-    with pytest.warns(UserWarning, match="starts holds fractions"):
-        FrameStack(2).push(torch.ones(3), [0.001] * 3)
-    with warnings.catch_warnings(action="error"):
-        Episodes.from_starts(2 * continues.round(), time_dim=0)
 
 
 @pytest.mark.parametrize("other", [[0, 0, 0, 0, 1, 0], [1, 1, 0, 1, 1, 0], [0, 0, 0, 1, 1, 0]])

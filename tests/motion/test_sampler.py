@@ -276,7 +276,7 @@ def test_place_takes_ids_and_masks():
 
 def test_flags_of_any_kind_mean_not_zero(device):
     strided = torch.tensor([0, 1, 1, 1, 0, 1], dtype=torch.bool, device=device)[::2]
-    for failed in [0, 2, 0], np.array([0, -0.5, 0]), torch.tensor([0, 255, 0], dtype=torch.uint8), strided:
+    for failed in [0, 2, 0], np.array([0, -3.0, 0]), torch.tensor([0, 255, 0], dtype=torch.uint8), strided:
         sampler = MotionSampler([3], 3, bin_frames=1, device=device)
         sampler.place(None, 0, [0, 1, 2])
         sampler.record(failed)

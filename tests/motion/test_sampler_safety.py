@@ -71,8 +71,8 @@ def test_a_wrong_state_is_refused_whole(change, message):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda s: s.step([True]), r"failed must have shape \[8\].*got \[1\]"),
-        (lambda s: s.step(torch.zeros(8, 1)), "failed"),
+        (lambda s: s.step([True]), r"failed must have shape \[8\], got .* \[1\]"),
+        (lambda s: s.step(torch.zeros(8, 2)), "failed"),
         (lambda s: s.step(None), "failed"),
         (lambda s: s.record(torch.ones(8), torch.ones(7)), "active"),
         (lambda s: s.eval().record([1]), "failed"),

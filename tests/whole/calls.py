@@ -29,7 +29,7 @@ def stack_minibatch(x, starts, steps, rows, **options):
 
 def frame_stack(n, dim, first_frame, frame, starts):
     stack = trajops.FrameStack(n, dim=dim)
-    return stack.push(first_frame), stack.push(frame, starts), stack.peek()
+    return stack.push(first_frame), stack.peek(frame, starts), stack.push(frame, starts), stack.peek()
 
 
 def segments(ids, last, x, how, rows):
@@ -53,6 +53,31 @@ def replay(dones, priorities, count, beta, **options):
     sampler.update(sampler.sample(count), priorities)
     batch = sampler.sample(count, beta=beta)
     return *batch.at, batch.weights, batch.episodes.starts
+
+
+def replay_buffer(obs, final_obs, reward, terminated, truncated, action, envs, errors, count, **options):
+    buffer = trajops.ReplayBuffer(**options, device="cpu")
+    for _ in range(2):
+        buffer.extend(obs, reward, terminated, truncated, final_obs=final_obs, action=action)
+        buffer.restart(envs)
+    buffer.update(buffer.sample(count), errors)
+    batch = buffer.sample(count)
+    return batch.obs, batch.next_obs, batch.reward, batch.discount, batch.weights, batch.fields["action"]
+
+
+def next_step(rewards, values, terminated, truncated, restarted, autoreset):
+    options = {"time_dim": 0, "autoreset": autoreset}
+    previous = Episodes.from_gymnasium(terminated, truncated, previous=None, **options)
+    episodes = Episodes.from_gymnasium(
+        terminated, truncated, previous=previous, restarted=restarted, **options
+    )
+    returns = trajops.n_step_returns(rewards, episodes, 2)
+    return *trajops.gae(rewards, values, episodes, last_value=1.0), *returns, episodes[1:].valid
+
+
+def window(dones, steps, rows, offsets):
+    index, inside = Episodes.from_dones(dones, time_dim=0).window((steps, rows), offsets)
+    return *index, inside
 
 
 def with_episodes(function, dones, **arguments):
@@ -194,6 +219,7 @@ def build(scale=1, seed=0):
     library = trajops.MotionLibrary(clips, fps=10, quaternions={"quat": "wxyz"})
     walks = [{"body_pos_w": floats(n, 2, 3), "poses": floats(n, 6), "yaw": floats(n)} for n in (5, 9)]
     walks = trajops.MotionLibrary(walks, fps=10, rotation_vectors=["poses"], angles=["yaw"])
+    apart = torch.arange(steps)[:, None] % 2 == 1  # No episode ends at step 0, or just after another.
     return {
         "Episodes": (episode_views, rollout | {"time_dim": 0, "first": flags(rows)}),
         "from_lengths": (from_lengths, {"lengths": integers(0, 4, rows)}),
@@ -369,6 +395,25 @@ def build(scale=1, seed=0):
             items | {"epoch": 1, "start": 1, "seed": 2, "rank": 1, "world_size": 2},
         ),
         "InflightScheduler": (inflight, items | {"limit": [9, 9], "released": torch.tensor([0])}),
+        "from_gymnasium": (
+            next_step,
+            {key: returns[key] for key in ("rewards", "values")}
+            | {key: flags(steps, rows) & apart for key in ("terminated", "truncated")}
+            | {"restarted": flags(rows), "autoreset": "next_step"},
+        ),
+        "window": (
+            window,
+            {"dones": rollout["dones"], "steps": integers(0, steps, 5), "rows": integers(0, rows, 5)}
+            | {"offsets": integers(-4, 5, 3)},
+        ),
+        "ReplayBuffer": (
+            replay_buffer,
+            {"capacity": 9, "num_envs": rows, "autoreset": "same_step", "frames": 2, "dim": -1, "n_step": 2}
+            | {"alpha": 0.5, "seed": 1, "count": 4, "errors": floats(4), "envs": integers(0, rows, 1)}
+            | {key: floats(steps, rows, 4) for key in ("obs", "final_obs")}
+            | {key: flags(steps, rows) for key in ("terminated", "truncated")}
+            | {"reward": floats(steps, rows), "action": integers(0, 9, steps, rows)},
+        ),
     }
 
 
@@ -381,6 +426,7 @@ ON_THE_HOST = {  # They read values to decide on shapes, or on what to do next.
     "reduce",
     "EpisodeStats",
     "ReplaySampler",
+    "ReplayBuffer",
     "FrameStack",
     "dtw_path",
     "dtw_path_from_cost",

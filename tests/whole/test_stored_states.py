@@ -4,6 +4,7 @@ A class's plain state is loaded beside its other tests. Here are those whose opt
 """
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,7 @@ STATEFUL = {
     trajops.FrameStack: ("frame_stack", 2),
     trajops.InflightScheduler: ("inflight_scheduler", [1], 1),
     trajops.MotionSampler: ("motion_sampler", [2], 1),
+    partial(trajops.ReplayBuffer, autoreset="next_step"): ("replay_buffer", 2, 1),
     trajops.ReplaySampler: ("replay_sampler", 2, 1),
 }
 
@@ -43,12 +45,15 @@ def library_version(file):
 
 def test_every_version_of_every_state_has_a_fixture():
     public = (getattr(trajops, name) for name in trajops.__all__)
-    assert {kind for kind in public if "state_dict" in getattr(kind, "__dict__", ())} == set(STATEFUL)
-    for kind, (name, *arguments) in STATEFUL.items():
-        for version in range(1, kind(*arguments).state_dict()["version"] + 1):
+    built = {name: make(*arguments) for make, (name, *arguments) in STATEFUL.items()}
+    assert {kind for kind in public if "state_dict" in getattr(kind, "__dict__", ())} == set(
+        map(type, built.values())
+    )
+    for name, instance in built.items():
+        for version in range(1, instance.state_dict()["version"] + 1):
             saved = stored(f"{name}_v{version}.pt")
             state = saved.get("state", saved)
-            assert (state["kind"], state["version"]) == (kind.__name__, version)
+            assert (state["kind"], state["version"]) == (type(instance).__name__, version)
 
 
 def test_every_version_of_a_saved_library_has_a_fixture(tmp_path):

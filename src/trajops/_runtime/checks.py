@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from collections.abc import Collection
 from typing import Any, TypeAlias
 
@@ -19,7 +18,6 @@ _FLOATS = torch.float32, torch.float64, torch.float16, torch.bfloat16
 # Built once, and with the plain types first, as an abstract class is slow to test.
 _INTEGERS = int, numbers.Integral, torch.SymInt
 _NUMBERS = float, int, numbers.Real
-_INSPECTED_FLAGS = 4096
 
 
 def describe(value: object) -> str:
@@ -65,6 +63,11 @@ def check_seed(seed: object) -> int:
     return check_int("seed", seed) % 2**64
 
 
+def seed_or_initial(seed: object) -> int:
+    """`check_seed`, with None for the seed of torch's own generator."""
+    return check_seed(torch.initial_seed() if seed is None else seed)
+
+
 def check_float(
     name: str,
     value: object,
@@ -101,11 +104,24 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
-def as_tensor(name: str, value: TensorLike, device: torch.device | None = None) -> Tensor:
-    """`value` as a tensor, moved to `device` if one is given. Only a tensor is left uncopied."""
+def as_tensor(
+    name: str, value: TensorLike, device: torch.device | None = None, *, share: bool = False
+) -> Tensor:
+    """`value` as a tensor, moved to `device` if one is given.
+
+    A tensor is left uncopied. So is an array, where torch can take its memory, if the caller will `share` it.
+    """
     if isinstance(value, Tensor):
         return value if device is None or value.device == device else value.to(device)
     try:
+        if (
+            share
+            and isinstance(value, np.ndarray)
+            and not torch.compiler.is_compiling()
+            and value.flags.carray
+        ):
+            tensor = torch.from_numpy(value)
+            return tensor if device is None or device.type == "cpu" else tensor.to(device)
         # The copy lifts negative strides and read-only flags, which torch does not take.
         tensor = torch.as_tensor(
             value.copy() if isinstance(value, np.ndarray) else value, device=None if device is None else "cpu"
@@ -119,32 +135,9 @@ def as_tensor(name: str, value: TensorLike, device: torch.device | None = None) 
     return as_tensor(name, tensor, device)
 
 
-def as_flags(name: str, value: TensorLike, device: torch.device | None = None) -> Tensor:
-    """A bool tensor that is true where `value` is not zero."""
-    tensor = as_tensor(name, value, device)
-    if tensor.dtype == torch.bool:
-        return tensor
-    warn_of_fractions(name, tensor)
-    return tensor != 0
-
-
 def can_read(*tensors: Tensor) -> bool:
     """Whether a check may read these detached tensors: that neither waits for a device nor breaks a graph."""
     return tensors[0].is_cpu and is_eager(*tensors)
-
-
-def warn_of_fractions(name: str, flags: Tensor) -> None:
-    """Catch a discount given as flags. It has fractions everywhere, so a corner of a large tensor will do."""
-    if flags.dtype not in _FLOATS or not can_read(flags := flags.detach()):
-        return
-    if flags.numel() > _INSPECTED_FLAGS:
-        flags = flags[(slice(int((_INSPECTED_FLAGS / 16) ** (1 / flags.ndim))),) * flags.ndim]
-    if not flags.equal(flags.trunc()):
-        warnings.warn(
-            f"{name} holds fractions, and every value but 0 counts as true. If they are discounts or "
-            "probabilities, give them as gamma, or compare them with a threshold first.",
-            stacklevel=2,
-        )
 
 
 def as_integers(name: str, value: TensorLike, device: torch.device | None = None) -> Tensor:

@@ -11,10 +11,13 @@ def process_group_place() -> tuple[int, int] | None:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else None
 
 
-def key_for(seed: int) -> int:
-    """The int64 key of this rank's random numbers."""
+def present_rank() -> int:
     place = process_group_place()
-    rank = place[0] if place else os.environ.get("RANK", "0")  # torchrun sets it before a group exists.
+    return place[0] if place else int(os.environ.get("RANK") or 0)  # torchrun sets it before a group exists.
+
+
+def key_for(seed: int, rank: int | str) -> int:
+    """The int64 key of a rank's random numbers."""
     return digest_of(f"{seed} {rank}", 8)
 
 

@@ -4,6 +4,7 @@ On a GPU `index_add` adds atomically, in any order, and `index_put` sorts its in
 the other way round. They are also the backward passes of `index_select` and of `source[index]`.
 """
 
+import torch
 from torch import Tensor
 
 from trajops._runtime.dtypes import without_autocast
@@ -20,6 +21,8 @@ def add_rows(target: Tensor, index: Tensor, rows: Tensor) -> Tensor:
 
 def take_rows(source: Tensor, index: Tensor) -> Tensor:
     """`source.index_select(0, index)`."""
+    if source.ndim == 1 and source.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        return source[index]  # With one axis, `index_select` lacks these dtypes.
     return source[index] if needs_gradient(source) and _sorts(source) else source.index_select(0, index)
 
 

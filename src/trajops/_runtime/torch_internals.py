@@ -4,7 +4,7 @@ Where a version lacks a name, its stand-in gives the answer that leads to the sl
 """
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import wraps
 from operator import attrgetter
 from typing import Any, TypeVar, cast
@@ -37,6 +37,11 @@ EXTENSION_FILE: str | None = _find("_C.__file__", None)
 # Nested containers of tensors. These have no stand-in: every supported version has them, and TensorDict
 # and other libraries register their containers there.
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+# The names of a module's tables of hooks, and of those that all modules share.
+_HOOK_TABLES = tuple(
+    (f"_{kind}_hooks", f"_global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+)
 
 
 def in_forward_mode() -> bool:
@@ -49,10 +54,13 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() if flag is None else flag
 
 
-def forward_pre_hooks(module: torch.nn.Module) -> Iterable[Any] | None:
-    """The hooks that a call of `module` would run first, or None if they cannot be found."""
-    hooks = getattr(module, "_forward_pre_hooks", None)
-    return None if hooks is None else hooks.values()
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """Every hook that a call of `module` would run or set up, global ones included. None for a lost table."""
+    hooks: list[Any] = []
+    for own, shared in _HOOK_TABLES:
+        for table in getattr(module, own, None), getattr(torch.nn.modules.module, shared, None):
+            hooks += [None] if table is None else table.values()
+    return hooks
 
 
 def stated_lengths(jagged: torch.Tensor) -> tuple[int, int] | None:

@@ -20,9 +20,9 @@ from trajops._runtime.checks import (
     describe,
 )
 from trajops._runtime.dtypes import as_dtype, compute_dtype, without_autocast
-from trajops._runtime.indices import checked_indices
 from trajops._runtime.rows import take_rows
 from trajops._runtime.torch_internals import stated_lengths
+from trajops._runtime.values import checked_indices
 
 # Padded [B, N, D], a list of [n, D], a PackedSequence, or a jagged nested tensor.
 SeriesLike: TypeAlias = Tensor | np.ndarray | PackedSequence | Sequence[Tensor | np.ndarray]

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, as_flags, check_bool, check_choice, describe
+from trajops._runtime.checks import TensorLike, check_bool, check_choice, describe
 from trajops._runtime.progress import progress_bar
+from trajops._runtime.values import as_flags
 from trajops.batching._batch import InflightBatch
 from trajops.batching._items import name_items
 from trajops.batching._out_of_memory import free_memory, is_out_of_memory

@@ -1,7 +1,7 @@
 """The `Episodes` class."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -9,42 +9,42 @@ from torch.nn.utils.rnn import PackedSequence
 
 from trajops._runtime.checks import (
     TensorLike,
-    as_flags,
     as_integers,
     as_tensor,
     check_int,
     check_tensor,
     describe,
-    warn_of_fractions,
 )
 from trajops._runtime.memory import check_fits
 from trajops._runtime.modes import at_this_size
+from trajops._runtime.values import as_flags, refuse
 from trajops.episodes import _forms
-from trajops.episodes._index import split_index, take
+from trajops.episodes._index import split_index, time_dim_after
 from trajops.episodes._layout import around_time, check_leading, dones_from, shifted, without_time
+from trajops.episodes.marks import (
+    ENDS_AT_EXTRA_STEP,
+    Endings,
+    Marks,
+    check_autoreset,
+    check_edge,
+    check_terminated,
+    check_time_dim,
+)
 from trajops.episodes.reduce._reduce import reduce_segments
-
-
-class Marks(NamedTuple):
-    """The boundaries as the user gave them. Kernels read these, which saves deriving starts from dones."""
-
-    flags: Tensor  # Of any dtype and strides.
-    are_dones: bool  # Else they are starts.
-    edge: Tensor | None  # One bool for each row: `first` if the flags are dones, and `last` if starts.
+from trajops.episodes.window import window_of
 
 
 class Episodes:
-    """Where episodes begin and end in a rollout.
+    """Where episodes begin and end in a rollout, and how they end.
 
     The flags' shape, such as `[T]`, `[T, B]` or `[B, T]`, is the leading shape of the data that goes with
     them. A *row* is one environment's T steps, and a *segment* the part of an episode that lies in one
-    row. Segments are numbered row by row, then in time.
+    row. Segments are numbered row by row, then in time. Flags `[..., 1]` also fit data shaped `[...]`.
 
     `episodes[index]` describes `data[index]`. Time takes a slice of step 1, and the other axes take
     integers, slices or one index tensor.
 
-    A tensor of flags is not copied, and everything else is computed from it on demand. So build a new
-    `Episodes` when the flags change.
+    The flags are copied, so their tensors may be refilled. All else is computed from them on demand.
 
     >>> episodes = Episodes.from_dones([0, 1, 0, 0, 1, 0], time_dim=0)
     >>> episodes.lengths
@@ -53,19 +53,83 @@ class Episodes:
     tensor([0, 1, 0, 1, 2, 0])
     """
 
-    _first_is_unknown = False  # True only with starts, whose step 0 is then false for want of `first`.
     __iter__ = None  # Python would otherwise iterate through `__getitem__`.
 
     def __init__(
-        self, marks: Marks, time_dim: int, lengths: Tensor | None = None, *, first_is_unknown: bool = False
+        self,
+        marks: Marks,
+        time_dim: int,
+        lengths: Tensor | None = None,
+        *,
+        first_is_unknown: bool = False,
+        endings: Endings | None = None,
+        ring_history: int | None = None,
     ) -> None:
         if not isinstance(marks, Marks):
-            raise TypeError("build Episodes with Episodes.from_dones, from_starts, from_ids or from_lengths")
-        self._marks, self._time_dim, self._first_is_unknown = marks, time_dim, first_is_unknown
+            raise TypeError(
+                "build Episodes with Episodes.from_gymnasium, from_dones, from_starts, from_ids or "
+                "from_lengths"
+            )
+        self._marks, self._time_dim, self._endings = marks, time_dim, endings
+        self._first_is_unknown = first_is_unknown  # Only with starts, whose step 0 is then false.
         self._lengths = lengths  # Kept where given, as flags cannot show an empty episode.
+        self._ring_history = ring_history  # In a replay ring: the steps held before any that is drawn.
 
     @classmethod
-    def from_dones(cls, dones: TensorLike, *, time_dim: int, first: TensorLike | None = None) -> Self:
+    def from_gymnasium(
+        cls,
+        terminated: TensorLike,
+        truncated: TensorLike,
+        *,
+        time_dim: int,
+        autoreset: Any,
+        previous: "Episodes | None",
+        restarted: TensorLike | None = None,
+    ) -> Self:
+        """The episodes of a Gymnasium vector environment, from the flags that its steps returned.
+
+        In next-step mode, the *extra* step after an episode's end holds its last observation. That step is
+        the last of its segment: `dones` is true there, and `valid` is false.
+
+        Args:
+            terminated, truncated: `[T, B]`, `[B, T]` or the like.
+            time_dim: their time axis.
+            autoreset: `"next_step"`, `"same_step"`, or Gymnasium's `AutoresetMode`, whose `DISABLED` counts
+                as same-step.
+            previous: the episodes of the window before, or `None` just after `envs.reset()`.
+            restarted: shaped as the flags without time: the rows that were reset by hand since `previous`.
+
+        >>> flags = [0, 1, 0, 0], [0, 0, 0, 0]
+        >>> episodes = Episodes.from_gymnasium(*flags, time_dim=0, autoreset="next_step", previous=None)
+        >>> episodes.lengths, episodes.valid
+        (tensor([3, 1]), tensor([ True,  True, False,  True]))
+        """
+        next_step = check_autoreset(autoreset) == "next_step"
+        terminal = as_flags("terminated", terminated, copy=True)
+        axis = check_time_dim("terminated", terminal, time_dim)
+        ends = terminal | as_flags("truncated", truncated, terminal.device, terminal.shape)
+        first, extra_first = _following(previous, next_step, ends, axis)
+        if restarted is not None:
+            restarted = check_edge("restarted", restarted, ends, axis)
+            first, extra_first = first | restarted, extra_first & ~restarted
+        if not next_step:
+            return cls(Marks(ends, True, first), axis, endings=Endings(terminal))
+        late = torch.cat([extra_first.unsqueeze(axis), ends], axis)
+        extra = late.narrow(axis, 0, ends.shape[axis])
+        extra = refuse(extra & ends, ENDS_AT_EXTRA_STEP, extra, True)
+        return cls(
+            Marks(extra, True, first), axis, endings=Endings(terminal, extra, late.select(axis, -1), True)
+        )
+
+    @classmethod
+    def from_dones(
+        cls,
+        dones: TensorLike,
+        *,
+        time_dim: int,
+        first: TensorLike | None = None,
+        terminated: TensorLike | None = None,
+    ) -> Self:
         """Episodes whose last steps are flagged.
 
         Args:
@@ -73,10 +137,14 @@ class Episodes:
             time_dim: the time axis of `dones`.
             first: whether step 0 begins an episode: one bool, or flags shaped as `dones` without its time
                 axis. If it is left out, it counts as false, and an op that depends on it raises an error.
+            terminated: shaped as `dones`: which of them are terminal. The others are time limits. If it is
+                left out, all are terminal.
         """
-        flags, time_dim = _check_layout("dones", dones, time_dim)
-        warn_of_fractions("dones", flags)
-        return cls(Marks(flags, True, _check_edge("first", first, flags, time_dim)), time_dim)
+        flags = as_flags("dones", dones, copy=True)
+        axis = check_time_dim("dones", flags, time_dim)
+        marks = Marks(flags, True, None if first is None else check_edge("first", first, flags, axis))
+        endings = None if terminated is None else Endings(check_terminated(terminated, flags))
+        return cls(marks, axis, endings=endings)
 
     @classmethod
     def from_starts(cls, starts: TensorLike, *, time_dim: int, last: TensorLike | None = None) -> Self:
@@ -88,9 +156,9 @@ class Episodes:
             last: whether step T-1 ends an episode: one bool, or flags shaped as `starts` without its time
                 axis. If it is left out, it counts as false, and an op that depends on it raises an error.
         """
-        flags, time_dim = _check_layout("starts", starts, time_dim)
-        warn_of_fractions("starts", flags)
-        return cls(Marks(flags, False, _check_edge("last", last, flags, time_dim)), time_dim)
+        flags = as_flags("starts", starts, copy=True)
+        axis = check_time_dim("starts", flags, time_dim)
+        return cls(Marks(flags, False, None if last is None else check_edge("last", last, flags, axis)), axis)
 
     @classmethod
     def from_ids(
@@ -111,8 +179,10 @@ class Episodes:
         >>> Episodes.from_ids([7, 7, 3, 7], time_dim=0).lengths
         tensor([2, 1, 1])
         """
-        ids, time_dim = _check_layout("ids", ids, time_dim)
-        first, last = _check_edge("first", first, ids, time_dim), _check_edge("last", last, ids, time_dim)
+        ids = as_tensor("ids", ids)
+        time_dim = check_time_dim("ids", ids, time_dim)
+        first = None if first is None else check_edge("first", first, ids, time_dim)
+        last = None if last is None else check_edge("last", last, ids, time_dim)
         starts = ids != ids.roll(1, time_dim)
         if ids.shape[time_dim] == 0:  # With no step between them, the two edges are one.
             last = first if last is None else last
@@ -151,17 +221,34 @@ class Episodes:
         (flags, are_dones, edge), axis = self._marks, self.time_dim
         flags = at_this_size(flags, axis)
         begin, end, of_rows = split_index(index, self.shape, axis, self.device)
+        is_whole, time_dim = end - begin == self.shape[axis], time_dim_after(of_rows, axis)
+
+        def steps(tensor: Tensor) -> Tensor:
+            return tensor.narrow(axis, begin, end - begin)[of_rows]
+
+        def rows(tensor: Tensor) -> Tensor:
+            return tensor.unsqueeze(axis)[of_rows].squeeze(time_dim)
+
         if are_dones and begin > 0:
             edge = flags.select(axis, begin - 1)
         elif not are_dones and end < self.shape[axis]:
             edge = None if end == 0 and self._first_is_unknown else flags.select(axis, end)
-        window, time_dim = take(flags.narrow(axis, begin, end - begin), of_rows, axis)
-        edge = None if edge is None else take(edge.unsqueeze(axis), of_rows, axis)[0].squeeze(time_dim).bool()
+        endings = self._endings
+        if endings is not None:
+            terminated, extra, after, next_step = endings
+            if extra is not None and after is not None:
+                extra, after = (
+                    steps(extra),
+                    rows(extra.select(axis, end) if end < self.shape[axis] else after),
+                )
+            endings = Endings(steps(terminated), extra, after, next_step)
         return type(self)(
-            Marks(window, are_dones, edge),
+            Marks(steps(flags), are_dones, None if edge is None else rows(edge)),
             time_dim,
-            self._lengths if end - begin == self.shape[axis] else None,
+            self._lengths if is_whole else None,
             first_is_unknown=self._first_is_unknown and begin == 0,
+            endings=endings,
+            ring_history=self._ring_history if is_whole else None,
         )
 
     @property
@@ -183,10 +270,18 @@ class Episodes:
         """The same episodes on `device`."""
         if device == self.device:
             return self
-        flags, are_dones, edge = self._marks
-        marks = Marks(flags.to(device), are_dones, None if edge is None else edge.to(device))
-        lengths = None if self._lengths is None else self._lengths.to(device)
-        return type(self)(marks, self.time_dim, lengths, first_is_unknown=self._first_is_unknown)
+
+        def moved(fields: Any) -> list[Any]:
+            return [field.to(device) if isinstance(field, Tensor) else field for field in fields]
+
+        return type(self)(
+            Marks(*moved(self._marks)),
+            self.time_dim,
+            None if self._lengths is None else self._lengths.to(device),
+            first_is_unknown=self._first_is_unknown,
+            endings=None if self._endings is None else Endings(*moved(self._endings)),
+            ring_history=self._ring_history,
+        )
 
     @property
     def starts(self) -> Tensor:
@@ -195,8 +290,19 @@ class Episodes:
 
     @property
     def dones(self) -> Tensor:
-        """Bool, shaped as the flags: true at the last step of each episode."""
+        """Bool, shaped as the flags: true at the last step of each episode, which may be an extra step."""
         return _fresh_flags(self._marks.flags) if self._marks.are_dones else self._shifted(-1)
+
+    @property
+    def terminated(self) -> Tensor | None:
+        """Bool, shaped as the flags: true at a terminated episode's last real step. `None` if not given."""
+        return None if self._endings is None else _fresh_flags(self._endings.terminated)
+
+    @property
+    def valid(self) -> Tensor:
+        """Bool, shaped as the flags: false at extra steps, which a loss must leave out."""
+        extra = None if self._endings is None else self._endings.extra
+        return self._marks.flags.new_ones(self.shape) if extra is None else ~extra
 
     @property
     def first(self) -> Tensor | None:
@@ -255,14 +361,39 @@ class Episodes:
         >>> Episodes.from_lengths([2, 1]).reduce(torch.tensor([1.0, 2.0, 4.0]), "mean")
         tensor([1.5000, 4.0000])
         """
-        flags, are_dones, _ = self.to(check_leading("x", x, self.shape).device)._marks
+        flags, are_dones, _ = fitted(self, "x", x)._marks
         lengths = None if self._lengths is None else self._lengths.to(x.device)
         return reduce_segments(x, how, flags, are_dones, self.time_dim, lengths)
+
+    def window(self, at: Any, offsets: TensorLike) -> tuple[Any, Any]:
+        """The steps at `offsets` from each step of `at`, within its segment. Returns `(index, inside)`.
+
+        It serves action chunks and spaced histories. Its cost grows with the span of the offsets, and not
+        with the data. In `ReplaySampler.episodes` it wraps round, and stops at the oldest and newest steps.
+
+        Args:
+            at: a tuple with an index for each axis of the flags, or one index if they have only time.
+            offsets: K integers of either sign.
+
+        Returns:
+            `index`, which has the form of `at` with a last axis of K, and is clamped to the step's own
+            segment; and bool `inside`, which is false where it was clamped. Both are arrays if `at` is, so
+            `data[index]` also works for a memory map.
+
+        >>> Episodes.from_lengths([3, 2]).window(torch.tensor([1, 3]), [-1, 0, 1, 2])
+        (tensor([[0, 1, 2, 2],
+                [3, 3, 4, 4]]), tensor([[ True,  True,  True, False],
+                [False,  True,  True, False]]))
+        """
+        axes = len(at) if isinstance(at, tuple | list) else 1
+        flags, are_dones, _ = (_without_last_axis(self) if axes == len(self.shape) - 1 else self)._marks
+        return window_of(flags, are_dones, self._time_dim, self._ring_history is not None, at, offsets)
 
     def attention_mask(self, window: int | None = None) -> Tensor:
         """Bool `[rows, T, T]`: query t sees the steps s <= t of its own segment, with t - s < `window`.
 
-        True means "attend", as in `scaled_dot_product_attention`. `nn.MultiheadAttention` needs the inverse.
+        True means "attend", as in `scaled_dot_product_attention`. `nn.MultiheadAttention` takes the inverse,
+        once for each head: `~mask.repeat_interleave(heads, 0)`.
 
         >>> Episodes.from_lengths([1, 2]).attention_mask().int()
         tensor([[[1, 0, 0],
@@ -280,7 +411,7 @@ class Episodes:
 
     def pack(self, x: Tensor) -> PackedSequence:
         """`x`, shaped `[*shape, ...]`, as a `PackedSequence` with one sequence a segment."""
-        return _forms.pack(self._segments(check_leading("x", x, self.shape).device), x)
+        return _forms.pack(fitted(self, "x", x)._segments(x.device), x)
 
     def unpack(self, packed: PackedSequence) -> Tensor:
         """The inverse of `pack`: a tensor shaped `[*shape, ...]`."""
@@ -290,7 +421,7 @@ class Episodes:
 
     def pad(self, x: Tensor, value: float = 0) -> Tensor:
         """`x`, shaped `[*shape, ...]`, as `[S, longest, ...]`, with `value` after each segment's end."""
-        return _forms.pad(self._segments(check_leading("x", x, self.shape).device), x, value)
+        return _forms.pad(fitted(self, "x", x)._segments(x.device), x, value)
 
     def unpad(self, padded: Tensor) -> Tensor:
         """The inverse of `pad`: a tensor shaped `[*shape, ...]`."""
@@ -298,7 +429,7 @@ class Episodes:
 
     def nested(self, x: Tensor) -> Tensor:
         """`x`, shaped `[*shape, ...]`, as a jagged nested tensor `[S, j, ...]`."""
-        return _forms.nest(self._segments(check_leading("x", x, self.shape).device), x)
+        return _forms.nest(fitted(self, "x", x)._segments(x.device), x)
 
     def unnest(self, nested: Tensor) -> Tensor:
         """The inverse of `nested`: a tensor shaped `[*shape, ...]`."""
@@ -331,7 +462,7 @@ class Episodes:
 
     def _shifted(self, by: int) -> Tensor:
         """The flags one step later (1) or earlier (-1), with the edge in the step that this frees."""
-        return shifted(self._marks.flags.bool(), by, self.time_dim, self._marks.edge)
+        return shifted(self._marks.flags, by, self.time_dim, self._marks.edge)
 
 
 def check_episodes(value: object) -> Episodes:
@@ -343,60 +474,88 @@ def check_episodes(value: object) -> Episodes:
     return value
 
 
-def marks_of(episodes: Episodes) -> Marks:
-    return episodes._marks
+def fitted(episodes: Episodes, name: str, data: Tensor) -> Episodes:
+    """The episodes on the device of `data`, whose first axes they must describe."""
+    shape = check_episodes(episodes).shape
+    if check_tensor(name, data).shape[: len(shape)] != shape:
+        episodes = _without_last_axis(episodes) if data.shape == shape[:-1] else episodes
+        check_leading(name, data, episodes.shape)
+    return episodes.to(data.device)
 
 
-def dones_of(episodes: Episodes) -> Tensor:
-    """`episodes.dones`, but the user's own tensor if that will do."""
-    return dones_from(*episodes._marks, episodes.time_dim)
-
-
-def starts_of(episodes: Episodes) -> Tensor:
-    """`episodes.starts`, but the user's own tensor if that will do."""
-    flags, are_dones, _ = episodes._marks
-    return episodes.starts if are_dones else flags.bool()
-
-
-def knows_first(episodes: Episodes) -> bool:
-    return episodes._marks.edge is not None if episodes._marks.are_dones else not episodes._first_is_unknown
-
-
-def check_rewards(rewards: Tensor, episodes: Episodes) -> None:
-    """Refuse episodes whose `last` is unknown, and rewards that are complex or in another layout."""
+def fitted_to_rewards(episodes: Episodes, rewards: Tensor) -> Episodes:
+    """`fitted`. It also refuses complex rewards, and episodes whose `last` is unknown."""
     _, are_dones, edge = check_episodes(episodes)._marks
     if not are_dones and edge is None:
         raise ValueError(
             "episodes must say which rows end an episode at step T-1: give Episodes.from_starts or from_ids "
             "the starts of the step after as `last`"
         )
-    if check_leading("rewards", rewards, episodes.shape).is_complex():
+    if check_tensor("rewards", rewards).is_complex():
         raise TypeError(f"rewards must be real, got {describe(rewards)}")
+    return fitted(episodes, "rewards", rewards)
 
 
-def _check_layout(name: str, flags: TensorLike, time_dim: int) -> tuple[Tensor, int]:
-    flags = as_tensor(name, flags)
-    if flags.ndim == 0:
-        raise ValueError(f"{name} must have a time axis, got {describe(flags)}")
-    time_dim = check_int("time_dim", time_dim, minimum=-flags.ndim, maximum=flags.ndim - 1) % flags.ndim
-    # An alias, whose shape stays as checked even if the caller reshapes the original in place.
-    return flags.detach(), time_dim
+def marks_of(episodes: Episodes) -> Marks:
+    return episodes._marks
 
 
-def _check_edge(name: str, edge: TensorLike | None, flags: Tensor, time_dim: int) -> Tensor | None:
-    if edge is None:
-        return None
+def endings_of(episodes: Episodes) -> Endings | None:
+    return episodes._endings
+
+
+def ring_history_of(episodes: Episodes) -> int | None:
+    return episodes._ring_history
+
+
+def dones_of(episodes: Episodes) -> Tensor:
+    """`episodes.dones`, without a copy where that will do."""
+    return dones_from(*episodes._marks, episodes.time_dim)
+
+
+def starts_of(episodes: Episodes) -> Tensor:
+    """`episodes.starts`, without a copy where that will do."""
+    flags, are_dones, _ = episodes._marks
+    return episodes.starts if are_dones else flags
+
+
+def real_ends_of(episodes: Episodes) -> Tensor:
+    """Bool: true at each episode's last real step."""
+    dones, endings = dones_of(episodes), episodes._endings
+    if endings is None or endings.extra is None:
+        return dones
+    return (dones | shifted(endings.extra, -1, episodes.time_dim, endings.extra_after)) & ~endings.extra
+
+
+def knows_first(episodes: Episodes) -> bool:
+    return episodes._marks.edge is not None if episodes._marks.are_dones else not episodes._first_is_unknown
+
+
+def _following(previous: object, next_step: bool, flags: Tensor, time_dim: int) -> tuple[Tensor, Tensor]:
+    """For each row after `previous`: whether step 0 begins an episode, and whether it is extra."""
     rows = without_time(flags.shape, time_dim)
-    if isinstance(edge, bool):  # jit.trace cannot record `torch.full` of a bool.
-        return (torch.ones if edge else torch.zeros)((), dtype=torch.bool, device=flags.device).expand(rows)
-    edge = as_flags(name, edge, flags.device)
-    if edge.ndim and edge.shape != rows:
-        raise ValueError(
-            f"{name} must be a bool or one flag a row, of shape {list(rows)}, got shape {list(edge.shape)}"
+    if previous is None:
+        return flags.new_ones(rows), flags.new_zeros(rows)
+    if not isinstance(previous, Episodes) or (last := previous.last) is None:
+        raise TypeError(
+            f"previous must be the Episodes of the window before, with a known `last`, or None just after "
+            f"envs.reset(), got {describe(previous)}"
         )
-    return edge.expand(rows)
+    if last.shape != rows:
+        raise ValueError(f"previous must have the same rows, {list(rows)}, got {list(last.shape)}")
+    endings = previous._endings
+    if (endings is not None and endings.next_step) != next_step:
+        raise ValueError("previous must come from Episodes.from_gymnasium with the same autoreset")
+    extra = None if endings is None else endings.extra_after
+    return last.to(flags.device), flags.new_zeros(rows) if extra is None else extra.to(flags.device)
+
+
+def _without_last_axis(episodes: Episodes) -> Episodes:
+    """Flags `[..., 1]` as `[...]`. Others stay as they are."""
+    is_spare = episodes.shape[-1] == 1 and episodes.time_dim < len(episodes.shape) - 1
+    return episodes[..., 0] if is_spare else episodes
 
 
 def _fresh_flags(flags: Tensor) -> Tensor:
     """Always a copy: the caller may change it, and autograd may save it even if `flags` is for inference."""
-    return flags.to(torch.bool, copy=True, memory_format=torch.contiguous_format)
+    return flags.clone(memory_format=torch.contiguous_format)

@@ -14,7 +14,7 @@ Pick: TypeAlias = int | slice | Tensor
 
 def split_index(
     index: Any, shape: Sequence[int], time_dim: int, device: torch.device
-) -> tuple[int, int, list[Pick]]:
+) -> tuple[int, int, tuple[Pick, ...]]:
     """Where the window begins and ends in time, and what to pick on each axis, with all of time."""
     parts = list(index) if isinstance(index, tuple) else [index]
     gaps = [place for place, part in enumerate(parts) if part is Ellipsis]
@@ -35,7 +35,7 @@ def split_index(
     steps = shape[time_dim]
     steps = int(steps) if isinstance(steps, Tensor) else steps  # As under jit.trace.
     begin, end = _bound(in_time.start, 0, steps), _bound(in_time.stop, steps, steps)
-    return begin, torch.sym_max(begin, end), picks
+    return begin, torch.sym_max(begin, end), tuple(picks)
 
 
 def _bound(bound: Any, default: int, steps: int) -> int:
@@ -50,13 +50,12 @@ def _is_integer_scalar(value: Any) -> bool:
     return isinstance(value, Tensor) and value.numel() == 1 and not value.is_floating_point()
 
 
-def take(flags: Tensor, picks: Sequence[Pick], time_dim: int) -> tuple[Tensor, int]:
-    """`flags[picks]`, and where that leaves the time axis."""
-    axes_left = (
+def time_dim_after(picks: Sequence[Pick], time_dim: int) -> int:
+    """Where `flags[picks]` has its time axis."""
+    return sum(
         1 if isinstance(pick, slice) else 0 if isinstance(pick, int) else pick.ndim
         for pick in picks[:time_dim]
     )
-    return flags[tuple(picks)], sum(axes_left)
 
 
 def _check_pick(part: Any, size: int, device: torch.device) -> Pick:

@@ -8,9 +8,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import check_device, check_tensor, describe
+from trajops._runtime.checks import as_integers, check_device, check_tensor, describe
+from trajops._runtime.values import checked_indices
 
 Item = TypeVar("Item")
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def without_time(shape: Sequence[Item], time_dim: int) -> tuple[Item, ...]:
@@ -27,6 +30,13 @@ def over_features(flags: Tensor, data: Tensor) -> Tensor:
     return flags if flags.ndim == data.ndim else flags[(..., *(None,) * (data.ndim - flags.ndim))]
 
 
+def selected(mask: Tensor, chosen: Tensor, others: Tensor) -> Tensor:
+    """`torch.where` for frames of any dtype: torch 2.11 has none for wide unsigned integers."""
+    if signed := _SIGNED.get(others.dtype):
+        return torch.where(mask, chosen.view(signed), others.view(signed)).view(others.dtype)
+    return torch.where(mask, chosen, others)
+
+
 def shifted(x: Tensor, by: int, time_dim: int, edge: Tensor | None = None) -> Tensor:
     """`x` one step later (1) or earlier (-1), with `edge` or zeros in the step that this frees."""
     if x.shape[time_dim] == 0:
@@ -37,8 +47,8 @@ def shifted(x: Tensor, by: int, time_dim: int, edge: Tensor | None = None) -> Te
 
 
 def dones_from(flags: Tensor, are_dones: bool, edge: Tensor | None, time_dim: int) -> Tensor:
-    """Bool dones, from the fields of `Marks`. Bool dones that were given are not copied."""
-    return flags.bool() if are_dones else shifted(flags.bool(), -1, time_dim, edge)
+    """The dones, from the fields of `Marks`. Dones that were given are not copied."""
+    return flags if are_dones else shifted(flags, -1, time_dim, edge)
 
 
 def segment_ends(dones: Tensor, time_dim: int) -> Tensor:
@@ -59,6 +69,35 @@ def check_leading(name: str, value: object, shape: Sequence[int]) -> Tensor:
     raise ValueError(
         f"{name} must have the episodes' shape {list(shape)} in front, got shape {list(tensor.shape)}{hint}"
     )
+
+
+def check_at(at: object, shape: Sequence[int], device: torch.device) -> Tensor:
+    """An index for each axis of the flags, as one int64 `[axes, ...]`. Its values are not checked."""
+    if not isinstance(at, tuple | list):
+        raise TypeError(f"at must be a tuple of index tensors, got {describe(at)}")
+    if len(at) != len(shape):
+        raise ValueError(f"at must hold one index for each axis of the episodes {list(shape)}, got {len(at)}")
+    parts = [as_integers("at", part, device) for part in at]
+    if any(part.shape != parts[0].shape for part in parts):
+        try:
+            parts = torch.broadcast_tensors(*parts)
+        except RuntimeError:
+            shapes = [list(part.shape) for part in parts]
+            raise ValueError(f"at must hold indices that broadcast together, got shapes {shapes}") from None
+    if 0 in shape and parts[0].numel():
+        raise ValueError(
+            f"at must be empty, as the episodes' shape is {list(shape)}, got {describe(parts[0])}"
+        )
+    return torch.stack(parts)
+
+
+def wrapped_indices(at: Tensor, shape: Sequence[int]) -> list[Tensor]:
+    """Each axis of `at`, counted from the front. A bad index raises on a CPU, and wraps around elsewhere."""
+    wrapped = []
+    for axis, size in enumerate(shape):
+        index = checked_indices(f"at[{axis}]", at[axis], -size, size - 1) if at.is_cpu else at[axis]
+        wrapped.append(index % max(size, 1))
+    return wrapped
 
 
 def dtypes_agree(a: torch.dtype, b: torch.dtype) -> bool:

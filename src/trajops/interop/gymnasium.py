@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from trajops import FrameStack
-from trajops._runtime.checks import as_flags, as_tensor, check_int, describe
+from trajops._runtime.checks import as_tensor, check_int, describe
 from trajops._runtime.memory import as_array
 from trajops._runtime.optional import require
+from trajops._runtime.values import as_flags
 
 if TYPE_CHECKING:
     import gymnasium as gym
@@ -39,7 +40,7 @@ class FrameStackObservation(gym.vector.VectorWrapper, gym.utils.RecordConstructo
         self._space = env.single_observation_space
         self._stacks = [FrameStack(self.stack_size) for _ in _leaves(self._space, self._space)]
         self._padding = _padding_for(self._space, padding_type)
-        self._mode = gym.vector.AutoresetMode(env.metadata.get("autoreset_mode", "NextStep"))
+        self._mode = _mode_of(env)
         self._age = np.zeros(env.num_envs, np.int64)  # Steps since each episode began.
         self._ended = np.zeros(env.num_envs, bool)
         self.single_observation_space = gym.vector.utils.batch_space(self._space, self.stack_size)
@@ -113,10 +114,21 @@ class FrameStackObservation(gym.vector.VectorWrapper, gym.utils.RecordConstructo
         return _nest(self._space, iter(leaves))
 
 
+def _mode_of(env: gym.vector.VectorEnv) -> gym.vector.AutoresetMode:
+    """Before Gymnasium 1.4, all vector environments of one class share `metadata`, and the newest sets it."""
+    mode = env.metadata.get("autoreset_mode")
+    if mode == env.unwrapped.metadata.get("autoreset_mode"):  # Else a wrapper states a mode of its own.
+        mode = getattr(env.unwrapped, "autoreset_mode", mode)
+    if mode is None:
+        raise ValueError(
+            f"env must state how it resets, got {env} with no metadata['autoreset_mode']: set that to a "
+            "gymnasium.vector.AutoresetMode"
+        )
+    return gym.vector.AutoresetMode(mode)
+
+
 def _as_frames(frames: Any) -> Tensor:
-    """The frames as a tensor. It may share their memory, as the stack makes its own copy."""
-    shareable = isinstance(frames, np.ndarray) and frames.flags.writeable and frames.flags.c_contiguous
-    return torch.from_numpy(frames) if shareable else as_tensor("observation", frames)
+    return as_tensor("observation", frames, share=True)  # The stack makes its own copy.
 
 
 def _as_mask(flags: Any) -> np.ndarray:

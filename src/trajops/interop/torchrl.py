@@ -8,6 +8,7 @@ from torch import Tensor
 from trajops import Episodes, FrameStack, stack_frames
 from trajops._runtime.checks import describe
 from trajops._runtime.optional import require
+from trajops._runtime.values import as_flags
 
 _Original: Any = require("torchrl.envs", "torchrl", __name__).CatFrames
 
@@ -19,12 +20,19 @@ def episodes_of(tensordict: Any, done_key: Any = "done") -> Episodes:
 
     Time is the axis named `"time"`, or else the last. An episode ends at `("next", done_key)`. Where there is
     an `"is_init"`, it also ends before each step flagged there, and step 0's flag gives `first`.
+    `terminated` comes from the key of that name beside `done_key`, or else from `"truncated"`.
     """
-    dones, time_dim = _flags(tensordict, ("next", done_key)), _time_dim(tensordict)
-    if "is_init" not in tensordict:
-        return Episodes.from_dones(dones, time_dim=time_dim)
-    marked = Episodes.from_starts(_flags(tensordict, "is_init"), time_dim=time_dim)
-    return Episodes.from_dones(dones | marked.dones, time_dim=time_dim, first=marked.first)
+    *group, _ = path = ("next", *((done_key,) if isinstance(done_key, str) else done_key))
+    dones, time_dim = _flags(tensordict, path), _time_dim(tensordict)
+    terminated = first = None
+    if tensordict.get((*group, "terminated"), None) is not None:
+        terminated = dones & _flags(tensordict, (*group, "terminated"))
+    elif tensordict.get((*group, "truncated"), None) is not None:
+        terminated = dones & ~_flags(tensordict, (*group, "truncated"))
+    if "is_init" in tensordict:
+        marked = Episodes.from_starts(_flags(tensordict, "is_init"), time_dim=time_dim)
+        dones, first = dones | marked.dones, marked.first
+    return Episodes.from_dones(dones, time_dim=time_dim, first=first, terminated=terminated)
 
 
 class CatFrames(_Original):
@@ -132,4 +140,4 @@ def _flags(tensordict: Any, key: Any) -> Tensor:
             f"tensordict[{key!r}] must hold one flag a step, shape {[*tensordict.shape, 1]}, "
             f"got {describe(flags)}"
         )
-    return flags.reshape(tensordict.shape).bool()
+    return as_flags(f"tensordict[{key!r}]", flags.reshape(tensordict.shape))

@@ -2,7 +2,8 @@
 
 from trajops.rollout.recurrent._cell import unroll_cell
 from trajops.rollout.recurrent._unroll import unroll
-from trajops.rollout.replay._sampler import ReplayBatch, ReplaySampler
+from trajops.rollout.replay.buffer import ReplayBuffer
+from trajops.rollout.replay.sampler import ReplayBatch, ReplaySampler
 from trajops.rollout.returns._estimators import gae, vtrace
 from trajops.rollout.returns._n_step import n_step_returns
 from trajops.rollout.returns.lambdas._returns import lambda_returns
@@ -13,6 +14,7 @@ from trajops.rollout.stack._online import FrameStack
 __all__ = [
     "FrameStack",
     "ReplayBatch",
+    "ReplayBuffer",
     "ReplaySampler",
     "gae",
     "lambda_returns",

@@ -117,13 +117,8 @@ class NormalisedGRU(nn.Module):
 
 
 def test_unroll_sends_other_modules_to_unroll_cell():
-    class Changed(nn.GRUCell):
-        def forward(self, x, h):
-            return super().forward(x, h).relu()
-
-    for module in NormalisedGRU(3, 5), Changed(3, 5):
-        with pytest.raises(TypeError, match="unroll_cell"):
-            unroll(module, torch.randn(4, 2, 3), random_episodes(4, 2))
+    with pytest.raises(TypeError, match="unroll_cell"):
+        unroll(NormalisedGRU(3, 5), torch.randn(4, 2, 3), random_episodes(4, 2))
 
 
 @given(boundaries())

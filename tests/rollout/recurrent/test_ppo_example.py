@@ -24,7 +24,8 @@ def test_windows_replay_as_they_were_collected_and_reset_after_the_extra_step(me
     agent, envs = example.Agent(memory), gymnasium.make_vec("CartPole-v1", 4, max_episode_steps=12)
     windows = example.rollouts(agent, envs, 20, 0, scores := [])
     for _ in range(3):
-        episodes, state, observations, real, actions, log_probs, _, _ = next(windows)
+        episodes, state, observations, actions, log_probs, _, _ = next(windows)
+        real = episodes.valid
         assert_close(agent(observations, episodes, state)[0].log_prob(actions), log_probs)
         assert not real.all()
         assert torch.equal(episodes.starts[1:], ~real[:-1])

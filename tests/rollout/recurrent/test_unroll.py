@@ -209,7 +209,8 @@ class Doubled(nn.GRU):
     ("change", "error", "message"),
     [
         ({"rnn": nn.Linear(3, 5)}, TypeError, "rnn must be an nn.RNN"),
-        ({"rnn": Doubled(3, 5)}, TypeError, "Doubled that overrides"),
+        ({"rnn": Doubled(3, 5), "x": torch.zeros(4, 2)}, ValueError, "features"),
+        ({"rnn": Doubled(3, 5), "state": torch.zeros(2, 5)}, ValueError, r"\[1, 2, 5\], got shape"),
         (
             {"rnn": replaced("weight_hh_l0", torch.zeros(15, 4))},
             ValueError,

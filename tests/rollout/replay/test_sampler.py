@@ -55,6 +55,10 @@ def test_against_the_oracle(every_backend, device, sizes, cross_episodes, alpha,
         numbers[sampler.add(dones)] = step
         model.add(dones.tolist())
         assert len(sampler) == min(step + 1, capacity)
+        if torch.rand(()) < 0.2:
+            reset = torch.rand(num_envs) < 0.5
+            sampler.restart(reset if step % 2 else reset.nonzero()[:, 0])
+            model.dones[-1] = (dones | reset).tolist()
         if pending and torch.rand(()) < 0.5:  # Often late, so that some of its slices are gone.
             batch, keys = pending.pop(0)
             priorities = 4 * torch.rand(len(keys), dtype=torch.float64) + 0.1
@@ -109,7 +113,39 @@ def test_stacks_from_the_ring_are_those_that_the_policy_saw(backend):
         assert sampler.episodes.starts[0 if step < 7 else (step + 1) % 7].all()
         if step:
             at = sampler.sample(50).at
-            assert torch.equal(stack_frames(frames, sampler.episodes, 4, at=at, circular=True), seen[at])
+            assert torch.equal(stack_frames(frames, sampler.episodes, 4, at=at), seen[at])
+    with pytest.raises(ValueError, match="history=4, got one with history=3"):
+        stack_frames(frames, sampler.episodes, 5, at=at, circular=True)
+
+
+def test_frames_after_a_restart_begin_a_new_stack(backend):
+    sampler, frames = ReplaySampler(9, 1, history=2), torch.zeros(9, 1)
+    for frame in 1, 2, 3:
+        frames[sampler.add([False])] = frame
+    resumed = ReplaySampler(9, 1, history=2)
+    resumed.load_state_dict(sampler.state_dict())
+    resumed.restart()
+    frames[slot := resumed.add([False])] = 101
+    assert stack_frames(frames, resumed.episodes, 3, at=(slot, 0)).tolist() == [101, 101, 101]
+
+
+@pytest.mark.parametrize("outlier", [False, True])
+def test_a_new_step_gets_the_largest_priority_that_is_still_there(backend, outlier):
+    sampler, numbers = filled(1000, 1000, 1, alpha=0.6)
+    batch = sampler.sample(30_000)
+    sampler.update(batch, torch.where((numbers[batch.at].T == 0) & outlier, 10.0, 0.001))
+    sampler.add([False])
+    leaves = sampler.state_dict()["leaves"]
+    assert float(leaves[0] / leaves.sum()) == pytest.approx(0.001)
+
+
+def test_a_priority_of_0_is_a_tiny_one(backend):
+    sampler, numbers = filled(4, 4, 1, alpha=1)
+    sampler.update(sampler.sample(200), torch.zeros(200, 1))
+    batch = sampler.sample(200)
+    assert (numbers[batch.at].unique().tolist(), batch.weights.unique().tolist()) == ([0, 1, 2, 3], [1])
+    sampler.update(batch, numbers[batch.at][0] == 2)
+    assert numbers[sampler.sample(200).at].unique().tolist() == [2]
 
 
 def test_sums_stay_exact_through_priorities_of_any_size(backend):
@@ -155,29 +191,19 @@ def test_a_saved_or_copied_sampler_continues_bit_for_bit(backend):
         assert_close([*map(parts_of, batches)], [parts_of(batches[0])] * 4, rtol=0, atol=0)
 
 
-def test_seeds_and_ranks_draw_differently(monkeypatch):
-    def draw(seed):
-        return tuple(filled(50, 50, 1, seed=seed)[0].sample(20).at[0].flatten().tolist())
-
-    draws = [draw(0), draw(0), draw(1)]
-    monkeypatch.setenv("RANK", "1")
-    assert draws[0] == draws[1]
-    assert len({*draws, draw(0)}) == 3
-
-
 def test_refused_calls_change_nothing(backend):
     sampler, _ = filled(9, 8, 2, alpha=1)
     batch, before = sampler.sample(3), sampler.state_dict()
     for call, message in [
         *(
-            (lambda wrong=wrong: sampler.update(batch, [5, 5, wrong]), "positive and finite")
-            for wrong in (0, -1, math.nan, math.inf)
+            (lambda wrong=wrong: sampler.update(batch, [5, 5, wrong]), "finite and at least 0")
+            for wrong in (-1, math.nan, math.inf)
         ),
-        (lambda: sampler.update(batch, torch.ones(3, 1)), r"of shape \[3\]"),
-        (lambda: sampler.update(filled(9, 9, 2)[0].sample(3), torch.ones(3)), "from this sampler"),
-        (lambda: sampler.add([0, 0, 0]), "num_envs"),
+        (lambda: sampler.update(batch, torch.ones(3, 2)), r"of shape \[3\]"),
+        (lambda: sampler.update(filled(9, 8, 2, alpha=1)[0].sample(3), [1e6] * 3), "from this ReplaySampler"),
+        (lambda: sampler.add([0, 0, 0]), r"dones must have shape \[2\]"),
         (lambda: sampler.load_state_dict(ReplaySampler(8, 2).state_dict()), "alpha"),
-        (lambda: sampler.load_state_dict(before | {"added": 0, "largest": torch.ones(2)}), "largest"),
+        (lambda: sampler.load_state_dict(before | {"added": 0, "runs": torch.ones(3)}), "runs"),
         (lambda: sampler.load_state_dict(before | {"leaves": -before["leaves"]}), "leaves"),
         (lambda: ReplaySampler(4, 1, length=3, history=2), r"length \+ history"),
         (lambda: ReplaySampler(10**9, 10**6), "GB"),
@@ -200,9 +226,10 @@ def test_the_portable_path_reads_no_value_on_the_host(bodies_on_meta, monkeypatc
     assert all(part.is_meta for part in parts_of(batch))
 
 
-def test_a_state_of_version_1_continues():
+@pytest.mark.parametrize("name", ["replay_sampler_v1.pt", "replay_sampler_v2.pt"])
+def test_a_stored_state_continues(name):
     sampler = ReplaySampler(4, 2, length=2, history=1, cross_episodes=False, alpha=1.0)
-    sampler.load_state_dict(torch.load(Path(__file__).parents[2] / "fixtures/replay_sampler_v1.pt"))
+    sampler.load_state_dict(torch.load(Path(__file__).parents[2] / "fixtures" / name))
     assert sampler.add([0, 0]) == 1
     batch = sampler.sample(200, beta=1)
     found = dict(

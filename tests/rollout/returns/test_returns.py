@@ -26,7 +26,10 @@ def check(name, truth, features=(), *, dtype=torch.float32, device="cpu", time_l
     *data, final_values = torch.randn(*shape, 3 if name == "gae" else 4).to(device, dtype).unbind(-1)
     options["last_value"] = torch.randn(shape).select(truth.time_dim, 0).to(device, dtype)
     if time_limits:
-        options |= {"terminated": torch.rand(truth.dones.shape) < 0.5, "final_values": final_values}
+        options |= {
+            "terminated": truth.dones & (torch.rand(truth.dones.shape) < 0.5),
+            "final_values": final_values,
+        }
     results = {"gae": gae, "vtrace": vtrace}[name](*data, truth.episodes, **options)
     expected = getattr(oracle, name)(*data, truth.dones, truth.time_dim, **options)
     tolerance = {torch.float64: 1e-13, torch.float32: 1e-5}.get(dtype, torch.finfo(dtype).eps)
@@ -93,7 +96,7 @@ def test_windows_equal_the_uncut_rollout(backend, truth, data):
 
 
 @both
-@pytest.mark.parametrize("dones", [torch.tensor([1, 0], dtype=torch.uint8), [2, 0], [-0.5, -0.0], [1j, 0]])
+@pytest.mark.parametrize("dones", [torch.tensor([1, 0], dtype=torch.uint8), [2, 0], [-1.0, -0.0], [1j, 0]])
 def test_any_flag_but_zero_is_true(every_backend, device, estimate, dones):
     rewards, values = torch.ones(2, device=device), torch.zeros(2, device=device)
     episodes = Episodes.from_dones(dones, time_dim=0)
@@ -130,7 +133,7 @@ def test_nan_stays_in_its_episode(every_backend, device, poison, poisoned, featu
     data = torch.randn(3, 20, *features, device=device)
     data[poisoned, 3:17] = poison
     unread = torch.full_like(data[0], poison)
-    options = {"last_value": unread[0], "terminated": torch.ones(20), "final_values": unread}
+    options = {"last_value": unread[0], "terminated": episodes.dones, "final_values": unread}
     for result in (*gae(*data[:2], episodes, **options), *vtrace(*data, episodes, **options)):
         assert result[:3].isfinite().all()
         assert result[17:].isfinite().all()
@@ -175,7 +178,7 @@ def test_empty(every_backend, device, estimate, shape):
 
 def test_results_carry_no_gradient(backend):
     x, episodes = torch.randn(3, requires_grad=True), Episodes.from_lengths([3])
-    results = vtrace(x, x, x, episodes, last_value=x[0], terminated=x, final_values=x)
+    results = vtrace(x, x, x, episodes, last_value=x[0], terminated=episodes.dones + 0 * x, final_values=x)
     assert not any(result.requires_grad for result in results)
     gradient = torch.func.grad(lambda x: (x * gae(x, x, episodes, last_value=0)[0]).sum())(x)
     assert torch.equal(gradient, gae(x, x, episodes, last_value=0)[0])
@@ -183,7 +186,7 @@ def test_results_carry_no_gradient(backend):
 
 def rollout_loss(rewards, values, starts, last):
     episodes = Episodes.from_starts(starts, time_dim=0, last=last)
-    ends = {"terminated": rewards > 0, "final_values": values}
+    ends = {"terminated": episodes.dones & (rewards > 0), "final_values": values}
     return (
         gae(rewards, values, episodes, last_value=0)[0]
         + vtrace(rewards, values, -rewards, episodes, last_value=values[0], **ends)[1]
@@ -264,9 +267,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads(backend):
         ({"last_value": torch.zeros(1)}, ValueError, r"last_value must have shape \[2\]"),
         ({"last_value": "0"}, TypeError, "last_value must be a number"),
         ({"episodes": Episodes.from_starts(torch.zeros(3, 2), time_dim=0)}, ValueError, "`last`"),
-        ({"episodes": Episodes.from_dones(torch.zeros(3, 2, 1), time_dim=0)}, ValueError, "squeeze"),
-        ({"terminated": torch.zeros(3, 2)}, ValueError, "together, got only terminated"),
-        ({"final_values": torch.zeros(3, 2)}, ValueError, "together, got only final_values"),
+        ({"final_values": torch.zeros(3, 2)}, ValueError, "so it needs terminated"),
         ({"terminated": [0, 0], "final_values": torch.zeros(3, 2)}, ValueError, "terminated must have"),
         ({"gamma": 1.5}, ValueError, "gamma must be at most 1"),
         ({"gamma": "0.9"}, TypeError, "gamma must be a number"),

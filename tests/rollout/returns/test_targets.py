@@ -1,7 +1,6 @@
 """Lambda-returns, n-step returns, masks, and factors that differ from step to step."""
 
 import math
-import warnings
 
 import pytest
 import torch
@@ -209,27 +208,8 @@ def test_last_value_may_be_left_out_only_where_no_row_needs_it(backend):
     ones, episodes = torch.ones(2, 3), Episodes.from_dones([[0, 0, 1], [0, 1, 0]], time_dim=1)
     assert gae(ones, ones, episodes, mask=[[1, 1, 1], [1, 0, 0]], gamma=1)[1][1].tolist() == [1, 0, 0]
     for mask in None, [[1, 1, 1], [0, 0, 1]]:
-        with pytest.raises(ValueError, match="last_value must be given, as row 1"):
+        with pytest.raises(ValueError, match=r"last_value must be given, as row \[1\]"):
             gae(ones, ones, episodes, mask=mask)
-    compiled = torch.compile(lambda: gae(ones, ones, episodes)[0], backend="aot_eager", fullgraph=True)
-    assert compiled().isnan().tolist() == [[False] * 3, [False, False, True]]
-
-
-@pytest.mark.parametrize("shape", [(3,), (3, 40)])
-def test_a_terminal_step_that_is_not_done_gets_a_warning(backend, shape):
-    ones, terminated = torch.ones(shape), torch.zeros(shape)
-    terminated.view(3, -1)[1, -1] = 1
-    for function in (
-        lambda e: gae(ones, ones, e, last_value=0, terminated=terminated, final_values=ones),
-        lambda e: gae(ones, ones, e, last_value=0, terminated=terminated, final_values=ones, mask=ones),
-        lambda e: lambda_returns(ones, ones, e, terminated=terminated),
-        lambda e: n_step_returns(ones, e, 2, terminated=terminated),
-    ):
-        with pytest.warns(UserWarning, match="not done") as caught:
-            function(Episodes.from_dones(torch.zeros(shape), time_dim=0))
-        assert len(caught) == 1
-        with warnings.catch_warnings(action="error"):
-            function(Episodes.from_dones(terminated, time_dim=0))
 
 
 @pytest.mark.parametrize(

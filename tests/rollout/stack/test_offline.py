@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tests.episodes.strategies import boundaries
 from tests.oracles.stack import stacks
 from trajops import Episodes, stack_frames, use_backend
+from trajops.episodes.marks import Marks
 
 
 def random_frames(shape, dtype=torch.float32, device="cpu"):
@@ -114,7 +115,7 @@ def test_any_dtype(every_backend, device, dtype):
         torch.tensor([0, 2, 0, 128], dtype=torch.uint8),
         torch.tensor([0, 256, 0, -(2**15)], dtype=torch.int16),
         torch.tensor([0, 2**32, 0, -(2**63)]),
-        *(torch.tensor([0, torch.nan, -0.0, -0.5], dtype=d) for d in (torch.half, torch.float, torch.double)),
+        *(torch.tensor([0, torch.inf, -0.0, -2], dtype=d) for d in (torch.half, torch.float, torch.double)),
         torch.tensor([0, 1j, 0, 1]),
     ],
     ids=lambda flags: str(flags.dtype),
@@ -244,7 +245,8 @@ def test_at_reads_only_its_steps(every_backend, device, transposed):
     """A ring of 10^12 steps, in a few bytes: anything that touched all of it would run out of memory."""
     frame = torch.arange(6.0, device=device).view(2, 3)
     frame = frame.T if transposed else frame
-    episodes = Episodes.from_dones(torch.zeros((), device=device).expand(10**11, 10), time_dim=0)
+    flags = torch.tensor(False, device=device).expand(10**11, 10)
+    episodes = Episodes(Marks(flags, True, None), 0)  # A constructor would copy them.
     x = frame.expand(10**11, 10, -1, -1)
     result = stack_frames(x, episodes, 2, at=([0, 10**10], [3, 9]), circular=True, next_frames=x)
     assert torch.equal(result, frame.expand(2, 2, -1, -1))

@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -226,7 +227,10 @@ def state_of(stack, frame):
         (lambda s: s.push(torch.zeros(())), ValueError, r"\[B, ...\]"),
         (lambda s: s.push(torch.zeros(1, 3)), ValueError, r"float32 tensor of shape \[2, 3\]"),
         (lambda s: s.push(torch.zeros(2, 3).long()), ValueError, "got a int64"),
-        (lambda s: s.push(torch.zeros(2, 3), [1]), ValueError, r"one flag a row, shape \[2\]"),
+        (lambda s: s.push(torch.zeros(2, 3), [1]), ValueError, r"starts must have shape \[2\]"),
+        (lambda s: s.push(torch.zeros(2, 3), [0.001, 0]), ValueError, "starts must be true or false"),
+        (lambda s: s.peek(torch.zeros(2, 4)), ValueError, r"shape \[2, 3\]"),
+        (lambda s: s.peek(starts=[0, 1]), ValueError, "starts needs a frame"),
         (lambda s: s.restart(torch.zeros(2, 1), [1, 0]), ValueError, r"shape \[2, 3\]"),
         (lambda s: s.load_state_dict(FrameStack(3).state_dict()), ValueError, "n = 3"),
         (lambda s: s.load_state_dict(state_of(FrameStack(2), torch.zeros(4, 3))), ValueError, r"\[4, 3\]"),
@@ -248,3 +252,37 @@ def test_bad_input_changes_nothing(call, error, message):
     with pytest.raises(error, match=message):
         call(stack)
     assert torch.equal(stack.peek(), before)
+
+
+@pytest.mark.parametrize("options", [{}, {"dim": -1, "padding": "constant", "value": 3}])
+def test_a_peek_at_a_frame_gives_its_push_and_changes_nothing(every_backend, device, options):
+    peeked, plain = FrameStack(3, **options), FrameStack(3, **options)
+    for frame, other in torch.randn(6, 2, 4, 2, 3, device=device):
+        starts = torch.rand(4) < 0.3
+        peeked.peek(other.double(), ~starts)
+        expected = plain.push(frame, starts)
+        torch.testing.assert_close([peeked.peek(frame, starts), peeked.push(frame, starts)], [expected] * 2)
+
+
+def test_it_keeps_the_graphs_of_n_frames(backend):
+    class Saved:
+        pass
+
+    stack, weight, alive = FrameStack(4), torch.ones(3, requires_grad=True), weakref.WeakSet()
+    for step in range(30):
+        frame = torch.ones(2, 3) * weight
+        frame.grad_fn.metadata["saved"] = saved = Saved()
+        alive.add(saved)
+        stacks = stack.push(frame, [False, step % 7 == 0])
+    assert len(alive) == 4
+    assert torch.autograd.grad(stacks.sum(), weight)[0].tolist() == [8] * 3
+
+
+def test_gradients_through_restarts_and_peeks(backend):
+    def stacks(frames):
+        stack = FrameStack(3)
+        early = stack.push(frames[0].detach() * 0), stack.push(frames[1]), stack.restart(frames[2], [1, 0])
+        return *early[1:], stack.peek(frames[3], [0, 1]), stack.push(torch.ones(2).double()), stack.peek()
+
+    frames = torch.randn(4, 2, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(stacks, frames, check_forward_ad=True)

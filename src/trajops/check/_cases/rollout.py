@@ -16,7 +16,8 @@ def _episodes(given: Inputs) -> list[Tensor]:
     padded = episodes.pad(x)
     derived = [episodes.starts, episodes.position, episodes.segment_ids, episodes.offsets]
     derived += [episodes.reduce(x, "sum"), episodes.reduce(x, "max"), episodes[3:].attention_mask(5)]
-    return [*derived, padded, episodes.unpad(padded), episodes.unpack(episodes.pack(x))]
+    index, inside = episodes.window((given.integers(40, 30), given.integers(9, 30)), range(-12, 20, 3))
+    return [*derived, *index, inside, padded, episodes.unpad(padded), episodes.unpack(episodes.pack(x))]
 
 
 def _episode_stats(given: Inputs) -> list[Tensor]:
@@ -105,6 +106,32 @@ def _replay_sampler(given: Inputs) -> list[Tensor]:
     return [weights, sampler.episodes.starts]
 
 
+def _replay_buffer(given: Inputs) -> list[Tensor]:
+    """As for the sampler, every transition is drawn. Each is put at its own step and environment."""
+    buffer = trajops.ReplayBuffer(
+        20, 9, autoreset="same_step", frames=3, dim=-1, n_step=2, alpha=0.6, device=given.device
+    )
+    places, errors = torch.arange(9 * 45, device=given.device).view(3, 15, 9), given.floats(9 * 45)
+    for place in places:
+        obs, finals = given.floats(2, 15, 9, 2, 3)
+        ends = given.flags(8, 15, 9), given.flags(8, 15, 9)
+        buffer.extend(obs, given.floats(15, 9), *ends, final_obs=finals, place=place)
+        buffer.restart(given.flags(3, 9))
+        batch = buffer.sample(50_000, beta=1)
+        buffer.update(batch, 1 + errors[batch.fields["place"]].abs())
+    parts = batch.obs, batch.next_obs, batch.reward, batch.discount, batch.steps, batch.weights
+    at = (batch.fields["place"],)
+    return [part.new_zeros(9 * 45, *part.shape[1:]).index_put_(at, part) for part in parts]
+
+
+def _next_step_episodes(given: Inputs, *shape: int, time_dim: int = 0) -> trajops.Episodes:
+    terminated, truncated = given.flags(9, *shape), given.flags(9, *shape)
+    apart = ~(terminated | truncated).roll(1, time_dim)
+    return trajops.Episodes.from_gymnasium(
+        terminated & apart, truncated & apart, time_dim=time_dim, autoreset="next_step", previous=None
+    )
+
+
 def _returns(estimator: Callable[..., Any], arrays: int, given: Inputs) -> list[Tensor]:
     steps, rows = given.size(5, 130, 300), given.size(17, 515, 4100)
     results: list[Tensor] = []
@@ -115,6 +142,8 @@ def _returns(estimator: Callable[..., Any], arrays: int, given: Inputs) -> list[
         results += estimator(*arguments, last_value=last_value, **({} if time_dim else ends))
         mask = {"mask": given.flags(2, *shape)} if estimator is trajops.gae else {}
         results += estimator(*arguments, last_value=last_value, lam=given.floats(*shape).sigmoid(), **mask)
+        late = _next_step_episodes(given, *shape, time_dim=time_dim)
+        results += estimator(*arguments[:-1], late, last_value=last_value)
     return results
 
 
@@ -124,6 +153,7 @@ CASES: dict[str, Case] = {
     "stack_frames": _stack_frames,
     "FrameStack": _frame_stack,
     "ReplaySampler": _replay_sampler,
+    "ReplayBuffer": _replay_buffer,
     "unroll": _unroll,
     "unroll_cell": _unroll_cell,
     "linear_scan": _linear_scan,

@@ -14,7 +14,7 @@ from trajops.episodes.reduce._job import Reduction
 def reduce(job: Reduction) -> Tensor:
     axes, dtype = job.flags.ndim, job.result_dtype()
     x = job.x.movedim(job.time_dim, axes - 1).flatten(0, axes - 1)
-    begins = job.flags.bool().movedim(job.time_dim, -1).roll(int(job.are_dones), -1)
+    begins = job.flags.movedim(job.time_dim, -1).roll(int(job.are_dones), -1)
     begins[..., :1].fill_(1)
     begins = begins.flatten()
     # One step of each segment. A trace follows this tensor's size, where it would freeze a number.

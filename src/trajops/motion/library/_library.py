@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, check_bool, check_choice, check_float
 from trajops._runtime.dtypes import wide_dtype
-from trajops._runtime.indices import checked_indices
+from trajops._runtime.values import checked_indices
 from trajops.motion._clips import ANGLES, AXES, ORDERS, ROTATION_VECTORS, Clips
 from trajops.motion.files._paths import PathLike
 from trajops.motion.library import _arguments, _derived, _selection

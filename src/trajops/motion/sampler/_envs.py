@@ -1,12 +1,12 @@
-"""Chooses environments, by a mask or by ids, and places them. Values are checked on the CPU only."""
+"""Places environments, chosen by a mask or by ids. Values are checked on the CPU only."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, as_integers, as_tensor, describe
-from trajops._runtime.indices import checked_indices
+from trajops._runtime.checks import TensorLike, as_integers, describe
+from trajops._runtime.values import checked_indices, mask_of, spread
 from trajops.motion.sampler import _tables as t
 from trajops.motion.sampler._tables import Tables
 
@@ -16,36 +16,6 @@ class Placement(NamedTuple):
     envs: Tensor  # From `check_envs`.
     clip: Tensor  # int64: one number, one for each chosen environment, or [envs] beside a mask
     frame: Tensor  # Likewise.
-
-
-def check_envs(envs: TensorLike | None, count: int, device: torch.device) -> Tensor:
-    """A bool mask `[count]`, or int64 ids `[n]`."""
-    if envs is None:
-        return torch.ones(count, dtype=torch.bool, device=device)
-    chosen = as_tensor("envs", envs)
-    if isinstance(envs, list | tuple | range) and not envs:
-        chosen = chosen.long()
-    if chosen.dtype == torch.bool:
-        if chosen.shape != (count,):
-            raise ValueError(f"envs as a mask must have shape [{count}], got {describe(chosen)}")
-        return chosen if chosen.device == device else chosen.to(device)
-    if chosen.dtype != torch.int64:
-        raise TypeError(f"envs must be a bool mask or int64 ids, got {describe(chosen)}")
-    if chosen.ndim > 1:
-        raise ValueError(f"envs must be one id or a list of them, got {describe(chosen)}")
-    if chosen.is_cpu:  # Elsewhere the check would clamp a wrong id, and so choose another environment.
-        chosen = checked_indices("envs", chosen, 0, count - 1)
-    return chosen.to(device).reshape(-1)
-
-
-def mask_of(envs: Tensor, count: int) -> Tensor:
-    return envs if envs.dtype == torch.bool else _spread(envs, torch.ones_like(envs, dtype=torch.bool), count)
-
-
-def _spread(ids: Tensor, values: Tensor, count: int) -> Tensor:
-    """`[count]`, zero but at `ids`. An id out of range goes to a spare slot."""
-    slots = torch.where((ids >= 0) & (ids < count), ids, count)
-    return values.new_zeros(count + 1).scatter_(0, slots, values)[:count]
 
 
 def as_numbers(name: str, value: TensorLike, device: torch.device) -> Tensor:
@@ -88,4 +58,4 @@ def _for_every_env(name: str, values: Tensor, envs: Tensor, count: int) -> Tenso
         raise ValueError(
             f"{name} must be one number, or one for each of the {len(ids)} envs, got {describe(values)}"
         )
-    return _spread(ids, values, count)
+    return spread(ids, values, count)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from trajops._runtime.distributed import key_for
 from trajops._runtime.ops import define_op
 from trajops.motion.sampler._envs import Placement, place
-from trajops.motion.sampler._tables import ADVANCE, Refresh, Update
+from trajops.motion.sampler._tables import ADVANCE, KEY, Refresh, Rekey, Update
 
 
 def _bodies(function: str) -> dict[str, str]:
@@ -14,6 +15,10 @@ def _bodies(function: str) -> dict[str, str]:
 
 def _fake_update(job: Update) -> Tensor:
     return job.tables.draws.new_empty(job.tables.draws.shape if job.stages & ADVANCE else 0, dtype=torch.bool)
+
+
+def _rekey(job: Rekey) -> None:
+    job.tables.integers[KEY].fill_(key_for(int(job.seed), job.rank))
 
 
 update_op = define_op(
@@ -26,6 +31,10 @@ refresh_op = define_op(
     bodies=_bodies("refresh"),
     fake=lambda job: None,
     mutates=["tables"],
+)
+# An op, as a compiler cannot follow the hash.
+rekey_op = define_op(
+    "rekey_sampler", Rekey, results=None, bodies={"torch": _rekey}, fake=lambda job: None, mutates=["tables"]
 )
 place_op = define_op(
     "place_sampler",

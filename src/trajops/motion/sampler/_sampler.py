@@ -9,24 +9,24 @@ from torch import Tensor
 
 from trajops._runtime.checks import (
     TensorLike,
-    as_flags,
     as_integers,
     check_bool,
     check_float,
     check_int,
-    check_seed,
     describe,
+    seed_or_initial,
 )
-from trajops._runtime.distributed import key_for, process_group_place
-from trajops._runtime.modes import check_not_replayed, in_fake_mode, in_onnx_export
+from trajops._runtime.distributed import key_for, present_rank, process_group_place
+from trajops._runtime.modes import check_not_replayed, in_fake_mode, in_onnx_export, is_recorded
 from trajops._runtime.state import check_state, fingerprint, seal_state
+from trajops._runtime.values import as_flags, check_envs, mask_of
 from trajops.motion.sampler import _tables as t
-from trajops.motion.sampler._envs import Placement, as_numbers, check_envs, mask_of
+from trajops.motion.sampler._envs import Placement, as_numbers
 from trajops.motion.sampler._layout import MOST_FRAMES, bin_starts, build_tables, check_lengths, check_weights
-from trajops.motion.sampler._op import place_op, refresh_op, update_op
+from trajops.motion.sampler._op import place_op, refresh_op, rekey_op, update_op
 from trajops.motion.sampler._ranks import pool
 from trajops.motion.sampler._state import FIELDS, check_fields
-from trajops.motion.sampler._tables import Refresh, Update
+from trajops.motion.sampler._tables import Refresh, Rekey, Update
 
 _VERSION = 1
 
@@ -50,7 +50,7 @@ class MotionSampler:
         kernel_decay: the weight of each of those bins beside the one before it.
         clip_weights: `[clips]`, each clip's share of the base. By default every frame has the same.
         refresh_every: the recorded steps between updates of the distribution.
-        seed: mixed with the rank of the process.
+        seed: by default `torch.initial_seed()`. It is mixed with the rank that the process has when it draws.
         device: where all state lives. By default that of `clip_lengths`.
 
     >>> sampler = MotionSampler([3, 3], num_envs=2)
@@ -73,7 +73,7 @@ class MotionSampler:
         kernel_decay: float = 0.8,
         clip_weights: TensorLike | None = None,
         refresh_every: int = 24,
-        seed: int = 0,
+        seed: int | None = None,
         device: torch.device | str | None = None,
     ) -> None:
         if device is None:
@@ -88,10 +88,10 @@ class MotionSampler:
         most_bins = (int(lengths.max()) - 1) // self._bin_frames + 1
         self._kernel_size = min(check_int("kernel_size", kernel_size, minimum=1), most_bins)
         self._refresh_every = check_int("refresh_every", refresh_every, minimum=1, maximum=2**63 - 1)
-        self._seed = check_seed(seed)
+        self._seed, self._rank = seed_or_initial(seed), present_rank()
         integers = {
             t.STEPS: 0,
-            t.KEY: key_for(self._seed),
+            t.KEY: key_for(self._seed, self._rank),
             t.BIN_FRAMES: self._bin_frames,
             t.KERNEL_SIZE: self._kernel_size,
             t.REFRESH_EVERY: self._refresh_every,
@@ -122,7 +122,9 @@ class MotionSampler:
                 lengths, weights, self._num_envs, integers, reals, torch.device(device)
             )
         self._device = self._tables.clip.device
+        self._is_unused = False
         self.reset()
+        self._is_unused = True  # Nothing has read or moved these first frames, so another rank draws its own.
 
     @property
     def num_envs(self) -> int:
@@ -137,17 +139,17 @@ class MotionSampler:
     @property
     def clip(self) -> Tensor:
         """Each environment's clip: int64 `[num_envs]`, updated in place."""
-        return self._tables.clip
+        return self._in_use().clip
 
     @property
     def frame(self) -> Tensor:
         """Each environment's frame in its clip: int64 `[num_envs]`, updated in place."""
-        return self._tables.frame
+        return self._in_use().frame
 
     @property
     def global_frame(self) -> Tensor:
         """Each environment's frame in the clips laid end to end: int64 `[num_envs]`, updated in place."""
-        return self._tables.global_frame
+        return self._in_use().global_frame
 
     @property
     def clip_lengths(self) -> Tensor:
@@ -235,7 +237,7 @@ class MotionSampler:
         _check_not_replayed()
         envs = check_envs(envs, self._num_envs, self._device)
         clip, frame = as_numbers("clip", clip, self._device), as_numbers("frame", frame, self._device)
-        place_op(Placement(self._tables, envs, clip, frame))
+        place_op(Placement(self._in_use(), envs, clip, frame))
 
     def refresh(self) -> None:
         """Bring the distribution up to date now."""
@@ -282,12 +284,11 @@ class MotionSampler:
             self._steps_at_sync = steps
             tables.counts.copy_(self._pooled)
             tables.reals[t.WEIGHT] = 1
-            tables.integers[t.KEY] = key_for(self._seed)
         self.refresh()
 
     def state_dict(self) -> dict[str, Any]:
         """The counts, the distribution, the environments' places and the random state."""
-        tables = self._tables
+        tables = self._in_use()
         return seal_state(
             "MotionSampler",
             _VERSION,
@@ -321,7 +322,7 @@ class MotionSampler:
         tables.cumulative[t.ADAPTIVE] = state["cumulative"]
         tables.reals[t.WEIGHT] = state["weight"]
         tables.integers[t.STEPS] = state["steps"]
-        tables.integers[t.KEY] = key_for(self._seed)
+        tables.integers[t.KEY] = key_for(self._seed, self._rank)
         if state["scoring"] != self._scoring:
             self.refresh()
 
@@ -332,16 +333,30 @@ class MotionSampler:
         )
 
     def _flags(self, name: str, value: TensorLike) -> Tensor:
-        flags = as_flags(name, value, self._device)
-        if flags.shape != (self._num_envs,):
-            raise ValueError(
-                f"{name} must have shape [{self._num_envs}], one flag an environment, got {list(flags.shape)}"
-            )
-        return flags
+        return as_flags(name, value, self._device, (self._num_envs,))
+
+    def _in_use(self) -> t.Tables:
+        if self._is_unused:
+            self._follow_rank()
+        return self._tables
+
+    def _follow_rank(self) -> None:
+        """Key the draws for the present rank: a process group may have begun since the last."""
+        if (rank := present_rank()) != self._rank:
+            rekey_op(Rekey(self._tables, str(self._seed), rank))
+            if self._is_unused:
+                self._tables.draws.zero_()
+                update_op(
+                    Update(self._tables, t.RESET, torch.ones_like(self._tables.draws, dtype=torch.bool))
+                )
+        if not (is_recorded() or in_fake_mode()):  # Neither changes the real tables.
+            self._rank, self._is_unused = rank, False
 
     def _update(self, job: Update) -> Tensor:
         """Run the job, with a refresh after its recording if one may be due."""
         _check_not_replayed()
+        if self._is_unused or job.stages & t.RESET:
+            self._follow_rank()
         if not job.stages & t.RECORD:
             return update_op(job)
         if torch.compiler.is_compiling() or (

@@ -74,6 +74,12 @@ class Update(NamedTuple):
     key: Tensor | None = None  # int64 []: takes the place of the sampler's key and its counts of draws
 
 
+class Rekey(NamedTuple):
+    tables: Tables
+    seed: str  # In digits, as it may not fit an int64.
+    rank: int
+
+
 class Refresh(NamedTuple):
     tables: Tables
     kernel_size: int

@@ -9,7 +9,7 @@ from torch import Tensor
 from trajops._runtime.checks import can_read, check_device, describe
 from trajops._runtime.modes import savable
 from trajops._runtime.torch_internals import tree_flatten, tree_unflatten
-from trajops.episodes._episodes import Episodes, check_episodes
+from trajops.episodes._episodes import Episodes, fitted
 from trajops.episodes._layout import around_time, check_leading, over_features
 
 
@@ -57,13 +57,16 @@ def unroll_cell(
     """
     if not callable(cell):
         raise TypeError(f"cell must be a function of (x_t, state), got {describe(cell)}")
-    shape, axis = check_episodes(episodes).shape, episodes.time_dim
-    outer, steps, inner = around_time(shape, axis)
-    rows, inputs = outer * inner, _flatten("x", x)
-    tensors = [check_leading("x", leaf, shape) for leaf in inputs.leaves if leaf is not None]
+    inputs = _flatten("x", x)
+    tensors = [leaf for leaf in inputs.leaves if leaf is not None]
     if not tensors:
         raise TypeError(f"x must hold a tensor, got {describe(x)}")
-    episodes = episodes.to(tensors[0].device)
+    episodes = fitted(episodes, "x", tensors[0])
+    shape, axis = episodes.shape, episodes.time_dim
+    for tensor in tensors[1:]:
+        check_leading("x", tensor, shape)
+    outer, steps, inner = around_time(shape, axis)
+    rows = outer * inner
     current, at_start = _check_states(state, initial, rows, episodes.device)
 
     def by_step(tensor: Tensor) -> tuple[Tensor, ...]:

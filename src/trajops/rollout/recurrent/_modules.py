@@ -1,6 +1,6 @@
 """What `unroll` reads from torch's recurrent modules."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,11 +8,12 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from trajops._runtime.checks import describe
-from trajops._runtime.torch_internals import forward_pre_hooks
+from trajops._runtime.checks import check_float_tensor, describe
+from trajops._runtime.torch_internals import hooks_of
 
 _CLASSES = (nn.GRU, nn.LSTM, nn.RNN, nn.GRUCell, nn.LSTMCell, nn.RNNCell)
 _FORWARDS = tuple(known.forward for known in _CLASSES)
+_DERIVING = (BasePruningMethod, SpectralNorm, WeightNorm)  # Hooks that compute a weight before each call.
 _GATES = {"gru": 3, "lstm": 4, "tanh": 1, "relu": 1}
 
 
@@ -39,27 +40,31 @@ class Network(NamedTuple):
         return len(self.layers[0]) == 2
 
 
-def read_network(rnn: object) -> Network:
+def must_be_called(rnn: Any) -> bool:
+    """Whether `rnn` has a `forward` of its own, or hooks that do more than derive its weights."""
     if not isinstance(rnn, _CLASSES):
         raise TypeError(
             f"rnn must be an nn.RNN, nn.GRU, nn.LSTM or one of their cells, got {describe(rnn)}. "
             "Any other memory model runs through unroll_cell"
         )
-    if type(rnn).forward not in _FORWARDS:
-        raise TypeError(
-            f"rnn must keep torch's own forward, as unroll reads its weights and never calls it, "
-            f"got a {type(rnn).__name__} that overrides it. unroll_cell calls it"
-        )
-    _derive_weights(rnn)
+    if type(rnn).forward not in _FORWARDS or "forward" in rnn.__dict__:
+        return True
+    return any(not isinstance(hook, _DERIVING) for hook in hooks_of(rnn))
+
+
+def read_network(rnn: Any) -> Network:
+    """Of a module that need not be called."""
+    for hook in hooks_of(rnn):  # Or the weights that they derive would be stale.
+        hook(rnn, ())
 
     if isinstance(rnn, nn.RNNCellBase):
         is_cell, depth, ways, dropout, projected = True, 1, 1, 0.0, 0
     else:
         is_cell, depth, ways, projected = False, rnn.num_layers, 1 + rnn.bidirectional, rnn.proj_size
         dropout = rnn.dropout if rnn.training else 0.0
-    widths: tuple[int, ...] = (projected or rnn.hidden_size,)
+    widths = state_widths(rnn)
     if isinstance(rnn, (nn.LSTM, nn.LSTMCell)):
-        kind, widths = "lstm", (*widths, rnn.hidden_size)
+        kind = "lstm"
     else:
         kind = "gru" if isinstance(rnn, (nn.GRU, nn.GRUCell)) else rnn.nonlinearity
     if kind not in _GATES:
@@ -81,17 +86,36 @@ def read_network(rnn: object) -> Network:
     return Network(kind, layers, widths, dropout, is_cell, layers[0][0].weight_ih.device)
 
 
-def _derive_weights(rnn: nn.Module) -> None:
-    """Run the hooks that compute a weight from other parameters before each call, or it would be stale."""
-    hooks = forward_pre_hooks(rnn)
-    if hooks is None and any(name.endswith(("_orig", "_g")) for name, _ in rnn.named_parameters()):
-        raise RuntimeError(
-            "unroll cannot find the hooks that derive rnn's weights in this version of torch: "
-            "use torch.nn.utils.parametrizations instead"
-        )
-    for hook in hooks or ():
-        if isinstance(hook, BasePruningMethod | SpectralNorm | WeightNorm):
-            hook(rnn, ())
+def state_widths(rnn: Any) -> tuple[int, ...]:
+    """Of the state's parts: h, and for an LSTM c."""
+    if isinstance(rnn, nn.LSTM):
+        return rnn.proj_size or rnn.hidden_size, rnn.hidden_size
+    return (rnn.hidden_size,) * (2 if isinstance(rnn, nn.LSTMCell) else 1)
+
+
+def check_state_parts(rnn: Any, label: str, state: object, rows: int) -> list[Tensor]:
+    """The state's parts, each with a layer axis; none if there is no state."""
+    if state is None:
+        return []
+    is_cell, widths = isinstance(rnn, nn.RNNCellBase), state_widths(rnn)
+    if not is_cell and rnn.bidirectional:
+        raise ValueError(f"{label} must be None for a bidirectional rnn, which runs each segment on its own")
+    if len(widths) == 1:
+        named = {label: state}
+    elif isinstance(state, tuple | list) and len(state) == 2:
+        named = {f"{label}[0]": state[0], f"{label}[1]": state[1]}
+    else:
+        raise TypeError(f"{label} must be a pair (h, c) for an LSTM, got {describe(state)}")
+    axes, leading = ("rows", (rows,)) if is_cell else ("layers, rows", (rnn.num_layers, rows))
+    parts = []
+    for (name, value), width in zip(named.items(), widths, strict=True):
+        part = check_float_tensor(name, value)
+        if part.shape != (*leading, width):
+            raise ValueError(
+                f"{name} must be [{axes}, hidden] = {[*leading, width]}, got shape {list(part.shape)}"
+            )
+        parts.append(part.unsqueeze(0) if is_cell else part)
+    return parts
 
 
 def _read_weights(
@@ -108,8 +132,8 @@ def _read_weights(
             raise ValueError(f"rnn.{name}{suffix} must have shape {list(shape)}, got {describe(weight)}")
         if type(weight).__name__ == "DTensor":  # Importing the class would take a second.
             raise TypeError(
-                f"rnn.{name}{suffix} must be a whole tensor, got a DTensor. unroll never calls rnn, so FSDP "
-                "does not gather it: apply fully_shard to the module whose forward calls unroll, not to rnn"
+                f"rnn.{name}{suffix} must be a whole tensor, got a DTensor. Call unroll inside the "
+                "forward of the module under fully_shard, where FSDP has gathered it"
             )
         devices.add(weight.device)
         found.append(weight)

@@ -6,13 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trajops._runtime.checks import check_device, check_float_tensor, describe
+from trajops._runtime.checks import check_device, check_float_tensor
 from trajops._runtime.dtypes import as_dtype, autocasts, compute_dtype
 from trajops._runtime.modes import savable
 from trajops.episodes._episodes import Episodes, check_episodes, starts_of
 from trajops.episodes._layout import around_time, check_leading
 from trajops.rollout.recurrent._autograd import joined, layer
-from trajops.rollout.recurrent._modules import Network, Weights, read_network
+from trajops.rollout.recurrent._modules import (
+    Network,
+    Weights,
+    check_state_parts,
+    must_be_called,
+    read_network,
+)
+from trajops.rollout.recurrent._stepwise import unroll_by_calls
 
 
 def unroll(
@@ -33,7 +40,8 @@ def unroll(
 
     Args:
         rnn: an `nn.RNN`, `nn.GRU` or `nn.LSTM`, or one of their cells. Its `batch_first` is ignored. A
-            bidirectional module runs each segment on its own, and has no state.
+            bidirectional module runs each segment on its own, and has no state. A module with hooks or its
+            own `forward` is called a step at a time, which is much slower.
         x: `[*episodes.shape, features]`.
         episodes: the boundaries and the layout.
         state: the state before step 0, `initial` by default. It is in the module's own format, with the
@@ -49,13 +57,18 @@ def unroll(
     >>> output.shape, state.any(-1)
     (torch.Size([3, 2, 8]), tensor([[ True, False]]))
     """
+    if must_be_called(rnn):
+        return unroll_by_calls(rnn, x, episodes, state, initial)
     network = read_network(rnn)
     shape = check_episodes(episodes).shape
     _check_input(network, x, shape)
     episodes = episodes.to(network.device)
     outer, _, inner = layout = around_time(shape, episodes.time_dim)
-    given = _check_state(network, "state", state, outer * inner)
-    at_start = _check_state(network, "initial", initial, 1)
+    given = check_state_parts(rnn, "state", state, outer * inner)
+    at_start = check_state_parts(rnn, "initial", initial, 1)
+    for name, parts in ("x", [x]), ("state", given), ("initial", at_start):
+        for part in parts:
+            check_device(name, part, network.device, "rnn")
 
     dtype, is_mixed = network.layers[0][0].weight_ih.dtype, False
     for tensor in (x, *given, *at_start):
@@ -91,10 +104,7 @@ def _run(
 ) -> tuple[Tensor, list[Sequence[Tensor]]]:
     """From `x` as `[outer, T, inner, features]`: the output in that layout, and each layer's last state."""
     outer, steps, inner, _ = x.shape
-    # A backward pass needs flags that the user cannot have changed since.
-    starts = (episodes.starts if torch.is_grad_enabled() else starts_of(episodes)).reshape(
-        outer, steps, inner
-    )
+    starts = savable(starts_of(episodes)).reshape(outer, steps, inner)
     zeros = [] if given else [x.new_zeros(1, outer * inner, width) for width in network.widths]
     final = []
     for depth, (onward, *reverse) in enumerate(network.layers):
@@ -127,40 +137,10 @@ def _converted(weights: Weights, dtype: torch.dtype) -> Weights:
     return Weights._make(converted)
 
 
-def _check_beside_weights(name: str, value: object, network: Network) -> Tensor:
-    tensor = check_float_tensor(name, value)
-    check_device(name, tensor, network.device, "rnn")
-    return tensor
-
-
 def _check_input(network: Network, x: Tensor, shape: torch.Size) -> None:
     expected = (*shape, network.layers[0][0].weight_ih.shape[1])
-    if _check_beside_weights("x", x, network).shape != expected:
+    if check_float_tensor("x", x).shape != expected:
         check_leading("x", x, shape)
         raise ValueError(
             f"x must be [*episodes.shape, input_size] = {list(expected)}, got shape {list(x.shape)}"
         )
-
-
-def _check_state(network: Network, label: str, state: object, rows: int) -> list[Tensor]:
-    """The state's parts, each with a layer axis; none if there is no state."""
-    if state is None:
-        return []
-    if network.bidirectional:
-        raise ValueError(f"{label} must be None for a bidirectional rnn, which runs each segment on its own")
-    if network.kind != "lstm":
-        named = {label: state}
-    elif isinstance(state, tuple | list) and len(state) == 2:
-        named = {f"{label}[0]": state[0], f"{label}[1]": state[1]}
-    else:
-        raise TypeError(f"{label} must be a pair (h, c) for an LSTM, got {describe(state)}")
-    axes, leading = ("rows", (rows,)) if network.is_cell else ("layers, rows", (len(network.layers), rows))
-    parts = []
-    for (name, value), width in zip(named.items(), network.widths, strict=True):
-        part = _check_beside_weights(name, value, network)
-        if part.shape != (*leading, width):
-            raise ValueError(
-                f"{name} must be [{axes}, hidden] = {[*leading, width]}, got shape {list(part.shape)}"
-            )
-        parts.append(part.unsqueeze(0) if network.is_cell else part)
-    return parts

@@ -1,31 +1,30 @@
 """The checks that all estimators of returns share."""
 
-import warnings
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import (
-    TensorLike,
-    as_tensor,
-    can_read,
-    check_device,
-    check_float,
-    check_tensor,
-    describe,
-    warn_of_fractions,
+from trajops._runtime.checks import TensorLike, check_device, check_float, check_tensor, describe
+from trajops._runtime.modes import savable
+from trajops._runtime.values import refuse
+from trajops.episodes._episodes import (
+    Episodes,
+    dones_of,
+    endings_of,
+    fitted_to_rewards,
+    real_ends_of,
 )
-from trajops.episodes._episodes import Episodes, check_rewards, dones_of
 from trajops.episodes._layout import over_features
+from trajops.episodes.marks import Endings, check_terminated
 
 
 def check_rollout(rewards: Tensor, episodes: Episodes, device: torch.device, owner: str) -> Episodes:
-    """The episodes, on the `device` of the argument `owner`."""
-    check_rewards(rewards, episodes)
-    check_device("rewards", rewards, device, owner)
-    return episodes.to(device)
+    """The episodes, fitted to `rewards`, which must lie on the `device` of the argument `owner`."""
+    check_device("rewards", check_tensor("rewards", rewards), device, owner)
+    return fitted_to_rewards(episodes, rewards)
 
 
 def check_real(name: str, value: object, shape: Sequence[int], rewards: Tensor) -> Tensor:
@@ -41,33 +40,27 @@ def check_real(name: str, value: object, shape: Sequence[int], rewards: Tensor) 
     return tensor
 
 
-def check_flags(name: str, value: TensorLike, episodes: Episodes) -> Tensor:
-    """Flags of any dtype, in the episodes' shape and on their device."""
-    flags = as_tensor(name, value, episodes.device).detach()
-    if flags.shape != episodes.shape:
-        raise ValueError(
-            f"{name} must have the episodes' shape {list(episodes.shape)}, got {describe(flags)}"
-        )
-    warn_of_fractions(name, flags)
-    return flags
-
-
-def check_terminated(terminated: TensorLike | None, episodes: Episodes) -> Tensor | None:
-    """`terminated` as bools, with a warning if it is set at a step that is not done."""
+def check_endings(terminated: TensorLike | None, episodes: Episodes) -> Endings | None:
+    """How the episodes end, with any `terminated` in place of their own. None if all ends are terminal."""
+    endings = endings_of(episodes)
     if terminated is None:
-        return None
-    flags = check_flags("terminated", terminated, episodes).bool()
-    warn_of_stray_terminals(flags, dones_of(episodes))
-    return flags
+        return endings
+    flags = check_terminated(terminated, real_ends_of(episodes))
+    return Endings(flags) if endings is None else endings._replace(terminated=flags)
 
 
-def warn_of_stray_terminals(terminated: Tensor, dones: Tensor) -> None:
-    if can_read(terminated, dones) and (terminated.bool() & ~dones).count_nonzero():
-        warnings.warn(
-            "terminated is set at steps that are not done, where it is ignored. "
-            "Build the episodes from terminated | truncated.",
-            stacklevel=1,
-        )
+def cut_at_real_ends(
+    rewards: Tensor, episodes: Episodes, terminated: TensorLike | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The rewards, the dones, and which dones are terminal, or None if all are.
+
+    An extra step becomes a terminated episode of its own, which earns nothing.
+    """
+    endings = check_endings(terminated, episodes)
+    if endings is None or endings.extra is None:
+        return rewards, dones_of(episodes), None if endings is None else endings.terminated
+    rewards = rewards.masked_fill(over_features(savable(endings.extra), rewards), 0)
+    return rewards, real_ends_of(episodes) | endings.extra, endings.terminated | endings.extra
 
 
 def check_factor(
@@ -78,6 +71,8 @@ def check_factor(
         if isinstance(value, (np.ndarray, list)):
             raise TypeError(f"{name} must be a number or a tensor, got {describe(value)}")
         return check_float(name, value, minimum=0, maximum=1), None
+    if value.shape == (*rewards.shape, 1) and rewards.shape == episodes.shape:  # As flags `[..., 1]` are.
+        value = value.squeeze(-1)
     if value.ndim and value.shape != episodes.shape and value.shape != rewards.shape:
         raise ValueError(
             f"{name} must be a number, a 0-d tensor, or shaped as the flags, {list(episodes.shape)}, or as "
@@ -87,10 +82,15 @@ def check_factor(
         raise TypeError(f"{name} must be real, got {describe(value)}")
     if value.ndim:
         check_device(name, value, rewards.device, "rewards")
-    if value.numel() and can_read(value.detach()):
-        lowest, highest = map(float, value.detach().nan_to_num(0).aminmax())
-        if lowest < 0 or highest > 1:
-            raise ValueError(f"{name} must be from 0 to 1, got {lowest if lowest < 0 else highest}")
+    plain = value.detach()
+    message = f"{name} must be from 0 to 1, got {{value}}"
+    value = refuse(
+        (plain < 0) | (plain > 1),
+        message,
+        value if value.is_floating_point() else value.float(),
+        math.nan,
+        shown=plain,
+    )
     return 1.0, over_features(value.to(rewards.device), rewards).expand(rewards.shape)
 
 

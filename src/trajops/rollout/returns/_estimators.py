@@ -7,11 +7,13 @@ from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, can_read, check_float, check_float_tensor, check_tensor
 from trajops._runtime.dtypes import as_dtype, compute_dtype
-from trajops.episodes._episodes import Episodes, marks_of
-from trajops.episodes._layout import without_time
+from trajops._runtime.values import as_flags, refuse
+from trajops.episodes._episodes import Episodes, dones_of, marks_of
+from trajops.episodes._layout import over_features, without_time
+from trajops.episodes.marks import Endings
 from trajops.rollout.returns._arguments import (
+    check_endings,
     check_factor,
-    check_flags,
     check_real,
     check_rollout,
     promoted,
@@ -35,7 +37,7 @@ def gae(
 
     Inside an episode, `advantages[t] = rewards[t] + gamma * values[t + 1] - values[t] + gamma * lam *
     advantages[t + 1]`, and `returns = advantages + values`. Neither carries a gradient: for returns that
-    do, see `lambda_returns`.
+    do, see `lambda_returns`. An extra step's advantage is 0.
 
     Args:
         rewards: `[*episodes.shape, ...]`.
@@ -43,15 +45,16 @@ def gae(
         episodes: the boundaries. They must say whether step T-1 ends an episode.
         last_value: the value of the state after step T-1: shaped as `values` less the time axis, or one
             number for all. It may be left out if every row ends its last episode.
-        terminated: shaped as the flags: which of the episodes' ends are terminal. The others are time
-            limits. Without it, all are terminal.
+        terminated: shaped as the flags, in place of `episodes.terminated`: which of the episodes' last real
+            steps are terminal. The others are time limits. Without either, all are terminal.
         final_values: shaped as `values`, and read at time limits only: the value of the episode's true last
-            observation. `values` itself is the common approximation. It comes with `terminated`.
+            observation. `values` itself is the common approximation. In next-step mode it is an error, as
+            the extra step has that value.
         gamma: the discount, from 0 to 1: a number, a 0-d tensor, or a tensor shaped as the flags or as
             `rewards`, whose entry t weighs what follows step t.
         lam: in the same forms, from 0 (one-step errors) to 1 (whole discounted returns).
         mask: shaped as the flags. False steps are as if cut out, whatever their rewards and values, and get
-            0. The first done from an episode's last true step on ends it, and `terminated` and `final_values`
+            0. The first end from an episode's last true step on ends it, and `terminated` and `final_values`
             are read there.
 
     >>> episodes = Episodes.from_dones([0, 1, 0], time_dim=0)
@@ -141,21 +144,30 @@ def _estimate(
     episodes = check_rollout(rewards, episodes, device, "values")
     rewards = as_dtype(promoted(rewards.dtype, gamma, lam), rewards)
     shape, time_dim = rewards.shape, episodes.time_dim
-    if (terminated is None) != (final_values is None):
+    endings = check_endings(terminated, episodes)
+    if final_values is not None and endings is None:
         raise ValueError(
-            "terminated and final_values must come together, got only "
-            f"{'terminated' if final_values is None else 'final_values'}; "
-            "final_values=values is the common approximation"
+            "final_values is read at time limits, so it needs terminated: give that to "
+            "Episodes.from_dones, or to this call"
         )
-    mask = None if mask is None else check_flags("mask", mask, episodes).bool()
-    if last_value is None:
-        _check_rows_end(episodes, mask)
+    if final_values is not None and endings is not None and endings.next_step:
+        raise ValueError(
+            "final_values must be None with autoreset='next_step', where a time limit bootstraps from the "
+            "value of its extra step"
+        )
+    mask = None if mask is None else as_flags("mask", mask, device, episodes.shape)
     rows = without_time(shape, time_dim)
     if not isinstance(last_value, Tensor):
-        number = math.nan if last_value is None else check_float("last_value", last_value, finite=False)
+        number = 0.0 if last_value is None else check_float("last_value", last_value, finite=False)
         dtype = compute_dtype(torch.promote_types(rewards.dtype, values.dtype))
         # A product, as torch.compile would compile `torch.full` again for each number.
-        last_value = (values.new_ones((), dtype=dtype) * number).expand(rows)
+        given, last_value = last_value, (values.new_ones((), dtype=dtype) * number).expand(rows)
+        if given is None and shape[time_dim]:
+            message = "last_value must be given, as row {at} ends inside an episode"
+            unfinished = over_features(_unfinished_rows(episodes, endings, mask), last_value)
+            last_value = refuse(unfinished, message, last_value, math.nan)
+    if final_values is None and endings is not None and not endings.next_step:
+        values = _refuse_time_limits(check_real("values", values, shape, rewards), episodes, endings)
     gamma, gammas = check_factor("gamma", gamma, rewards, episodes)
     lam, lams = check_factor("lam", lam, rewards, episodes)
     flags, are_dones, edge = marks_of(episodes)
@@ -168,7 +180,8 @@ def _estimate(
         values=checked("values", values, shape),
         last_value=checked("last_value", last_value, rows),
         log_ratios=None if log_ratios is None else checked("log_ratios", log_ratios, shape),
-        terminated=None if terminated is None else check_flags("terminated", terminated, episodes),
+        terminated=None if endings is None else endings.terminated,
+        extra=None if endings is None else endings.extra,
         final_values=None if final_values is None else checked("final_values", final_values, shape),
         mask=mask,
         flags=flags,
@@ -186,16 +199,24 @@ def _estimate(
     return advantages, targets
 
 
-def _check_rows_end(episodes: Episodes, mask: Tensor | None) -> None:
-    """Refuse a row that needs `last_value`. Where the flags cannot be read, its NaN shows in the results."""
-    axis, last = episodes.time_dim, episodes.last
-    if last is None or episodes.shape[axis] == 0 or not can_read(last, last if mask is None else mask):
-        return
-    unfinished = ~last
-    if mask is not None and unfinished.any():
-        steps = torch.arange(1, episodes.shape[axis] + 1, dtype=torch.int32, device=mask.device)
-        last_true, last_done = ((f.movedim(axis, -1) * steps).amax(-1) for f in (mask, episodes.dones))
-        unfinished = last_true > last_done
-    if unfinished.any():
-        row = int(unfinished.flatten().nonzero()[0])
-        raise ValueError(f"last_value must be given, as row {row} ends inside an episode")
+def _unfinished_rows(episodes: Episodes, endings: Endings | None, mask: Tensor | None) -> Tensor:
+    """The rows whose returns reach past step T-1."""
+    axis, stops = episodes.time_dim, dones_of(episodes)
+    if endings is not None and endings.extra is not None:
+        stops = stops | endings.terminated
+    unfinished = ~stops.select(axis, -1)
+    if mask is None or (can_read(unfinished) and not unfinished.any()):
+        return unfinished
+    steps = torch.arange(1, episodes.shape[axis] + 1, dtype=torch.int32, device=mask.device)
+    last_true, last_stop = ((flags.movedim(axis, -1) * steps).amax(-1) for flags in (mask, stops))
+    return last_true > last_stop
+
+
+def _refuse_time_limits(values: Tensor, episodes: Episodes, endings: Endings) -> Tensor:
+    """`values`, if no time limit lacks an extra step to bootstrap from."""
+    known = endings.terminated if endings.extra is None else endings.terminated | endings.extra
+    message = (
+        "final_values must be given, as a time limit ends an episode at index {at}: it is the value of that "
+        "episode's last observation. final_values=values is the common approximation"
+    )
+    return refuse(over_features(dones_of(episodes) & ~known, values), message, values, math.nan)

@@ -8,9 +8,9 @@ from torch import Tensor
 from trajops._runtime.checks import TensorLike, check_int, check_tensor
 from trajops._runtime.dtypes import compute_dtype
 from trajops._runtime.modes import is_eager
-from trajops.episodes._episodes import Episodes, dones_of
+from trajops.episodes._episodes import Episodes
 from trajops.episodes._layout import over_features, segment_ends
-from trajops.rollout.returns._arguments import check_factor, check_rollout, check_terminated, promoted
+from trajops.rollout.returns._arguments import check_factor, check_rollout, cut_at_real_ends, promoted
 
 
 class _Runs(NamedTuple):
@@ -30,7 +30,7 @@ def n_step_returns(
     terminated: TensorLike | None = None,
     gamma: Tensor | float = 0.99,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For each step, the discounted sum of the next `n` rewards, or of fewer at a done or the window's end.
+    """For each step, the discounted sum of the next `n` rewards, or of fewer if its episode or window ends.
 
     The n-step target is `returns[t] + discounts[t] * value`, with the value of the state after step
     `t + steps[t] - 1`. Nothing carries a gradient.
@@ -42,23 +42,23 @@ def n_step_returns(
 
     Returns:
         `returns` and `discounts`, shaped as `rewards`, and `steps`, int64 and shaped as the flags. A discount
-        is 0 after a terminal done.
+        is 0 after a terminal step. At an extra step, the return and the discount are 0, and `steps` is 1.
 
     >>> episodes = Episodes.from_dones([0, 1, 0], time_dim=0)
     >>> n_step_returns(torch.tensor([1.0, 2.0, 4.0]), episodes, 2, gamma=0.5)
     (tensor([2., 2., 4.]), tensor([0.0000, 0.0000, 0.5000]), tensor([2, 1, 1]))
     """
     episodes = check_rollout(rewards, episodes, check_tensor("rewards", rewards).device, "rewards")
-    axis, dones = episodes.time_dim, dones_of(episodes)
+    axis = episodes.time_dim
     n = check_int("n", n, minimum=1)
     n = min(n, max(episodes.shape[axis], 1) if is_eager() else 2**31)  # A graph may meet a longer rollout.
     dtype = promoted(rewards.dtype, gamma)
     dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
     gamma, gammas = check_factor("gamma", gamma, rewards, episodes)
-    terminated = check_terminated(terminated, episodes)
-    returns = rewards.detach().to(compute_dtype(dtype), memory_format=torch.contiguous_format, copy=True)
+    rewards, dones, terminal = cut_at_real_ends(rewards.detach(), episodes, terminated)
+    returns = rewards.to(compute_dtype(dtype), memory_format=torch.contiguous_format, copy=True)
     factors = returns.new_ones(()) * gamma if gammas is None else gammas.detach().to(returns.dtype)
-    terminal = over_features(dones if terminated is None else dones & terminated, returns)
+    terminal = over_features(dones if terminal is None else terminal, returns)
     runs = one = _Runs(
         returns=returns,
         discounts=torch.where(terminal, 0, factors).expand_as(returns),

@@ -29,18 +29,16 @@ from trajops._runtime.cpu.span import (
     store_first,
 )
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
-from trajops._runtime.cpu.vector import Vector, any_lane, fma, full_like, maximum, minimum, select
+from trajops._runtime.cpu.vector import Vector, fma, full_like, maximum, minimum, select
 from trajops._runtime.dtypes import compute_dtype
 from trajops._runtime.threads import Team, team_for
 from trajops.episodes._layout import around_time
-from trajops.rollout.returns._arguments import warn_of_stray_terminals
 from trajops.rollout.returns._op import Estimates, Scan
 
 _STEPS_PER_MICROSECOND = 2500
 _TILE = 2048  # The most columns that a task carries through time.
 _NARROWEST_TILE = 256  # With narrower tiles, threads would fetch each other's cache lines.
 _TASKS_PER_THREAD = 4
-_LINE = memory.CACHE_LINE
 
 
 class _Rollout(NamedTuple):
@@ -55,16 +53,17 @@ class _Rollout(NamedTuple):
     lams: Span
     dones: Span
     terminated: Span
+    extra: Span
     mask: Span
     advantages: Span
     targets: Span
-    # A cache line whose first byte reports a terminal step that is not done, then what each worker carries.
-    scratch: Span
+    scratch: Span  # The gains that each worker carries from step to step.
     outer: int
     steps: int
     width: int
     off_policy: bool
     has_time_limits: bool
+    has_extra_steps: bool
     has_mask: bool | None  # None compiles a kernel without it, which is a sixth faster.
     has_gammas: bool
     has_lams: bool
@@ -79,6 +78,7 @@ class _Steps(NamedTuple):
 
     done: Vector
     kept: Vector  # False where the mask is, and in spare lanes.
+    real: Vector  # As `kept`, and false at extra steps too.
     value: Vector
     at_end: Vector  # What follows a done.
 
@@ -109,15 +109,17 @@ def scan_returns(scan: Scan) -> Estimates:
             lams=pointers.to(scan.lams, dtype),
             dones=pointers.to(_one_for_each_value(scan.dones(), size), torch.bool),
             terminated=pointers.to(_one_for_each_value(scan.terminated, size), torch.bool),
+            extra=pointers.to(_one_for_each_value(scan.extra, size), torch.bool),
             mask=pointers.to(_one_for_each_value(scan.mask, size), torch.bool),
             advantages=pointers.to(advantages),
             targets=pointers.to(targets),
-            scratch=memory.scratch(_LINE + team.size * 2 * _TILE * dtype.itemsize),
+            scratch=memory.scratch(team.size * 2 * _TILE * dtype.itemsize),
             outer=outer,
             steps=steps,
             width=width,
             off_policy=scan.log_ratios is not None,
             has_time_limits=scan.final_values is not None,
+            has_extra_steps=scan.extra is not None,
             has_mask=scan.mask is not None or None,
             has_gammas=scan.gammas is not None,
             has_lams=scan.lams is not None,
@@ -126,8 +128,7 @@ def scan_returns(scan: Scan) -> Estimates:
             rho_clip=scan.rho_clip,
             c_clip=scan.c_clip,
         )
-        if _scan(team, data) and scan.terminated is not None:
-            warn_of_stray_terminals(scan.terminated, scan.dones())
+        _scan(team, data)
     if dtype == result_dtype:
         return Estimates(advantages, targets)
     return Estimates(advantages.to(result_dtype), targets.to(result_dtype))
@@ -137,25 +138,23 @@ def _one_for_each_value(flags: Tensor | None, size: int) -> Tensor | None:
     """Flags repeated along the axes that the values have beyond theirs."""
     if flags is None or flags.numel() == size:
         return flags
-    return flags.bool().reshape(-1, 1).expand(-1, size // flags.numel())
+    return flags.reshape(-1, 1).expand(-1, size // flags.numel())
 
 
 @kernel
-def _scan(team: Team, data: _Rollout) -> bool:
+def _scan(team: Team, data: _Rollout) -> None:
     """A strip is one tile of columns through all the steps, and each task takes a run of strips."""
     tile = min(max(ceil_div(data.width, team.size * 16) * 16, _NARROWEST_TILE), _TILE)
     strips = data.outer * ceil_div(data.width, tile)
     tasks = min(strips, team.size * _TASKS_PER_THREAD)
-    data.scratch[0] = 0
     parallel_for(team, _scan_strips, tasks, (tasks, strips, tile, spans(data)))
-    return data.scratch[0] != 0
 
 
 @routine
 def _scan_strips(task: int, worker: int, tasks: int, strips: int, tile: int, data: _Rollout) -> None:
     mode = flush_denormals()  # A lone reward decays into denormals, which are slow.
     tiles = ceil_div(data.width, tile)
-    gains = reinterpret(data.scratch + _LINE, data.values) + worker * 2 * _TILE
+    gains = reinterpret(data.scratch, data.values) + worker * 2 * _TILE
     # Strips run from the end, as steps do, so that the processor prefetches in one direction.
     for strip in range(strips * (task + 1) // tasks - 1, strips * task // tasks - 1, -1):
         if data.width == 1:
@@ -245,23 +244,27 @@ def _read_steps(data: _Rollout, at: int, count: int) -> _Steps:
         kept = load_flags(data.mask, at, data.values, count)
     if data.has_time_limits:
         terminated = load_flags(data.terminated, at, data.values, count)
-        if any_lane(terminated & ~done):
-            data.scratch[0] = 1
         at_end = select(terminated, 0, load_first(data.final_values, at, count))
-    return _Steps(done, kept, value, at_end)
+    real = kept
+    if data.has_extra_steps:
+        extra = load_flags(data.extra, at, data.values, count)
+        done = done | load_flags(data.terminated, at, data.values, count)
+        real, at_end = kept & ~extra, select(extra, value, at_end)
+    return _Steps(done, kept, real, value, at_end)
 
 
 @inline
 def _terms(data: _Rollout, at: int, count: int, steps: _Steps, following: Vector) -> _Terms:
     gamma = load_first(data.gammas, at, count) if data.has_gammas else splat(data.values, data.gamma)
     lam = load_first(data.lams, at, count) if data.has_lams else splat(data.values, data.lam)
-    error = select(steps.kept, fma(following, gamma, load_first(data.rewards, at, count)) - steps.value, 0)
+    error = select(steps.real, fma(following, gamma, load_first(data.rewards, at, count)) - steps.value, 0)
     trace = select(steps.done, 0, select(steps.kept, lam * gamma, 1))
     rho, decay = splat(data.values, 1), trace
     if data.off_policy:
         ratio = _exp(
             load_first(data.log_ratios, at, count), 100.0 if itemsize_of(data.values) == 4 else 1000.0
         )
+        ratio = select(steps.real, ratio, 0)
         rho, decay = minimum(data.rho_clip, ratio), minimum(data.c_clip, ratio) * decay
     return _Terms(error, rho, trace, decay)
 

@@ -10,6 +10,10 @@ GAE has rho = c = 1, and its advantage is the gain. V-trace clips exp(log_ratios
 advantage is rho[t] * (error[t] + gamma * lam * later[t]). A factor of 0 on later[t] keeps even a NaN out of
 gain[t].
 
+An episode ends at a done or at a terminated step, which is not a done if an extra step follows it. An extra
+step has no error and no gain, and its own value follows it. So a time limit before it needs no case of its
+own.
+
 GAE may have a mask. A false step takes following[t] as its value and later[t] as its gain, and so hands both
 on unchanged. Its results are 0.
 """
@@ -30,9 +34,10 @@ class Scan(NamedTuple):
     values: Tensor
     last_value: Tensor
     log_ratios: Tensor | None  # None for GAE, which ignores the clips.
-    terminated: Tensor | None  # Flags of any dtype.
+    terminated: Tensor | None  # Bool, and shaped as the flags, as are `extra` and `mask`.
+    extra: Tensor | None  # It comes with `terminated`, and so does `final_values`.
     final_values: Tensor | None
-    mask: Tensor | None  # Bool, shaped as the flags.
+    mask: Tensor | None
     flags: Tensor  # This and the next two are the episodes' `Marks`.
     are_dones: bool
     edge: Tensor | None

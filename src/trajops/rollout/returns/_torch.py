@@ -6,7 +6,6 @@ from torch import Tensor
 from trajops._runtime.dtypes import compute_dtype
 from trajops._runtime.modes import at_this_size
 from trajops.episodes._layout import over_features
-from trajops.rollout.returns._arguments import warn_of_stray_terminals
 from trajops.rollout.returns._op import Estimates, Scan
 
 
@@ -17,7 +16,7 @@ def scan_returns(scan: Scan) -> Estimates:
         return at_this_size(tensor, scan.time_dim).to(dtype).movedim(scan.time_dim, 0)
 
     def is_set(flags: Tensor) -> Tensor:
-        return over_features(flags.bool(), scan.values).movedim(scan.time_dim, 0)
+        return over_features(flags, scan.values).movedim(scan.time_dim, 0)
 
     def as_result(tensor: Tensor) -> Tensor:
         return tensor.movedim(0, scan.time_dim).to(scan.result_dtype()).contiguous()
@@ -27,14 +26,17 @@ def scan_returns(scan: Scan) -> Estimates:
     decay = gamma * (scan.lam if scan.lams is None else time_first(scan.lams))
     at_end = values.new_zeros(())
     if scan.terminated is not None and scan.final_values is not None:
-        warn_of_stray_terminals(scan.terminated, scan.dones())
         at_end = torch.where(is_set(scan.terminated), 0, time_first(scan.final_values))
+    extra = None if scan.extra is None else is_set(scan.extra)
+    if scan.terminated is not None and extra is not None:
+        dones, at_end = dones | is_set(scan.terminated), torch.where(extra, values, at_end)
     following = torch.where(dones, at_end, torch.cat([values, scan.last_value.to(dtype)[None]])[1:])
     kept = None if scan.mask is None else is_set(scan.mask)
     if kept is not None:
         passes = ~dones & ~torch.cat([kept[1:], torch.ones_like(kept[:1])])
         following = _discounted_sums(torch.where(passes, 0, following), passes.to(dtype))
     error = time_first(scan.rewards) + gamma * following - values
+    error = error if extra is None else torch.where(extra, 0, error)
 
     if kept is not None:
         decay = torch.where(dones, 0, torch.where(kept, decay, values.new_ones(())))
@@ -44,6 +46,8 @@ def scan_returns(scan: Scan) -> Estimates:
         advantages = gain = _discounted_sums(error, torch.where(dones, values.new_zeros(()), decay))
     else:
         ratios = time_first(scan.log_ratios).exp()
+        if extra is not None:  # Whatever an extra step holds, even a NaN, is not read.
+            ratios, decay = torch.where(extra, 0, ratios), torch.where(extra, values.new_zeros(()), decay)
         # Not `clamp`, which refuses a limit that the dtype cannot hold.
         rho, c = (ratios.minimum(ratios.new_ones(()) * clip) for clip in (scan.rho_clip, scan.c_clip))
         gain = _discounted_sums(rho * error, torch.where(dones, 0, decay * c))

@@ -31,9 +31,6 @@ def scan_returns(scan: Scan) -> Estimates:
     tile_steps, tile_columns = TIME_LAST_TILE[::-1] if time_last else TILE
     if scan.flags.ndim == 1:
         tile_steps, tile_columns = ONE_ROW_STEPS, 1
-    flags, terminated = (
-        f.bool() if f is not None and f.is_complex() else f for f in (scan.flags, scan.terminated)
-    )
     launch(
         _scan,
         triton.cdiv(outer * width, tile_columns),
@@ -41,12 +38,13 @@ def scan_returns(scan: Scan) -> Estimates:
         values=scan.values,
         last_value=scan.last_value,
         log_ratios=scan.log_ratios,
-        terminated=terminated,
+        terminated=scan.terminated,
+        extra=scan.extra,
         final_values=scan.final_values,
         mask=scan.mask,
         gammas=scan.gammas,
         lams=scan.lams,
-        flags=flags,
+        flags=scan.flags,
         last=None if scan.are_dones else scan.edge,
         advantages=results.advantages,
         targets=results.targets,
@@ -81,6 +79,7 @@ def _scan(
     last_value: tl.tensor,
     log_ratios: tl.tensor,
     terminated: tl.tensor,
+    extra: tl.tensor,
     final_values: tl.tensor,
     mask: tl.tensor,
     gammas: tl.tensor,
@@ -131,6 +130,9 @@ def _scan(
         discount = tl.full((), gamma, FLOAT) if gammas is None else _load(gammas, at, used).to(FLOAT)
         mix = tl.full((), lam, FLOAT) if lams is None else _load(lams, at, used).to(FLOAT)
         value = _load(values, at, used).to(FLOAT)
+        if extra is not None:
+            is_extra = _is_set(extra, flag_at, used)
+            done, at_end = done | _is_set(terminated, flag_at, used), tl.where(is_extra, value, at_end)
         next_value = tl.where(inner, _load(values, at + width, inner).to(FLOAT), after_last)
         following = tl.where(done, at_end, next_value)
         if mask is not None:
@@ -138,10 +140,14 @@ def _scan(
             following = _sums(tl.where(passes, 0, following), passes.to(FLOAT), next_following, TIME)
             next_following = _earliest(following, back, TIME, STEPS)
         error = _load(rewards, at, used).to(FLOAT) + discount * following - value
+        if extra is not None:
+            error = tl.where(is_extra, 0, error)
 
         rho, trace = tl.full((), 1, FLOAT), mix
         if log_ratios is not None:
             ratio = tl.exp(_load(log_ratios, at, used).to(FLOAT))
+            if extra is not None:
+                ratio = tl.where(is_extra, 0, ratio)
             rho = _at_most(ratio, tl.full((), rho_clip, FLOAT))
             trace = trace * _at_most(ratio, tl.full((), c_clip, FLOAT))
         decay = discount * trace
@@ -155,6 +161,8 @@ def _scan(
             later = tl.gather(gain, tl.broadcast_to(tl.maximum(back - 1, 0), gain.shape), TIME)
             later = tl.where(done, 0, tl.where(back == 0, next_gain, later))
             advantage = rho * (error + discount * mix * later)
+        if extra is not None:
+            advantage = tl.where(is_extra, 0, advantage)
         if mask is not None:
             advantage, target = tl.where(kept, advantage, 0), tl.where(kept, target, 0)
         _store(advantages, at, advantage, used)

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from trajops._runtime.checks import check_bool, check_device, check_float_tensor, check_tensor
 from trajops._runtime.dtypes import as_dtype, compute_dtype
-from trajops.episodes._episodes import Episodes, check_episodes
-from trajops.episodes._layout import check_leading, over_features, without_time
+from trajops.episodes._episodes import Episodes, fitted
+from trajops.episodes._layout import over_features, without_time
 from trajops.rollout.scan._autograd import scan
 from trajops.rollout.scan._job import Recurrence
 
@@ -38,8 +38,9 @@ def linear_scan(
     >>> linear_scan(torch.tensor(0.5), torch.ones(3), episodes, torch.tensor(8.0))
     (tensor([5.0000, 3.5000, 1.0000]), tensor(1.))
     """
-    shape, axis = check_episodes(episodes).shape, episodes.time_dim
-    features, rows = check_leading("x", x, shape).shape[len(shape) :], without_time(x.shape, axis)
+    episodes = fitted(episodes, "x", x)
+    shape, axis = episodes.shape, episodes.time_dim
+    features, rows = x.shape[len(shape) :], without_time(x.shape, axis)
     reverse = check_bool("reverse", reverse)
     if check_tensor("gates", gates).shape != x.shape and gates.shape != features:
         raise ValueError(
@@ -61,7 +62,7 @@ def linear_scan(
         state = x.new_zeros(rows) if state is None else state
         return (gates * x).to(dtype), state.to(dtype, copy=True)
 
-    episodes, wide = episodes.to(x.device), compute_dtype(dtype)
+    wide = compute_dtype(dtype)
     job = Recurrence(
         x=as_dtype(wide, x),
         gates=as_dtype(wide, gates),

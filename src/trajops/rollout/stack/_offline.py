@@ -7,11 +7,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, as_integers, check_bool, check_choice, check_int, describe
+from trajops._runtime.checks import TensorLike, check_bool, check_choice, check_int
 from trajops._runtime.memory import check_fits
 from trajops._runtime.modes import is_transformed, needs_gradient
-from trajops.episodes._episodes import Episodes, check_episodes, knows_first, marks_of
-from trajops.episodes._layout import check_fill, check_leading, check_like, without_time
+from trajops.episodes._episodes import Episodes, fitted, knows_first, marks_of, ring_history_of
+from trajops.episodes._layout import check_at, check_fill, check_like, without_time
 from trajops.rollout.stack._autograd import stacks_of
 from trajops.rollout.stack._job import Job, check_dim, common_dtype, stack_shape
 from trajops.rollout.stack._op import stack_into
@@ -50,7 +50,7 @@ def stack_frames(
             its oldest frame, plus `next_frames[t]`.
         at: an index tensor for each axis of `episodes.shape`. The result is `stack_frames(...)[at]`, at a
             cost that depends on `at` alone.
-        circular: read step T-1 as the one before step 0, as in a replay ring.
+        circular: read step T-1 as the one before step 0, as in a ring. `ReplaySampler.episodes` implies it.
         out: a tensor to write the result to.
 
     >>> episodes = Episodes.from_dones([0, 0, 1, 0], time_dim=0)
@@ -60,15 +60,25 @@ def stack_frames(
             [1, 2, 3],
             [4, 4, 4]])
     """
-    shape, time_dim = check_episodes(episodes).shape, episodes.time_dim
-    frame = tuple(check_leading("x", x, shape).shape)[len(shape) :]
+    episodes = fitted(episodes, "x", x)
+    shape, time_dim = episodes.shape, episodes.time_dim
+    frame = tuple(x.shape)[len(shape) :]
     n, dim = check_stacking(n, dim, padding)
     check_dim(dim, frame)
     circular = check_bool("circular", circular)
-    flags, are_dones, edge = marks_of(episodes.to(x.device))
+    if (kept := ring_history_of(episodes)) is not None:
+        if n - 1 > kept:
+            raise ValueError(
+                f"stacks of n = {n} frames need a ReplaySampler with history={n - 1}, got one with "
+                f"history={kept}, which draws steps whose earlier frames are overwritten"
+            )
+        circular = True
+    flags, are_dones, edge = marks_of(episodes)
     if history is not None:
         if circular:
-            raise ValueError("history cannot be used with circular=True, where step T-1 precedes step 0")
+            raise ValueError(
+                "history cannot be used in a ring, or with circular=True, where step T-1 precedes step 0"
+            )
         if not knows_first(episodes):
             raise ValueError(
                 "history needs to know which rows start an episode at step 0: give Episodes.from_dones "
@@ -77,7 +87,7 @@ def stack_frames(
         check_like("history", history, without_time(shape, time_dim) + stack_shape(frame, n, dim), x, "x")
     if next_frames is not None:
         check_like("next_frames", next_frames, x.shape, x, "x")
-    index = None if at is None else _check_at(at, shape, x.device)
+    index = None if at is None else check_at(at, shape, x.device)
 
     dtype = common_dtype(x, history, next_frames)
     job = Job(
@@ -113,22 +123,3 @@ def check_stacking(n: int, dim: int | None, padding: str) -> tuple[int, int | No
     if dim is not None and (dim := check_int("dim", dim)) >= 0:
         raise ValueError(f"dim must be None (a new axis) or negative (an axis of the frame), got {dim}")
     return check_int("n", n, minimum=1, maximum=2**31 - 1), dim
-
-
-def _check_at(at: object, shape: torch.Size, device: torch.device) -> Tensor:
-    if not isinstance(at, tuple | list):
-        raise TypeError(f"at must be a tuple of index tensors, got {describe(at)}")
-    if len(at) != len(shape):
-        raise ValueError(f"at must hold one index for each axis of the episodes {list(shape)}, got {len(at)}")
-    parts = [as_integers("at", part, device) for part in at]
-    if any(part.shape != parts[0].shape for part in parts):
-        try:
-            parts = torch.broadcast_tensors(*parts)
-        except RuntimeError:
-            shapes = [list(part.shape) for part in parts]
-            raise ValueError(f"at must hold indices that broadcast together, got shapes {shapes}") from None
-    if 0 in shape and parts[0].numel():
-        raise ValueError(
-            f"at must be empty, as the episodes' shape is {list(shape)}, got {describe(parts[0])}"
-        )
-    return torch.stack(parts)

@@ -1,15 +1,23 @@
 """`FrameStack`."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, as_flags, check_tensor, describe
-from trajops._runtime.modes import check_not_replayed, check_not_traced, in_fake_mode
+from trajops._runtime.checks import TensorLike, check_tensor, describe
+from trajops._runtime.modes import (
+    check_not_replayed,
+    check_not_traced,
+    in_fake_mode,
+    is_transformed,
+    needs_gradient,
+)
 from trajops._runtime.state import check_state, seal_state
-from trajops.episodes._layout import check_fill, dtypes_agree
+from trajops._runtime.values import as_flags
+from trajops.episodes._layout import check_fill, dtypes_agree, over_features
 from trajops.rollout.stack._job import split_stacks
 from trajops.rollout.stack._offline import Padding, check_stacking
 from trajops.rollout.stack._push import Buffers, Push, push_frame, stacks_at
@@ -41,6 +49,8 @@ class FrameStack:
         self._value = value if padding == "constant" else None
         self._ring: Ring | None = None
         self._newest = 0
+        # By slot, the frames that autograd follows. Written into one tensor, they would chain every graph.
+        self._followed: dict[int, Tensor] = {}
 
     def __repr__(self) -> str:
         padding = "" if self._value is None else f", padding='constant', value={self._value}"
@@ -58,18 +68,25 @@ class FrameStack:
 
         The other rows keep their stacks, and their frames are not read. Returns all the stacks.
         """
-        starts = _check_step(frame, starts)
-        if starts is None:
-            starts = frame.new_ones(len(frame), dtype=torch.bool)
-        return self._store(self._newest, frame, starts, every_row=False)
+        flags = _check_step(frame, starts)
+        flags = frame.new_ones(len(frame), dtype=torch.bool) if flags is None else flags
+        return self._store(self._newest, frame, flags, every_row=starts is None)
 
-    def peek(self) -> Tensor:
-        """The stacks of the last push, as a new tensor."""
+    def peek(self, frame: Tensor | None = None, starts: TensorLike | None = None) -> Tensor:
+        """What `push(frame, starts)` would return, with nothing changed. Without `frame`: the last stacks."""
         check_not_traced("FrameStack")
-        if self._ring is None:
-            raise ValueError("there is no stack to peek at before the first push")
         ring = self._ring
-        return stacks_at(ring.frames, ring.starts, ring.places[self._newest], dim=self._dim, fill=ring.fill)
+        if frame is not None:
+            twin = copy.copy(self)
+            if ring is not None:
+                twin._ring = ring._replace(frames=ring.frames.clone(), starts=ring.starts.clone())
+            return twin.push(frame, starts)
+        if starts is not None:
+            raise ValueError(f"starts needs a frame, got only starts: {describe(starts)}")
+        if ring is None:
+            raise ValueError("there is no stack to peek at before the first push")
+        frames = _with_graphs(ring.frames, self._followed)
+        return stacks_at(frames, ring.starts, ring.places[self._newest], dim=self._dim, fill=ring.fill)
 
     def state_dict(self) -> dict[str, Any]:
         """The present stacks."""
@@ -86,7 +103,7 @@ class FrameStack:
                 _check_frame("state's frames", frames[0], self._ring)
             ring = new_ring(frames[0], self._n, self._dim, self._value)
             ring.frames.copy_(frames)
-        self._ring, self._newest = ring, self._n - 1
+        self._ring, self._newest, self._followed = ring, self._n - 1, {}
 
     def _settings(self) -> dict[str, Any]:
         # The value as text, since NaN is a fine one and does not equal itself.
@@ -109,6 +126,10 @@ class FrameStack:
         else:
             _check_frame("frame", frame, self._ring)
             ring = ready_for(self._ring, frame)
+        followed = self._followed
+        if followed or needs_gradient(frame) or is_transformed():
+            followed = self._followed_after(ring, slot, frame, None if every_row else starts)
+            frame = frame.detach()
         job = Push(
             Buffers(ring.frames, ring.starts, ring.places),
             ring.constant,
@@ -122,8 +143,28 @@ class FrameStack:
             every_row=every_row,
         )
         stacks = push_frame(job)
-        self._ring, self._newest = ring, slot  # Only now, so that a push that failed can be tried again.
-        return stacks
+        # Only now, so that a push that failed can be tried again.
+        self._ring, self._newest, self._followed = ring, slot, followed
+        return self.peek() if followed else stacks
+
+    def _followed_after(self, ring: Ring, slot: int, frame: Tensor, rows: Tensor | None) -> dict[int, Tensor]:
+        """The frames that autograd follows once `frame` is in `slot`: in those `rows`, or else in all."""
+        if not (torch.is_grad_enabled() or is_transformed()):
+            return {}
+        followed = {place: held for place, held in self._followed.items() if place != slot}
+        if rows is not None:
+            held = self._followed.get(slot, ring.frames[slot]).to(frame.device)
+            # A copy, as autograd cannot save flags that were made in inference mode.
+            followed[slot] = torch.where(over_features(rows.clone(), frame), frame, held)
+        elif frame.requires_grad or is_transformed():
+            followed[slot] = frame.clone()
+        return followed
+
+
+def _with_graphs(frames: Tensor, followed: dict[int, Tensor]) -> Tensor:
+    if not followed:
+        return frames
+    return torch.stack([followed.get(slot, frame).to(frames) for slot, frame in enumerate(frames)])
 
 
 def _check_frame(name: str, frame: Tensor, ring: Ring) -> None:
@@ -136,11 +177,4 @@ def _check_frame(name: str, frame: Tensor, ring: Ring) -> None:
 def _check_step(frame: Tensor, starts: TensorLike | None) -> Tensor | None:
     if check_tensor("frame", frame).ndim == 0:
         raise ValueError(f"frame must have shape [B, ...], got {describe(frame)}")
-    if starts is None:
-        return None
-    starts = as_flags("starts", starts, frame.device)
-    if starts.shape != (frame.shape[0],):
-        raise ValueError(
-            f"starts must have one flag a row, shape {[len(frame)]}, got shape {list(starts.shape)}"
-        )
-    return starts
+    return None if starts is None else as_flags("starts", starts, frame.device, frame.shape[:1])

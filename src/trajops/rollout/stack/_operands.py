@@ -46,14 +46,12 @@ def _readable(job: Job) -> Job | None:
         _has_whole_frames(x, axes, dtype)
         and (next_frames is None or _has_whole_frames(next_frames, axes, dtype))
         and (history is None or _has_whole_frames(history, axes - 1, dtype))
-        and not job.flags.is_complex()
     ):
         return job
     if job.at is not None:
         return None
     return job._replace(
         x=x.to(dtype).contiguous(),
-        flags=job.flags.bool(),
         history=None if history is None else history.to(dtype).contiguous(),
         next_frames=None if next_frames is None else next_frames.to(dtype).contiguous(),
     )

@@ -51,8 +51,7 @@ def store_then_stack(job: Push) -> Tensor:
     """The portable body. Its stacks come from `stack`, and so from a kernel where there is one."""
     ring, slot, frame, starts = job.ring, job.slot, job.new_frame, job.new_starts
     if not job.every_row and starts is not None:
-        # A copy, as autograd cannot save flags that were made in inference mode.
-        rows = over_features(starts.clone(), frame)
+        rows = over_features(starts, frame)
         frame, starts = torch.where(rows, frame, ring.frames[slot]), starts | ring.starts[slot]
     ring.frames[slot] = frame
     ring.starts[slot] = False if starts is None else starts

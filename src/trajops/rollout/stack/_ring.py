@@ -12,8 +12,6 @@ from trajops.rollout.stack._job import check_dim, stack_shape
 
 
 class Ring(NamedTuple):
-    """Pickles of a `FrameStack` hold these fields, in this order."""
-
     frames: Tensor  # [n, B, ...]
     starts: Tensor  # [n, B]
     places: Tensor  # [n, 2, B]: for each slot, the `at` that names all of its rows.
@@ -45,11 +43,7 @@ def new_ring(frames: Tensor, n: int, dim: int | None, value: float | None) -> Ri
 
 
 def ready_for(ring: Ring, frame: Tensor) -> Ring:
-    """The ring, or a copy of it if `frame` needs another device, a wider float or no autograd history."""
-    if ring.frames.requires_grad and not torch.is_grad_enabled():
-        # Autograd would miss this write, and give the new frame's gradient to the frame that it replaces.
-        with torch.inference_mode(False):
-            ring = ring._replace(frames=ring.frames.detach().clone())
+    """The ring, or a copy of it if `frame` needs another device or a wider float."""
     if frame.device != ring.frames.device:  # As after loading a state on the CPU.
         with torch.inference_mode(False):
             ring = Ring._make(

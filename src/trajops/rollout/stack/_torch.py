@@ -3,13 +3,10 @@
 import torch
 from torch import Tensor
 
-from trajops._runtime.indices import checked_indices
 from trajops._runtime.rows import add_rows, take_rows
-from trajops.episodes._layout import without_time
+from trajops.episodes._layout import selected, without_time, wrapped_indices
 from trajops.rollout.stack._job import Job, Slots, join_frames, split_stacks
 
-# torch 2.11 has no `where` for these.
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _SPARE_ROWS = 256  # They collect the padding's gradient. A GPU would add it all to one row serially.
 
 
@@ -24,10 +21,7 @@ def stack(job: Job) -> Tensor:
     steps = before + slots.clamp(max=n - 1).maximum(begin)
 
     def where(mask: Tensor, chosen: Tensor, others: Tensor) -> Tensor:
-        mask = mask.reshape(*mask.shape, *(1 for _ in job.frame_shape()))
-        if signed := _SIGNED.get(others.dtype):
-            return torch.where(mask, chosen.view(signed), others.view(signed)).view(others.dtype)
-        return torch.where(mask, chosen, others)
+        return selected(mask.reshape(*mask.shape, *(1 for _ in job.frame_shape())), chosen, others)
 
     frames = _gather(job.x, _with_steps(index, axis, _stored(job, steps))).to(job.result_dtype())
     if job.history is not None:
@@ -61,15 +55,6 @@ def add_to_frames(job: Slots) -> Tensor:
     return add_rows(sums, torch.where(sources < 0, spare, sources).flatten(), by_slot)[:frames]
 
 
-def wrapped_indices(at: Tensor, shape: torch.Size) -> list[Tensor]:
-    """Each axis of `at`, counted from the front. A bad index raises on a CPU, and wraps around elsewhere."""
-    wrapped = []
-    for axis, size in enumerate(shape):
-        index = checked_indices(f"at[{axis}]", at[axis], -size, size - 1) if at.is_cpu else at[axis]
-        wrapped.append(index % max(size, 1))
-    return wrapped
-
-
 def _coordinates(job: Job) -> list[Tensor]:
     """For each of the flags' axes, the index of every step asked for. They broadcast."""
     shape = job.flags.shape
@@ -91,7 +76,7 @@ def _stored(job: Job, steps: Tensor) -> Tensor:
 def _starts(job: Job, index: list[Tensor], steps: Tensor) -> Tensor:
     """Whether a stack may not reach back past each of these steps."""
     marked = _stored(job, steps - 1 if job.are_dones else steps)
-    starts = job.flags[tuple(_with_steps(index, job.time_dim, marked))] != 0
+    starts = job.flags[tuple(_with_steps(index, job.time_dim, marked))]
     edge = None if job.edge is None else _gather(job.edge, list(without_time(index, job.time_dim)))
     if job.circular:
         return starts if edge is None else starts | (edge & (_stored(job, steps) == 0))

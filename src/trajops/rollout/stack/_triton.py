@@ -51,7 +51,7 @@ def _run(job: Job, out: Tensor) -> None:
     size0, size1, size2 = *job.flags.shape, *(1,) * (_AXES - axes)
     x0, x1, x2 = strides(job.x, word)
     next0, next1, next2 = strides(job.next_frames, word)
-    flags0, flags1, flags2 = strides(job.flags, job.flags.itemsize)
+    flags0, flags1, flags2 = strides(job.flags, 1)
     launch(
         _stack,
         triton.cdiv(count, tile_steps) * triton.cdiv(words, tile_words),

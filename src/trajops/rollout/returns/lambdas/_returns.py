@@ -11,7 +11,7 @@ from trajops.rollout.returns._arguments import (
     check_factor,
     check_real,
     check_rollout,
-    check_terminated,
+    cut_at_real_ends,
     promoted,
 )
 from trajops.rollout.returns.lambdas._job import Job
@@ -31,15 +31,15 @@ def lambda_returns(
 
         G[t] = rewards[t] + gamma[t] * ((1 - lam[t]) * next_values[t] + lam[t] * G[t + 1])
 
-    At step T-1 and at a done, G[t + 1] is `next_values[t]`. At a terminal done, G[t] = rewards[t]. They are
-    differentiable in `rewards`, `next_values`, `gamma` and `lam`.
+    At step T-1 and at a time limit, G[t + 1] is `next_values[t]`. At a terminal step, G[t] = rewards[t], and
+    at an extra step 0. They are differentiable in `rewards`, `next_values`, `gamma` and `lam`.
 
     Args:
         rewards: `[*episodes.shape, ...]`.
         next_values: shaped as `rewards`: the value of the state that each step leads to.
         episodes: the boundaries. They must say whether step T-1 ends an episode.
-        terminated: shaped as the flags: which dones are terminal. The others are time limits. Without it, all
-            are terminal.
+        terminated: shaped as the flags, in place of `episodes.terminated`: which of the episodes' last real
+            steps are terminal. The others are time limits. Without either, all are terminal.
         gamma, lam: from 0 to 1: a number, a 0-d tensor, or a tensor shaped as the flags or as `rewards`.
 
     >>> episodes = Episodes.from_dones([1, 0], time_dim=0)
@@ -53,15 +53,15 @@ def lambda_returns(
     dtype = promoted(torch.promote_types(rewards.dtype, next_values.dtype), gamma, lam)
     gamma, gammas = check_factor("gamma", gamma, rewards, episodes)
     lam, lams = check_factor("lam", lam, rewards, episodes)
-    terminated = check_terminated(terminated, episodes)
-    wide, dones = compute_dtype(dtype), episodes.dones  # A copy, so the caller may overwrite the flags.
+    rewards, dones, terminal = cut_at_real_ends(rewards, episodes, terminated)
+    wide = compute_dtype(dtype)
     job = Job(
         x=as_dtype(wide, rewards),
         next_values=as_dtype(wide, distinct(next_values, rewards)),
         gammas=None if gammas is None else savable(as_dtype(wide, gammas)),
         lams=None if lams is None else savable(as_dtype(wide, lams)),
-        dones=dones,
-        terminal=None if terminated is None else dones & terminated,
+        dones=savable(dones),
+        terminal=savable(terminal),
         time_dim=episodes.time_dim,
         gamma=gamma,
         lam=lam,

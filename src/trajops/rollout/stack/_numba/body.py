@@ -10,7 +10,8 @@ from trajops._runtime import memory
 from trajops._runtime.cpu.moves import WEAVE_WIDTH
 from trajops._runtime.cpu.pointers import Pointers
 from trajops._runtime.threads import team_for
-from trajops.rollout.stack import _operands, _torch
+from trajops.episodes._layout import wrapped_indices
+from trajops.rollout.stack import _operands
 from trajops.rollout.stack._job import Job
 from trajops.rollout.stack._numba.kernel import MOST_WOVEN, SCRATCH, Weave, stack_steps
 from trajops.rollout.stack._numba.steps import Plan
@@ -45,8 +46,6 @@ def _run(job: Job, out: Tensor) -> None:
         chunks=chunks,
         chunk=chunk,
         itemsize=itemsize,
-        flag_size=flags.itemsize,
-        flag_bits=2 ** (8 * flags.itemsize - 1) - 1 if flags.is_floating_point() else -1,
         are_dones=job.are_dones,
         circular=job.circular,
         streamed=out.nbytes >= _STREAM_FROM and chunk >= _SHORTEST_STREAM,
@@ -59,7 +58,7 @@ def _run(job: Job, out: Tensor) -> None:
     sizes = Weave(slots=(0,) * n, chunk_bytes=(0,) * chunk) if woven else None
     in_range = stack_steps(team, plan, out.data_ptr(), memory.scratch(team.size * SCRATCH), sizes)
     if not in_range and job.at is not None:
-        _torch.wrapped_indices(job.at, flags.shape)  # It raises, and names the index.
+        wrapped_indices(job.at, flags.shape)  # It raises, and names the index.
 
 
 def _table(job: Job) -> np.ndarray:

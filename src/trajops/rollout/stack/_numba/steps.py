@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from trajops._runtime.cpu.jit import inline, routine
 from trajops._runtime.cpu.moves import bytes_at
-from trajops._runtime.cpu.span import Span, reinterpret
+from trajops._runtime.cpu.span import Span
 
 # The rows of the plan's table. Each has a column for every leading axis, with its size or its stride in
 # elements, and a last one for the operand's address, 0 if it is absent.
@@ -24,8 +22,6 @@ class Plan(NamedTuple):
     chunks: int
     chunk: int
     itemsize: int
-    flag_size: int
-    flag_bits: int  # The bits of a flag that count. A float's sign does not, as -0 is 0.
     are_dones: bool
     circular: bool
     streamed: bool
@@ -68,7 +64,7 @@ def row_of(plan: Plan) -> Row:
     return Row(
         entry(plan, SHAPE, plan.time_dim),
         entry(plan, X, plan.time_dim) * plan.itemsize,
-        entry(plan, FLAGS, plan.time_dim) * plan.flag_size,
+        entry(plan, FLAGS, plan.time_dim),
         entry(plan, NEXT, plan.time_dim) * plan.itemsize,
         entry(plan, NEXT, plan.axes) != 0,
         entry(plan, HISTORY, plan.axes) != 0,
@@ -83,7 +79,7 @@ def origin_of(plan: Plan) -> Step:
     return Step(
         0,
         _operand(plan, X, plan.itemsize, frame),
-        _operand(plan, FLAGS, plan.flag_size, plan.flag_size),
+        _operand(plan, FLAGS, 1, 1),
         _operand(plan, NEXT, plan.itemsize, frame),
         _operand(plan, HISTORY, plan.itemsize, plan.n * frame),
         _operand(plan, EDGE, 1, 1),
@@ -106,7 +102,7 @@ def moved(plan: Plan, step: Step, axis: int, by: int) -> Step:
     return Step(
         step.t,
         step.x + by * entry(plan, X, axis) * plan.itemsize,
-        step.flags + by * entry(plan, FLAGS, axis) * plan.flag_size,
+        step.flags + by * entry(plan, FLAGS, axis),
         step.next_frames + by * entry(plan, NEXT, axis) * plan.itemsize,
         step.history + by * entry(plan, HISTORY, axis) * plan.itemsize,
         step.edge + by * entry(plan, EDGE, axis),
@@ -129,20 +125,6 @@ def locate(plan: Plan, origin: Step, index: int) -> Step:
 
 
 @inline
-def _is_flagged(plan: Plan, row: Row, step: Step, t: int) -> bool:
-    flag = step.flags + t * row.flag_stride
-    if plan.flag_size == 1:
-        bits = np.int64(flag[0])
-    elif plan.flag_size == 2:
-        bits = np.int64(reinterpret(flag, np.uint16)[0])
-    elif plan.flag_size == 4:
-        bits = np.int64(reinterpret(flag, np.uint32)[0])
-    else:
-        bits = reinterpret(flag, np.int64)[0]
-    return bits & plan.flag_bits != 0
-
-
-@inline
 def reach_of(plan: Plan, row: Row, step: Step) -> int:
     """How many steps back the episode goes, up to n - 1."""
     t, reach = step.t, 0
@@ -154,9 +136,9 @@ def reach_of(plan: Plan, row: Row, step: Step) -> int:
             if (plan.circular or plan.are_dones) and row.has_edge and step.edge[0]:
                 break
             if not plan.circular:
-                return reach if marked == 0 and _is_flagged(plan, row, step, 0) else plan.n - 1
+                return reach if marked == 0 and step.flags[0] else plan.n - 1
             t, marked = row.steps, marked + row.steps * plan.are_dones
-        if _is_flagged(plan, row, step, marked):
+        if step.flags[marked * row.flag_stride]:
             break
         t, reach = t - 1, reach + 1
     return reach
