@@ -8,12 +8,14 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from trajops._runtime.modes import is_eager
 
 # A tensor, a NumPy array, a number, or nested lists of numbers.
 TensorLike: TypeAlias = Any
 
+CPU = torch.device("cpu")
 _FLOATS = torch.float32, torch.float64, torch.float16, torch.bfloat16
 # Built once, and with the plain types first, as an abstract class is slow to test.
 _INTEGERS = int, numbers.Integral, torch.SymInt
@@ -114,14 +116,9 @@ def as_tensor(
     if isinstance(value, Tensor):
         return value if device is None or value.device == device else value.to(device)
     try:
-        if (
-            share
-            and isinstance(value, np.ndarray)
-            and not torch.compiler.is_compiling()
-            and value.flags.carray
-        ):
+        if share and isinstance(value, np.ndarray) and not is_dynamo_compiling() and value.flags.carray:
             tensor = torch.from_numpy(value)
-            return tensor if device is None or device.type == "cpu" else tensor.to(device)
+            return tensor if device is None or device == CPU else tensor.to(device)
         # The copy lifts negative strides and read-only flags, which torch does not take.
         tensor = torch.as_tensor(
             value.copy() if isinstance(value, np.ndarray) else value, device=None if device is None else "cpu"

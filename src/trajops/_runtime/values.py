@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, as_tensor, describe
-from trajops._runtime.memory import as_array
 from trajops._runtime.modes import in_onnx_export, is_eager, is_recorded
 from trajops._runtime.ops import define_op, needs_torch_ops
 from trajops._runtime.vmap import mapped_first
@@ -123,7 +122,7 @@ def _check_indices(job: _Indices) -> Tensor:
 
 
 def _raise_if_wrong(job: _Refusal) -> None:
-    if as_array(job.wrong).any():  # Torch takes many times as long to search bools.
+    if job.wrong.numel() and job.wrong.view(torch.uint8).max().item():  # `any` takes 15 times as long.
         at = job.wrong.nonzero()[0].tolist()
         value = None if job.shown is None else f"{float(job.shown[tuple(at)]):g}"
         raise ValueError(job.message.format(at=at, value=value))

@@ -78,7 +78,7 @@ def check_at(at: object, shape: Sequence[int], device: torch.device) -> Tensor:
     if len(at) != len(shape):
         raise ValueError(f"at must hold one index for each axis of the episodes {list(shape)}, got {len(at)}")
     parts = [as_integers("at", part, device) for part in at]
-    if any(part.shape != parts[0].shape for part in parts):
+    if len(parts) > 1 and any(part.shape != parts[0].shape for part in parts):
         try:
             parts = torch.broadcast_tensors(*parts)
         except RuntimeError:
@@ -88,7 +88,7 @@ def check_at(at: object, shape: Sequence[int], device: torch.device) -> Tensor:
         raise ValueError(
             f"at must be empty, as the episodes' shape is {list(shape)}, got {describe(parts[0])}"
         )
-    return torch.stack(parts)
+    return torch.stack(parts) if len(parts) > 1 else parts[0].unsqueeze(0)
 
 
 def wrapped_indices(at: Tensor, shape: Sequence[int]) -> list[Tensor]:

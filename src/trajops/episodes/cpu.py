@@ -13,23 +13,23 @@ from trajops.episodes.window import WindowJob, Windows
 
 def window(job: WindowJob) -> Windows:
     flags, at, offsets = job.flags, job.at.contiguous(), job.offsets.contiguous()
-    shape = (*at.shape[1:], len(offsets))
+    shape = at.shape[1:] + offsets.shape
     steps, inside = empty(shape, torch.int64), empty(shape, torch.bool)
     addresses = flags.data_ptr(), at.data_ptr(), offsets.data_ptr(), steps.data_ptr(), inside.data_ptr()
     numbers = at.numel() // flags.ndim, shape[-1], job.time_dim, int(job.are_dones), int(job.is_ring)
-    if not _window(np.array((flags.shape, flags.stride())), addresses, numbers):
+    if not _window(tuple(flags.shape), flags.stride(), addresses, numbers):
         wrapped_indices(at, flags.shape)  # It raises, and names the index.
     return Windows(steps, inside)
 
 
 @kernel
-def _window(layout: np.ndarray, addresses: tuple, numbers: tuple) -> bool:
-    """`layout` holds the flags' shape and strides. Returns false if `at` is out of range."""
+def _window(shape: tuple, strides: tuple, addresses: tuple, numbers: tuple) -> bool:
+    """`shape` and `strides` are the flags'. Returns false if `at` is out of range."""
     count, width, time_dim, are_dones, is_ring = numbers
-    axes, size, stride = layout.shape[1], layout[0, time_dim], layout[1, time_dim]
+    axes, size, stride = len(shape), shape[time_dim], strides[time_dim]
     extent = 1
     for axis in range(axes):
-        extent += (layout[0, axis] - 1) * layout[1, axis]
+        extent += (shape[axis] - 1) * strides[axis]
     flags, at = bytes_at(addresses[0], extent), span_at(addresses[1], axes * count, np.int64)
     offsets = span_at(addresses[2], width, np.int64)
     steps, inside = span_at(addresses[3], count * width, np.int64), bytes_at(addresses[4], count * width)
@@ -45,13 +45,13 @@ def _window(layout: np.ndarray, addresses: tuple, numbers: tuple) -> bool:
     for axis in range(axes):
         for i in range(count):
             place = at[axis * count + i]
-            place += layout[0, axis] if place < 0 else 0
-            if not 0 <= place < layout[0, axis]:
+            place += shape[axis] if place < 0 else 0
+            if not 0 <= place < shape[axis]:
                 return False
             if axis == time_dim:
                 times[i] = place
             else:
-                rows[i] += place * layout[1, axis]
+                rows[i] += place * strides[axis]
     for i in range(count):
         prefetch(flags + (rows[i] + times[i] * stride))
         prefetch(flags + (rows[i] + times[i] * stride + min(most_ahead, CACHE_LINE)))
@@ -67,9 +67,11 @@ def _window(layout: np.ndarray, addresses: tuple, numbers: tuple) -> bool:
         if is_ring and ahead == size - 1 - t:
             ahead += _clear_from(row, stride, 0, most_ahead - ahead)
         own_steps, own_inside = steps + i * width, inside + i * width
+        is_whole = back == most_back and ahead == most_ahead and max(back, ahead) < size
         for k in range(width):
-            shift = min(max(offsets[k], -back), ahead)
-            own_steps[k], own_inside[k] = t + shift, shift == offsets[k]
+            own_steps[k] = t + (offsets[k] if is_whole else min(max(offsets[k], -back), ahead))
+        for k in range(width):
+            own_inside[k] = is_whole or own_steps[k] - t == offsets[k]
         for k in range(width if t < back or t + ahead >= size else 0):
             own_steps[k] %= size
     return True

@@ -13,9 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, as_integers, describe
+from trajops._runtime.checks import CPU, TensorLike, as_integers, describe
 from trajops._runtime.ops import define_op
 from trajops.episodes._layout import check_at, wrapped_indices
+
+_ARRAYS = np.ndarray, np.integer
 
 
 class WindowJob(NamedTuple):
@@ -38,15 +40,15 @@ def window_of(
     is_tuple = isinstance(at, tuple) or (isinstance(at, list) and flags.ndim > 1)
     parts = at if is_tuple or flags.ndim > 1 else (at,)
     places = check_at(parts, flags.shape, flags.device)
-    shifts = as_integers("offsets", list(offsets) if isinstance(offsets, range) else offsets, _CPU)
+    shifts = as_integers("offsets", list(offsets) if isinstance(offsets, range) else offsets, CPU)
     if shifts.ndim != 1:
         raise ValueError(f"offsets must be K integers, got {describe(offsets)}")
     steps, inside = _window_op(WindowJob(flags, are_dones, time_dim, is_ring, places, shifts))
-    index = [
-        steps if axis == time_dim else (places[axis] % max(size, 1)).unsqueeze(-1).expand_as(steps)
-        for axis, size in enumerate(flags.shape)
-    ]
-    if any(isinstance(part, np.ndarray | np.integer) for part in parts):
+    index, is_array = [], False
+    for axis, size in enumerate(flags.shape):
+        index.append(steps if axis == time_dim else (places[axis] % max(size, 1))[..., None].expand_as(steps))
+        is_array = is_array or isinstance(parts[axis], _ARRAYS)
+    if is_array:
         index, inside = [part.numpy(force=True) for part in index], inside.numpy(force=True)
     return tuple(index) if is_tuple else index[0], inside
 
@@ -74,7 +76,6 @@ def _fake(job: WindowJob) -> Windows:
     return Windows(job.at.new_empty(shape), job.flags.new_empty(shape))
 
 
-_CPU = torch.device("cpu")
 _window_op = define_op(
     "window",
     WindowJob,

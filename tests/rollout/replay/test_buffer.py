@@ -266,6 +266,16 @@ def test_stacks_are_those_that_the_policy_saw(backend, threads, dtype, shape, di
     assert buffer.sample(0).obs.shape == ((length, 0) if length else (0,)) + seen.shape[1:]
 
 
+@pytest.mark.contract
+def test_a_batch_larger_than_the_cache(backend):
+    frames = torch.randint(256, (9, 2, 4099), dtype=torch.uint8)
+    buffer = ReplayBuffer(9, 2, autoreset="next_step", frames=2)
+    buffer.extend(frames, *torch.zeros(3, 9, 2), at=torch.arange(18).view(9, 2))
+    batch, stacks = buffer.sample(600), torch.stack([frames[[0, *range(8)]], frames], 2).flatten(0, 1)
+    assert torch.equal(batch.obs, stacks[batch.fields["at"]])
+    assert torch.equal(batch.next_obs, stacks[batch.fields["at"] + 2])
+
+
 def test_dicts_arrays_and_memory_maps(backend, tmp_path):
     np.save(tmp_path / "pixels.npy", np.arange(24, dtype=np.uint8).reshape(4, 1, 6))
     obs = {"pixels": np.load(tmp_path / "pixels.npy", mmap_mode="r"), "state": np.arange(4.0)[::-1, None]}

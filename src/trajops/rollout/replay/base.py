@@ -91,7 +91,7 @@ class Replay(ABC):
                 f"{name} must be real, of shape [{count}] or [{count}, 1], got {describe(values)}"
             )
         values = values.detach() if values.requires_grad else values
-        places = as_tensor("batch", places, self._device)
+        places = as_tensor("batch", places, self._device)  # A trainer may have moved the batch.
         with self._lock:
             update_op(
                 UpdateJob(

@@ -396,6 +396,8 @@ class ReplayBuffer(Replay):
             tree, ring, columns, finals = self._ring
             values = []
             if added:
+                if not isinstance(state["fields"], Mapping):
+                    raise ValueError(f"state['fields'] must be a dict, got {describe(state['fields'])}")
                 columns = columns or Columns(state["obs"], state["fields"], lead, layout, self._dim, device)
                 values = columns.checked(state["obs"], state["fields"], lead, cast=False)
                 places = steps * layout.num_envs + torch.arange(layout.num_envs, device=device)

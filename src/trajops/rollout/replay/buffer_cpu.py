@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
-from trajops._runtime.cpu.moves import bytes_at, copy, prefetch
+from trajops._runtime.cpu.moves import bytes_at, copy, finish_streams, prefetch, stream
 from trajops._runtime.cpu.parallel import parallel_for
 from trajops._runtime.cpu.span import Span, keep_alive, span, span_at
 from trajops._runtime.memory import CACHE_LINE, recycled
@@ -31,14 +31,16 @@ from trajops.rollout.replay.op import NothingToDrawError
 
 _BYTES_PER_MICROSECOND = 5000
 _TASKS_PER_THREAD = 4
+# Long frames go past the cache if a column's stacks, and the frames that they are read from, would not fit
+# it.
+_STREAM_FROM, _SHORTEST_STREAM = 8 << 20, 2048
 _AHEAD = 4  # Transitions whose frames are on their way from memory at one time.
 _FETCHED = 4 * CACHE_LINE  # Of each frame. The hardware prefetches the rest of a long one.
 
 
 def store(job: StoreJob) -> None:
-    ring, given = job.ring, [value.contiguous() for value in job.values]
-    terminated, truncated = job.terminated.contiguous(), job.truncated.contiguous()
-    size = terminated.numel()
+    ring, terminated, truncated = job.ring, job.terminated.contiguous(), job.truncated.contiguous()
+    size, given = terminated.numel(), list(map(Tensor.contiguous, job.values))
     table: list[int] = []
     for column, value in zip((ring.rewards, *job.columns), given, strict=True):
         table += column.data_ptr(), value.data_ptr(), value.nbytes // size
@@ -264,6 +266,7 @@ def _copy_slices(task: int, worker: int, sizes: tuple, held: _Held, table: Span,
             bytes_at(table[at + 2], count * length * kept * width),
             bytes_at(table[at + 3], count * length * kept * width),
         )
+        streamed = width >= _SHORTEST_STREAM and count * length * (last - first) * width >= _STREAM_FROM
         ahead = _AHEAD * 2 * frames // (last - first)
         for i in range(begin, end):
             for t in range(length):
@@ -278,4 +281,9 @@ def _copy_slices(task: int, worker: int, sizes: tuple, held: _Held, table: Span,
                     target = (
                         out + (slot - first) * width if slot < frames else next_out + (slot - frames) * width
                     )
-                    copy(target + (t * count + i) * kept * width, source, width)
+                    target += (t * count + i) * kept * width
+                    if streamed:
+                        stream(target, source, width)
+                    else:
+                        copy(target, source, width)
+    finish_streams()

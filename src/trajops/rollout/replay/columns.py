@@ -57,6 +57,7 @@ class Columns:
             1 if self.keys is None else len(self.keys),
             device,
         )
+        self._field_set = set(fields)
         names = ["obs"] if self.keys is None else [f"obs[{key!r}]" for key in self.keys]
         self.kinds = []
         for name, value in zip(
@@ -78,11 +79,11 @@ class Columns:
         self, obs: Any, fields: Mapping[str, Any], lead: tuple[int, ...], *, cast: bool = True
     ) -> list[Tensor]:
         """A value for each column. It must have the column's dtype already, unless `cast`."""
-        if len(fields) != len(self.fields) or not all(name in fields for name in self.fields):
+        if fields.keys() != self._field_set:
             raise ValueError(
                 f"the fields must be those of the first add, {list(self.fields)}, got {list(fields)}"
             )
-        values = self._parts_of("obs", obs) + [fields[name] for name in self.fields]
+        values = [*self._parts_of("obs", obs), *map(fields.get, self.fields)]
         for kind, value in () if cast else zip(self.kinds, values, strict=True):
             if not isinstance(value, Tensor) or value.dtype != kind.dtype:
                 raise ValueError(

@@ -14,7 +14,7 @@ import torch
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.moves import bytes_at, prefetch
-from trajops._runtime.cpu.span import Span, keep_alive, span, span_at
+from trajops._runtime.cpu.span import Span, keep_alive, reinterpret, span, span_at
 from trajops._runtime.dtypes import as_dtype
 from trajops.rollout.replay.op import (
     FAN_OUT,
@@ -191,8 +191,10 @@ def _choose(sums: Span, target: float) -> tuple[int, float]:
 
 
 def update(job: UpdateJob) -> None:
-    places, priorities = job.places.contiguous(), as_dtype(torch.float64, job.priorities).contiguous()
-    addresses = job.tree.data_ptr(), places.data_ptr(), priorities.data_ptr()
+    is_narrow = job.priorities.dtype == torch.float32
+    places = job.places.contiguous()
+    priorities = (job.priorities if is_narrow else as_dtype(torch.float64, job.priorities)).contiguous()
+    addresses = job.tree.data_ptr(), places.data_ptr(), priorities.data_ptr(), int(is_narrow)
     wrong = _update(addresses, tuple(job.layout), job.added, places.numel(), job.alpha, job.signed)
     if wrong >= 0:
         raise bad_priority(job, wrong)
@@ -200,12 +202,16 @@ def update(job: UpdateJob) -> None:
 
 @kernel
 def _update(addresses: tuple, layout: tuple, added: int, size: int, alpha: float, signed: bool) -> int:
-    """Returns the index of a bad priority, with nothing changed, or else -1."""
+    """The last of `addresses` says whether the priorities are float32, and not float64.
+
+    Returns the index of a bad priority, with nothing changed, or else -1.
+    """
     tree, places = tree_at(addresses[0], layout), span_at(addresses[1], size, np.int64)
     priorities, width = span_at(addresses[2], size, np.float64), tree.capacity * tree.num_envs
     nodes, leaves, count = np.empty(size, np.int64), np.empty(size), 0
     for i in range(size):
-        priority = abs(priorities[i]) if signed else priorities[i]
+        priority = np.float64(reinterpret(priorities, np.float32)[i]) if addresses[3] else priorities[i]
+        priority = abs(priority) if signed else priority
         if not 0 <= priority < math.inf:
             return i
         if _oldest(tree, added) * tree.num_envs <= places[i] < (added - tree.wait) * tree.num_envs:
