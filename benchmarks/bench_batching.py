@@ -8,7 +8,6 @@ from pathlib import Path
 
 import lightbinpack
 import numpy as np
-import torch
 import torch.distributed as dist
 
 from benchmarks.harness import duration, peak_megabytes, print_machine, print_table, race
@@ -16,7 +15,7 @@ from benchmarks.headline import bytes_of, headline
 from tests.batching import workloads
 from tests.batching.workloads import ATOMS, EDGES, GRAPHS
 from tests.oracles.batching import lower_bound, next_fit
-from trajops import BudgetBatchSampler, InflightScheduler, pack_batches, run_inflight
+from trajops import BudgetBatchSampler, InflightScheduler, pack_batches
 from trajops._runtime.threads import one_thread
 
 DATA = Path(os.environ["TRAJOPS_DATA"]) if os.environ.get("TRAJOPS_DATA") else None
@@ -158,19 +157,6 @@ def occupancy_rows():
         )
 
 
-def driver_rows():
-    for count in (2000, 20_000):
-        sizes, durations = workloads.lognormal(count)
-
-        def load(item, sizes=sizes, durations=durations):
-            return {"positions": torch.zeros(sizes[item, 0], 3), "left": torch.tensor([durations[item]])}
-
-        start = time.perf_counter()
-        results = run_inflight(scheduler_for(sizes, "one"), load, lambda batch: batch["left"].sub_(1) == 0)
-        assert sum(1 for _ in results) == count
-        yield f"{count:,}", duration((time.perf_counter() - start) / count)
-
-
 def store_rows():
     server = dist.TCPStore("127.0.0.1", 0, is_master=True)
     client = dist.TCPStore("127.0.0.1", server.port)
@@ -222,7 +208,6 @@ def main():
     print_table(
         "Occupancy, 10 seeds, drain included", ["budgets", "of atoms", "of the fullest"], occupancy_rows()
     )
-    print_table("run_inflight with a trivial load and step", ["items", "time an item"], driver_rows())
     print_table("A TCPStore on loopback", ["items", "ranks", "round trips an item", "one trip"], store_rows())
     print_table("Peak memory", ["work", "MB"], memory_rows())
 

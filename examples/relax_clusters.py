@@ -5,7 +5,8 @@
 Each cluster is first relaxed roughly, with a cutoff and a neighbour list. It then joins the queue again,
 for a second stage with all pairs.
 
-Interrupt it at any time: the same command goes on from the last checkpoint. Lengths are in sigma and
+Interrupt it at any time: the same command goes on from the last checkpoint, which holds the clusters in
+flight. One that blows up or does not converge is reported, and the others go on. Lengths are in sigma and
 energies in epsilon. FIRE is from Bitzek et al. 2006, with ASE's order of steps.
 """
 
@@ -22,7 +23,7 @@ import trajops
 BUDGET = (4096, 80_000)  # Atoms, pairs.
 ROUGH, EXACT = {"cutoff": 2.0, "fmax": 0.1}, {"cutoff": math.inf, "fmax": 1e-3}
 SKIN = 0.5  # How far the neighbour list reaches past the cutoff.
-MAX_STEPS = 5000  # Of both stages together.
+MAX_STEPS = 5000  # Of each stage.
 DT, DT_MAX, MAX_MOVE, MIX = 0.02, 0.08, 0.2, 0.1
 ICOSAHEDRON_ENERGY = -44.326801  # Wales and Doye 1997.
 
@@ -58,9 +59,9 @@ def first_state(positions, stage, steps=0):
         "energy": positions.new_zeros(1),
         "dt": positions.new_full([1], DT),
         "mix": positions.new_full([1], MIX),
-        "downhill": torch.tensor([0]),  # Steps since the last one that went uphill.
-        "steps": torch.tensor([0]),
-        "earlier_steps": torch.tensor([steps]),
+        "downhill": 0,  # Steps since the last one that went uphill.
+        "steps": 0,
+        "earlier_steps": steps,
     }
 
 
@@ -92,7 +93,7 @@ def energies_and_forces(batch):
 
 
 def fire_step(batch):
-    """One step for every cluster that has not converged. Returns which have, or have run out of steps."""
+    """One step for every cluster that has not converged. Returns which have."""
     owner = batch.episodes("positions").segment_ids
 
     def dot(a, b):
@@ -100,9 +101,11 @@ def fire_step(batch):
 
     update_neighbours(batch)
     batch["energy"], forces = energies_and_forces(batch)
+    if not forces.isfinite().all():
+        raise FloatingPointError("the forces are not finite")
     too_large = forces.norm(dim=1) >= batch["fmax"][owner]
     strained = torch.zeros_like(batch["steps"]).index_add_(0, owner, too_large.long())
-    moving = (strained > 0) & (batch["earlier_steps"] + batch["steps"] < MAX_STEPS)
+    moving = strained > 0
 
     velocities, dt, mix = batch["velocities"], batch["dt"], batch["mix"]
     downhill = dot(forces, velocities) > 0
@@ -132,18 +135,13 @@ def sizes_of(starts):
 
 
 def relax_in_flight(starts, checkpoint=None, save_every=2.0):
-    """`{id: (energy, steps)}`, and each step's occupancy."""
+    """`{id: (energy, steps)}`, with an error's text for a cluster that failed, and each step's occupancy."""
     scheduler = trajops.InflightScheduler(sizes_of(starts), BUDGET)
-    results, history = {}, []
+    results, history, saved_at = {}, [], time.monotonic()
     rough = []  # (cluster, positions, steps) of each item that was added for the second stage.
-    if checkpoint and checkpoint.exists():
-        state, results, rough = torch.load(checkpoint, weights_only=True)
-        scheduler.add(sizes_of([positions for _, positions, _ in rough]))
-        try:
-            scheduler.load_state_dict(state)
-        except ValueError as error:
-            sys.exit(f"{checkpoint} is from a run with other clusters: {error}")
-        print(f"Resuming: {len(results):,} of {len(starts):,} clusters are done.")
+
+    def cluster_of(item):
+        return item if item < len(starts) else rough[item - len(starts)][0]
 
     def load(item):
         if item < len(starts):
@@ -151,23 +149,43 @@ def relax_in_flight(starts, checkpoint=None, save_every=2.0):
         _, positions, steps = rough[item - len(starts)]
         return first_state(positions, EXACT, steps)
 
+    def save():
+        # One file, replaced whole: the results and the run can never disagree.
+        partial = checkpoint.with_name(checkpoint.name + ".partial")
+        torch.save((run.state_dict(), results, rough), partial)
+        partial.replace(checkpoint)
+
     def step(batch):
+        nonlocal saved_at
+        if checkpoint and time.monotonic() - saved_at >= save_every:
+            save()
+            saved_at = time.monotonic()
         history.append(scheduler.occupancy)
         return fire_step(batch)
 
-    saved_at = time.monotonic()
-    for item, state in trajops.run_inflight(scheduler, load, step, progress=True):
+    def on_failure(item, error):
+        results[cluster_of(item)] = f"{type(error).__name__}: {error}"
+
+    run = trajops.run_inflight(
+        scheduler, load, step, max_steps=MAX_STEPS, on_failure=on_failure, progress=True
+    )
+    if checkpoint and checkpoint.exists():
+        state, results, rough = torch.load(checkpoint, weights_only=True)
+        scheduler.add(sizes_of([positions for _, positions, _ in rough]))
+        try:
+            run.load_state_dict(state)
+        except ValueError as error:
+            sys.exit(f"{checkpoint} is from a run with other clusters: {error}")
+        print(f"Resuming: {len(results):,} of {len(starts):,} clusters are done.")
+
+    for item, state in run:
         if item < len(starts):
             rough.append((item, state["positions"], all_steps(state)))
             scheduler.add(sizes_of([state["positions"]]))
         else:
-            results[rough[item - len(starts)][0]] = (state["energy"].item(), all_steps(state))
-        if checkpoint and (scheduler.done or time.monotonic() - saved_at >= save_every):
-            # One file, replaced whole: the results and the scheduler can never disagree.
-            partial = checkpoint.with_name(checkpoint.name + ".partial")
-            torch.save((scheduler.state_dict(), results, rough), partial)
-            partial.replace(checkpoint)
-            saved_at = time.monotonic()
+            results[cluster_of(item)] = (state["energy"].item(), all_steps(state))
+    if checkpoint:
+        save()
     return results, history
 
 
@@ -220,15 +238,17 @@ def main(arguments=None):
     resumed = options.checkpoint and options.checkpoint.exists()
     results, history = timed("In flight", relax_in_flight, starts, options.checkpoint)
     print(f"Icosahedron: {results[0][0]:.6f} (published: {ICOSAHEDRON_ENERGY})")
-    if unconverged := [item for item, (_, steps) in results.items() if steps == MAX_STEPS]:
-        print(f"Not converged in {MAX_STEPS:,} steps: clusters {sorted(unconverged)}")
+    relaxed = [item for item, result in sorted(results.items()) if not isinstance(result, str)]
+    for item in sorted(results.keys() - relaxed):
+        print(f"Cluster {item} failed with {results[item]}")
     if options.plot and history:
         from trajops import plot
 
         plot.occupancy(history, ["atoms", "pairs"]).figure.savefig(options.plot)
     if not resumed:  # A part of a run cannot be compared with a whole one.
-        fixed, _ = timed("Fixed batches", relax_in_fixed_batches, starts)
-        print(f"Largest difference in energy: {max(abs(fixed[i][0] - results[i][0]) for i in results):.1e}")
+        fixed, _ = timed("Fixed batches", relax_in_fixed_batches, [starts[item] for item in relaxed])
+        differences = (abs(fixed[place][0] - results[item][0]) for place, item in enumerate(relaxed))
+        print(f"Largest difference in energy: {max(differences):.1e}")
 
 
 if __name__ == "__main__":

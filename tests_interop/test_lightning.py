@@ -7,122 +7,149 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tests.batching.test_epochs import SIZES, sampler_of
-from tests.batching.test_sampler import epoch_of
 from tests.oracles.batching import check_batches
+from tests_interop.budgets import (
+    BUDGET,
+    EPOCHS,
+    SIZES,
+    WORKER,
+    WORKERS,
+    check_epochs,
+    loader_of,
+    planned,
+    sampled,
+)
 from tests_interop.two_ranks import on_two_ranks
+from trajops import BudgetBatchSampler
 
-EPOCHS, STEPS = 5, 45
+STEPS = len(loader_of())
 
 
 class Recorder(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(()))
-        self.trained, self.validated = defaultdict(list), defaultdict(list)
+        self.trained, self.validated = [], defaultdict(list)
 
     def training_step(self, batch):
-        self.trained[self.current_epoch].append(batch.tolist())
-        return self.weight * len(batch)
+        self.trained.append((self.current_epoch, batch.tolist()))
+        return (self.weight - batch.float().mean()).square()
 
     def validation_step(self, batch):
         if not self.trainer.sanity_checking:
             self.validated[self.current_epoch].append(batch.tolist())
 
+    def forward(self, batch):
+        return batch
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.01)
 
 
-def fit(folder, kind=DataLoader, workers=0, resume=None, save=None, **options):
-    """The batches of each epoch, in training and in validation. The samplers are built first."""
-    loaders = [kind(range(200), batch_sampler=sampler_of(), num_workers=workers)]
-    loaders.append(DataLoader(range(200), batch_sampler=sampler_of(shuffle=False)))
+def fit(folder, loader, resume=None, save=None, validation=None, **options):
+    """`save` is "step" or "epoch": a checkpoint after each, named by the optimizer's steps."""
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **save or {}) if not resume else None
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        max_epochs=EPOCHS,
-        callbacks=saver,
-        enable_checkpointing=not resume,
-        **quiet,
-        **options,
-    )
-    trainer.fit(model := Recorder(), *loaders, ckpt_path=resume and folder / f"step={resume}.ckpt")
-    return dict(model.trained), dict(model.validated)
+    when = {"every_n_train_steps": 1} if save == "step" else {"save_on_train_epoch_end": validation is None}
+    saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **when) if save else None
+    options = {"max_epochs": EPOCHS, "callbacks": saver, "enable_checkpointing": bool(save)} | quiet | options
+    trainer, model = lightning.Trainer(accelerator="cpu", **options), Recorder()
+    trainer.fit(model, loader, validation, ckpt_path=resume and folder / f"step={resume}.ckpt")
+    return model
 
 
-def planned(**place):
-    return {epoch: epoch_of([sampler_of(**place)], epoch)[0] for epoch in range(EPOCHS)}
+def stopped_and_resumed(folder, workers, accumulation, save, **options):
+    """Asserts that each resumed run ends as the whole run does. Returns that run's batches."""
+    options["accumulate_grad_batches"] = accumulation
+    whole = fit(folder, loader_of(**workers), save=save, validation=loader_of(shuffle=False), **options)
+    batches = len(whole.trained) // EPOCHS
+    steps = -(-batches // accumulation)
+    for stop in (1, steps + 2, 2 * steps - 1, 2 * steps) if save == "step" else (steps, 2 * steps):
+        resumed = fit(folder, loader_of(**workers), stop, validation=loader_of(shuffle=False), **options)
+        done = stop // steps * batches + stop % steps * accumulation
+        assert (resumed.trained, resumed.weight) == (whole.trained[done:], whole.weight), (
+            stop,
+            workers,
+            save,
+        )
+        assert resumed.validated[EPOCHS - 1] == whole.validated[EPOCHS - 1]
+    return whole.trained, dict(whole.validated)
 
 
-def after(step, epochs):
-    steps = len(epochs[0])
-    return {
-        epoch: batches[max(step - epoch * steps, 0) :]
-        for epoch, batches in epochs.items()
-        if step < (epoch + 1) * steps
-    }
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_each_epoch_has_its_own_batches_and_a_validation(workers, tmp_path):
-    trained, validated = fit(tmp_path, workers=workers)
+@pytest.mark.parametrize("workers", WORKERS, ids=len)
+@pytest.mark.parametrize(("accumulation", "save"), [(1, "step"), (3, "step"), (1, "epoch")])
+def test_the_loader_resumes_exactly(tmp_path, workers, accumulation, save):
+    trained, validated = stopped_and_resumed(tmp_path, workers, accumulation, save)
     assert trained == planned()
-    assert len(set(map(repr, trained.values()))) == len(validated) == EPOCHS
-    for batches in (*trained.values(), *validated.values()):
-        check_batches(batches, SIZES, [100, 100])
+    check_epochs(trained)
+    for epoch in range(EPOCHS):
+        check_batches(validated[epoch], SIZES, BUDGET)
 
 
-@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
-def test_a_resume_between_epochs(kind, tmp_path):
-    fit(tmp_path, kind)
-    trained, validated = fit(tmp_path, kind, resume=2 * STEPS)
-    assert trained == after(2 * STEPS, planned())
-    assert set(validated) >= {2, 3, 4}
-    with pytest.warns(UserWarning, match="keeps the order of epoch 0"):
-        trained, _ = fit(tmp_path, kind, workers=1, resume=2 * STEPS)
-    assert trained == after(2 * STEPS, planned()) | {2: planned()[0]}
+@pytest.mark.parametrize("save", ["step", "epoch"])
+@pytest.mark.parametrize("limit", [{}, {"max_epochs": None, "max_steps": EPOCHS * STEPS}], ids=len)
+def test_the_loader_resumes_without_validation(tmp_path, save, limit):
+    batches = [batch for _, batch in fit(tmp_path, loader_of(), save=save, **limit).trained]
+    assert batches == [batch for _, batch in planned()]
+    for stop in (STEPS + 3, STEPS) if save == "step" else (STEPS,):
+        assert [batch for _, batch in fit(tmp_path, loader_of(), stop, **limit).trained] == batches[stop:]
 
 
-def test_workers_that_resume_after_an_epochs_last_step_are_warned_of(tmp_path):
-    fit(tmp_path, StatefulDataLoader, workers=1, save={"every_n_train_steps": STEPS})
-    with pytest.warns(UserWarning, match="epoch 2 was set, so it will be empty"):
-        trained, _ = fit(tmp_path, StatefulDataLoader, workers=1, resume=2 * STEPS)
-    assert trained == after(3 * STEPS, planned())
+def test_what_would_rebuild_the_loader_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="overfit_batches"):
+        fit(tmp_path, loader_of(), overfit_batches=1)
+    with pytest.raises(TypeError, match="predict"):
+        lightning.Trainer(accelerator="cpu", logger=False).predict(Recorder(), loader_of())
+    with pytest.raises(TypeError):
+        fit(tmp_path, sampled(), overfit_batches=1)
 
 
-@pytest.mark.filterwarnings("error:the loader's workers", "error:len.sampler.")
-@pytest.mark.parametrize(("step", "workers"), [(15, 0), (60, 0), (90, 0), (15, 1), (60, 1)])
-def test_a_stateful_loader_resumes_in_mid_epoch(workers, step, tmp_path):
-    fit(tmp_path, StatefulDataLoader, workers, save={"every_n_train_steps": 15})
-    trained, validated = fit(tmp_path, StatefulDataLoader, workers, resume=step)
-    assert trained == after(step, planned())
-    assert set(validated) >= set(trained)
+def as_sampler():
+    return DataLoader(torch.arange(len(SIZES)), sampler=BudgetBatchSampler(SIZES, BUDGET), batch_size=None)
 
 
-def test_a_plain_loader_in_mid_epoch_is_warned_of(tmp_path):
-    fit(tmp_path, save={"every_n_train_steps": 15})
-    with pytest.warns(UserWarning, match="dataloader is not resumable"):
-        fit(tmp_path, resume=60)
+@pytest.mark.parametrize("workers", [{}, WORKER], ids=len)
+def test_a_sampler_is_right_or_names_the_loader(tmp_path, workers):
+    assert fit(tmp_path / "epoch", sampled(**workers), save="epoch").trained == planned()
+    assert fit(tmp_path / "step", sampled(StatefulDataLoader, **workers), save="step").trained == planned()
+    for stop in 3, STEPS + 3:
+        assert (
+            fit(tmp_path / "step", sampled(StatefulDataLoader, **workers), stop).trained == planned()[stop:]
+        )
+    for save, kind in ("epoch", DataLoader), ("step", StatefulDataLoader):
+        if workers:
+            with pytest.raises(ValueError, match="BudgetLoader"):
+                fit(tmp_path / save, sampled(kind, **workers), 2 * STEPS)
+        else:
+            assert fit(tmp_path / save, sampled(kind), 2 * STEPS).trained == planned()[2 * STEPS :]
 
 
 def distributed(folder):
-    options = {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
-    whole = fit(folder, StatefulDataLoader, save={"every_n_train_steps": 30}, **options)
-    resumed, _ = fit(folder, StatefulDataLoader, resume=30, **options)
-    plain = fit(folder / "plain", **options)
-    with pytest.raises(TypeError, match=r"Trainer\(use_distributed_sampler=False\)"):
-        fit(folder / "refused", devices=2, strategy="ddp")
-    return whole, resumed, plain
+    options = {"devices": 2, "strategy": "ddp"}
+    cases = (WORKERS[0], 1, "step"), (WORKERS[1], 2, "step"), (WORKERS[2], 1, "epoch")
+    runs = [stopped_and_resumed(folder / str(index), *case, **options) for index, case in enumerate(cases)]
+    samplers = (
+        fit(folder, as_sampler(), **options),
+        fit(folder, sampled(), use_distributed_sampler=False, **options),
+    )
+    grown = fit(folder / "epochs", loader_of(), STEPS, **options).trained
+    with pytest.raises(RuntimeError, match="Resume on as many ranks as before"):
+        fit(folder / "one", loader_of(), 2, **options)
+    return runs, [model.trained for model in samplers], grown
 
 
-def test_two_ranks_share_every_epoch_and_resume(tmp_path):
+def test_two_ranks_and_a_change_of_their_number(tmp_path):
+    alone = fit(tmp_path / "one", loader_of(), save="step").trained
+    fit(tmp_path / "epochs", loader_of(), save="epoch")
     results = on_two_ranks(distributed, tmp_path)
-    for rank, (whole, resumed, plain) in enumerate(results):
-        assert whole == plain
-        assert whole[0] == planned(rank=rank, world_size=2)
-        assert resumed == after(30, whole[0])
-    for first, second in zip(results[0][0], results[1][0], strict=True):
-        for epoch in range(EPOCHS):
-            assert len(first[epoch]) == len(second[epoch])
-            check_batches(first[epoch] + second[epoch], SIZES, [100, 100])
+    for rank, (runs, samplers, _) in enumerate(results):
+        assert [trained for trained, _ in runs] + samplers == [planned(rank, 2)] * 5
+    (trained, validated), (other, other_validated) = (runs[0] for runs, _, _ in results)
+    check_epochs(trained, other)
+    check_batches(validated[0] + other_validated[0], SIZES, BUDGET)
+    check_epochs(alone[:STEPS], *(grown for _, _, grown in results))
+
+    steps = len(trained) // EPOCHS
+    for folder, stop in ("0", steps + 2), ("2", steps):
+        check_epochs(trained[:stop], other[:stop], fit(tmp_path / folder, loader_of(), stop).trained)
+    with pytest.raises(RuntimeError, match="Resume on as many ranks as before"):
+        fit(tmp_path / "0", loader_of(), steps)

@@ -216,7 +216,7 @@ def test_a_time_limit_in_episodes_of_is_never_taken_for_a_terminal_step():
 
 
 @pytest.mark.parametrize("name", ["GRU", "LSTM", "GRUCell", "LSTMCell"])
-def test_its_own_recurrent_modules_run_through_unroll_and_unroll_cell(name):
+def test_its_own_recurrent_modules_run_through_unroll_cell(name):
     from torchrl import modules
 
     stock, is_lstm = getattr(torch.nn, name)(3, 5), "LSTM" in name
@@ -231,7 +231,8 @@ def test_its_own_recurrent_modules_run_through_unroll_and_unroll_cell(name):
         return output[:, 0], tuple(part[0] for part in state) if is_lstm else state[0]
 
     x, episodes = torch.randn(4, 9, 3), trajops.Episodes.from_dones(torch.rand(4, 9) < 0.3, time_dim=1)
-    torch.testing.assert_close(trajops.unroll(theirs, x, episodes), trajops.unroll(stock, x, episodes))
+    with pytest.raises(TypeError, match="unroll_cell"):
+        trajops.unroll(theirs, x, episodes)
     initial = (torch.zeros(1, 5),) * 2 if is_lstm else torch.zeros(1, 5)
     found, expected = (
         trajops.unroll_cell(cell, x, episodes, initial=initial)[0],

@@ -22,6 +22,7 @@ from trajops.align import (
 from trajops.batching import (
     Batches,
     BudgetBatchSampler,
+    BudgetLoader,
     InflightBatch,
     InflightScheduler,
     collate_packed,
@@ -52,6 +53,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Batches",
     "BudgetBatchSampler",
+    "BudgetLoader",
     "EpisodeStats",
     "Episodes",
     "FrameStack",

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
 from tests.batching import workloads
 from tests.batching.strategies import problems
@@ -54,7 +55,7 @@ def test_one_length_costs_a_large_set_under_one_per_cent(name, request):
         sizes = workloads.lengths(request.getfixturevalue("data"), name, 100_000)
         sampler = BudgetBatchSampler(sizes, int(name[-3:]))
     for epoch in range(1, 4):
-        unconstrained = pack(sampler._items, generator_for(0, epoch))
+        unconstrained = pack(sampler._schedule.items, generator_for(0, epoch))
         assert len(epoch_of([sampler], epoch)[0]) == len(sampler) <= 1.01 * len(unconstrained)
 
 
@@ -106,26 +107,39 @@ def test_a_pass_that_was_made_first_follows_set_epoch():
     assert list(batches) == epoch_of([sampler_of()], 3)[0]
 
 
-def test_a_pass_under_way_keeps_its_place_or_warns_of_another_epoch():
-    sampler, whole = sampler_of(), list(sampler_of())
-    batches = iter(sampler)
-    seen = [next(batches)]
+def test_without_set_epoch_each_whole_pass_moves_on():
+    sampler, expected = sampler_of(), [epoch_of([sampler_of()], epoch)[0] for epoch in range(3)]
+    list(islice(sampler, 5))
+    assert [list(sampler), list(sampler)] == expected[:2]
+    resumed = sampler_of()
+    resumed.load_state_dict(sampler.state_dict())
+    assert list(resumed) == expected[2]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_workers_that_read_ahead_keep_their_epoch_and_give_no_state():
+    sampler, late, whole = sampler_of(), sampler_of(), list(sampler_of())
+    batches, begun = (
+        iter(DataLoader(range(200), batch_sampler=each, num_workers=1)) for each in (sampler, late)
+    )
     sampler.sampler.set_epoch(0)
-    seen.append(next(batches))
-    assert sampler.state_dict()["batch"] == 2
-    sampler.set_epoch(0)
-    assert sampler.state_dict()["batch"] == 0
-    late = sampler_of()
-    next(begun := iter(late))
-    late.sampler.set_epoch(1)
-    with pytest.warns(UserWarning, match="keeps the order of epoch 0"):
-        assert list(begun) == whole[1:]
-    assert seen + list(batches) == whole
+    for refused in sampler.state_dict, lambda: late.sampler.set_epoch(1):
+        with pytest.raises(ValueError, match="BudgetLoader"):
+            refused()
+    del begun
+    assert [batch.tolist() for batch in batches] == whole
+    sampler.set_epoch(1)
+    assert sampler.state_dict()["epoch"] == 1
 
 
-def test_going_back_from_a_loaded_state_is_warned_of():
-    with pytest.warns(UserWarning, match=r"set_epoch\(0\) discards the state of epoch 2"):
-        stopped_after(10)[0].set_epoch(0)
+def test_a_trainer_may_not_discard_a_position():
+    with pytest.raises(ValueError, match=r"counts from epoch 0.*BudgetLoader"):
+        stopped_after(10)[0].sampler.set_epoch(0)
+    sampler = sampler_of()
+    sampler.set_epoch(0, start=3)
+    sampler.set_epoch(0)  # Accelerate calls both.
+    with pytest.raises(ValueError, match=r"counts from epoch 0.*BudgetLoader"):
+        sampler.sampler.set_epoch(0)
 
 
 def test_the_trainers_hook_can_be_pickled_and_replaced():
@@ -138,19 +152,20 @@ def test_the_trainers_hook_can_be_pickled_and_replaced():
     assert sampler.sampler is sampler
 
 
-def test_a_trainer_that_has_read_a_short_length_is_warned():
+def test_a_trainer_that_has_read_a_short_length_is_refused():
     sampler, _ = stopped_after(10)
     assert len(sampler) == 35
-    with pytest.warns(UserWarning, match="StatefulDataLoader"):
+    with pytest.raises(ValueError, match="BudgetLoader"):
         sampler.sampler.set_epoch(2)
 
 
 def test_the_rank_comes_from_a_process_group_that_starts_later(monkeypatch):
     early, stale, alone = [sampler_of(), sampler_of()], stopped_after(3)[0], sampler_of(rank=0, world_size=1)
+    monkeypatch.setattr("trajops.batching.schedule.Schedule.check_ranks_agree", lambda *_: None)
     early[0].set_epoch(4)
     assert len(early[0]) == 45
     for rank, sampler in enumerate(early):
-        monkeypatch.setattr("trajops.batching._sampler.process_group_place", lambda rank=rank: (rank, 2))
+        monkeypatch.setattr("trajops.batching.schedule.process_group_place", lambda rank=rank: (rank, 2))
         sampler.set_epoch(4)
         assert list(sampler) == epoch_of([sampler_of()], 4)[0]
     check_batches([*early[0], *early[1]], SIZES, [100, 100])

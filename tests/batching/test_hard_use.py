@@ -107,16 +107,20 @@ def test_what_was_made_in_inference_mode_works_outside_it():
     assert len(list(results)) == 39
 
 
-def test_gradients_flow_through_the_batch():
-    start = torch.ones(3, requires_grad=True)
+def test_fields_are_detached_between_steps():
+    weight = torch.full((), 2.0, requires_grad=True)
 
     def step(batch):
-        batch["x"] = batch["x"] * 2
+        assert not batch["x"].requires_grad
+        batch["x"] = batch["x"] * weight
         return batch["x"] > 2**batch.ids
 
-    results = run_inflight(InflightScheduler([1] * 3, 2), lambda item: {"x": start[item, None]}, step)
-    sum(state["x"] for _, state in results).backward()
-    assert start.grad.tolist() == [2, 4, 8]
+    results = run_inflight(InflightScheduler([1] * 3, 2), lambda _: {"x": weight[None] / 2}, step)
+    assert [(float(state["x"]), state["x"].grad_fn) for _, state in results] == [
+        (2, None),
+        (4, None),
+        (8, None),
+    ]
 
 
 @pytest.mark.slow

@@ -171,3 +171,34 @@ print(*sorted(item for item, _ in trajops.run_inflight(scheduler, load, step, on
     assert 430 <= budget <= 520
     assert items == list(range(100))
     assert "out of memory with 80 items in flight" in child.stderr
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("Failed to allocate 1024 bytes on device 'cuda:0'"),
+        RuntimeError("Invalid buffer size: 14.40 GB"),
+        RuntimeError(
+            "run_func_( container_handle_, ...) API call failed at model_container_runner.cpp, line 145"
+        ),
+        RuntimeError("aoti_torch_empty_strided(3, &buf80_handle) API call failed at main.cpp, line 3311"),
+        KeyError("my own allocator"),
+    ],
+    ids=["warp", "mps", "aoti runner", "aoti wrapper", "own"],
+)
+def test_other_allocators_failures(error):
+    def run(budget):
+        if budget > 1000:
+            raise error
+
+    own = {"is_out_of_memory": lambda error: isinstance(error, KeyError)}
+    assert find_budget(run, start=100, maximum=10_000, **own) == 893
+    results = run_inflight(
+        InflightScheduler([600] * 3, 2000),
+        lambda _: {"x": 0},
+        lambda batch: run(600 * len(batch.ids)) or [True],
+        on_out_of_memory="shrink",
+        **own,
+    )
+    with pytest.warns(UserWarning, match="out of memory"):
+        assert len(list(results)) == 3

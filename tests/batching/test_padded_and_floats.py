@@ -164,3 +164,13 @@ def test_a_state_of_whole_sizes_fits_a_float_budget():
     scheduler.release(scheduler.admit())
     other.load_state_dict(scheduler.state_dict())
     assert other.admit().tolist() == [2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_narrow_float_that_stands_for_the_budget_fits(dtype):
+    sizes, scheduler = torch.tensor([30.1, 1], dtype=dtype), InflightScheduler([], 30.1)
+    assert [batch.tolist() for batch in pack_batches(sizes, 30.1)] == [[0], [1]]
+    assert list(stream_batches(range(2), sizes.__getitem__, 30.1)) == [[0], [1]]
+    assert scheduler.add(sizes).tolist() == [0, 1]
+    with pytest.raises(ValueError, match="exceeds the budget"):
+        pack_batches(sizes.double(), 30.1)

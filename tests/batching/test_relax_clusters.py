@@ -1,3 +1,7 @@
+import multiprocessing
+import os
+import signal
+
 import pytest
 import torch
 
@@ -45,22 +49,47 @@ def test_the_neighbour_list_drops_far_pairs():
         assert torch.equal(state["pairs"], states[item]["pairs"][near])
 
 
-def test_an_interrupted_run_resumes_to_the_same_results(tmp_path, monkeypatch):
-    starts, loaded = example.make_starts(16), []
+def test_bad_clusters_are_reported_and_the_others_relax_as_they_would(monkeypatch):
+    starts = example.make_starts(8)
     expected, _ = example.relax_in_flight(starts)
+    starts[3][1] = starts[3][0]
+    results, _ = example.relax_in_flight(starts)
+    assert results.pop(3) == "FloatingPointError: the forces are not finite"
+    assert results == {item: pytest.approx(expected[item]) for item in expected.keys() - {3}}
+    monkeypatch.setattr(example, "MAX_STEPS", 3)
+    assert example.relax_in_flight(starts[:1])[0][0].startswith("TimeoutError")
 
-    def load(positions, *stage, real=example.first_state):
-        loaded.append(positions)
-        if len(loaded) == 25:
-            raise KeyboardInterrupt
-        return real(positions, *stage)
 
-    monkeypatch.setattr(example, "first_state", load)
-    with pytest.raises(KeyboardInterrupt):
-        example.relax_in_flight(starts, tmp_path / "run.pt", save_every=0)
+def counting_steps(monkeypatch, counts, killed_at=None):
+    def step(batch, real=example.fire_step):
+        if len(counts) == killed_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        counts.append(len(batch.ids))
+        return real(batch)
+
+    monkeypatch.setattr(example, "fire_step", step)
+
+
+@pytest.mark.unix
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_killed_run_resumes_and_repeats_no_step(tmp_path, monkeypatch, threads):
+    threads(1)
+    starts, whole, rest = example.make_starts(16), [], []
+    with monkeypatch.context() as patch:
+        counting_steps(patch, whole)
+        expected, _ = example.relax_in_flight(starts)
+    with monkeypatch.context() as patch:
+        counting_steps(patch, [], killed_at=90)
+        run = multiprocessing.get_context("fork").Process(
+            target=example.relax_in_flight, args=(starts, tmp_path / "run.pt", 0)
+        )
+        run.start()
+        run.join()
+    assert run.exitcode == -signal.SIGKILL
+    counting_steps(monkeypatch, rest)
     results, _ = example.relax_in_flight(starts, tmp_path / "run.pt")
     assert results == {item: pytest.approx(result) for item, result in expected.items()}
-    assert len(loaded) - 25 < 16
+    assert sum(rest) == sum(whole[90:])
 
 
 @pytest.mark.slow

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -116,7 +117,7 @@ def test_the_state_stays_on_its_device_and_is_copied_once_for_each_change(monkey
         ({"x": [1.0]}, TypeError, "field 'x' must be a tensor"),
         ({"x": torch.tensor(1.0)}, ValueError, r"make it \[1\]"),
         ({"y": torch.ones(1)}, ValueError, r"the fields \['x'\] for every item"),
-        ({"x": torch.ones(1, 2)}, ValueError, r"rows of shape \[\]"),
+        ({"x": torch.ones(1, 2)}, ValueError, r"rows of shape \[\].*edge_index\.T"),
         ({"x": torch.ones(1).double()}, ValueError, "must be torch.float32"),
         ({"x": torch.ones(1, device="meta")}, ValueError, "on cpu"),
     ],
@@ -132,6 +133,7 @@ def test_a_state_unlike_the_others_is_refused(second, error, message):
         (lambda batch: None, TypeError, "step's result"),
         (lambda batch: True, ValueError, "one flag for each of 2 items"),
         (lambda batch: torch.ones(2, 1), ValueError, "one flag for each of 2 items"),
+        (lambda batch: torch.tensor([0.3, 2]), ValueError, "flags of the items that have finished"),
         (lambda batch: batch["y"], KeyError, "no field 'y'"),
         (lambda batch: batch.episodes("y"), KeyError, "no field 'y'"),
         (lambda batch: batch.__setitem__("y", batch["x"]), ValueError, "cannot add the field 'y'"),
@@ -145,6 +147,15 @@ def test_a_step_that_breaks_the_rules_is_refused(step, error, message):
     with pytest.raises(error, match=f"(?s){message}.*step of items 0, 1"):
         list(run_inflight(scheduler, lambda _: {"x": torch.ones(1)}, step))
     assert scheduler.active.tolist() == [0, 1]
+
+
+def test_load_may_return_arrays_and_numbers():
+    state = {"x": np.ones((2, 3)), "energy": 0.5, "count": np.int32(3), "flag": True}
+    [(_, found)] = run_inflight(InflightScheduler([1], 1), lambda _: state, lambda _: [True])
+    expected = {"x": torch.ones(2, 3).double()} | {
+        k: torch.tensor([v]) for k, v in [("energy", 0.5), ("count", 3), ("flag", True)]
+    }
+    torch.testing.assert_close(found, expected)
 
 
 def test_bad_arguments_are_refused_before_the_first_item_is_asked_for():

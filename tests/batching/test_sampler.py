@@ -12,6 +12,7 @@ from tests.batching import workloads
 from tests.batching.strategies import problems
 from tests.oracles.batching import Ledger, check_batches
 from trajops import BudgetBatchSampler
+from trajops.batching._packer import pack
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:item .* left out", "ignore:.*(worker processes|fork|set_vital)"
@@ -115,8 +116,8 @@ def test_the_order_depends_on_seed_and_epoch_alone():
     before = torch.get_rng_state()
     sampler = BudgetBatchSampler(SIZES, 100, seed=1)
     first = list(sampler)
-    assert first == list(sampler) != epoch_of([sampler], 1)[0] != list(BudgetBatchSampler(SIZES, 100, seed=2))
-    assert epoch_of([sampler], 0) == [first]
+    assert first != epoch_of([sampler], 1)[0] != list(BudgetBatchSampler(SIZES, 100, seed=2))
+    assert epoch_of([sampler], 0) == [first] == [list(sampler)]
     assert torch.equal(torch.get_rng_state(), before)
     unshuffled = BudgetBatchSampler(SIZES, 100, shuffle=False)
     assert epoch_of([unshuffled], 0) == epoch_of([unshuffled], 1)
@@ -153,10 +154,9 @@ def test_a_late_resume_continues_without_replaying(monkeypatch):
     state = through_a_file(sampler.state_dict())
     rest = list(batches)
     built = []
-    layout = type(sampler._pass.plan.batches)
-    monkeypatch.setattr(layout, "batch", lambda *given, real=layout.batch: built.append(1) or real(*given))
+    monkeypatch.setattr("trajops.batching._plans.pack", lambda *given: built.append(1) or pack(*given))
     resumed.load_state_dict(state)
-    assert (resumed.epoch, len(resumed), list(resumed), len(built)) == (10**9, 5, rest, 5)
+    assert (resumed.epoch, len(resumed), list(resumed), len(built)) == (10**9, 5, rest, 1)
 
 
 def test_one_ranks_state_serves_another():

@@ -93,10 +93,11 @@ def test_a_bad_size_is_named_by_its_place_in_the_stream(last, error, message):
         list(stream_batches([2] * 12 + [last], lambda size: size, 4, buffer=4))
 
 
-def test_dropping_warns_once():
-    with pytest.warns(UserWarning, match="item 1 of the stream") as caught:
-        assert list(stream_batches([4, 9] * 5, lambda size: size, 4, buffer=2, oversize="drop")) == [[4]] * 5
-    assert [warning.filename for warning in caught] == [__file__]
+def test_dropping_names_the_first_item_and_counts_all_at_the_end():
+    with pytest.warns(UserWarning, match="of the stream") as caught:
+        assert list(stream_batches([4, 9] * 500, int, 4, buffer=10, oversize="drop")) == [[4]] * 500
+    assert [str(warning.message)[:9] for warning in caught] == ["item 1 of", "500 items"]
+    assert [warning.filename for warning in caught] == [__file__] * 2
 
 
 @pytest.mark.parametrize("wrong", [{"size": 3}, {"budget": 0}, {"buffer": 0}, {"items": 5}, {"oversize": ""}])

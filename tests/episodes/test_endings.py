@@ -170,3 +170,37 @@ def test_a_state_of_version_2_knows_which_beginnings_were_seen():
     )
     found = stats.update(torch.ones(1, 2), Episodes.from_dones([[1, 1]], time_dim=0))
     assert [part.tolist() for part in found] == [[3], [2], [1]]
+
+
+def on_rollout(x, dones):
+    episodes, stack = (
+        Episodes.from_dones(dones, time_dim=0, first=True, terminated=dones),
+        trajops.FrameStack(2),
+    )
+    torch.manual_seed(0)
+    return [
+        trajops.stack_frames(x, episodes, 2, next_frames=x),
+        trajops.gae(x, x, episodes, last_value=x[0], final_values=x, gamma=x, mask=dones),
+        trajops.vtrace(x, x, x, episodes, last_value=1, lam=x),
+        trajops.lambda_returns(x, x, episodes, terminated=dones),
+        trajops.n_step_returns(x, episodes, 2, gamma=x),
+        trajops.linear_scan(x, x, episodes, x[0]),
+        trajops.unroll(torch.nn.GRUCell(1, 1), x[..., None], episodes, x[0, :, None]),
+        trajops.unroll_cell(lambda x, h: (x + h,) * 2, x, episodes, x[0]),
+        (stack.push(x[0]), stack.peek(x[1]), stack.restart(x[2], dones[0])),
+        (*EpisodeStats().update(x, episodes), episodes.reduce(x, "sum"), episodes.pad(x)),
+    ]
+
+
+def test_arrays_work_where_tensors_do():
+    x, dones = torch.rand(6, 3), torch.rand(6, 3) < 0.3
+    assert_close(on_rollout(x.numpy(), dones.numpy()), on_rollout(x, dones))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_float_flags_and_terminated_can_be_traced():
+    def advantages(x, dones):
+        return trajops.gae(x, x, Episodes.from_dones(dones, time_dim=0, terminated=dones), last_value=0)
+
+    traced, other = ((torch.rand(6, 3), torch.rand(6, 3).round()) for _ in range(2))
+    assert_close(torch.jit.trace(advantages, traced, check_trace=False)(*other), advantages(*other))

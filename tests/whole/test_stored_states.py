@@ -25,6 +25,7 @@ SAMPLERS = {
 # For each class with a state: its fixture's name, and arguments that build one.
 STATEFUL = {
     trajops.BudgetBatchSampler: ("budget_batch_sampler", [1], 1),
+    trajops.BudgetLoader: ("budget_loader", "a", [1], 1),
     trajops.EpisodeStats: ("episode_stats",),
     trajops.FrameStack: ("frame_stack", 2),
     trajops.InflightScheduler: ("inflight_scheduler", [1], 1),

@@ -132,6 +132,11 @@ def as_tensor(
     return as_tensor(name, tensor, device)
 
 
+def from_array(value: Any) -> Any:
+    """An array as a tensor, which may share its memory. Anything else stays as it is, for later checks."""
+    return as_tensor("an array", value, share=True) if isinstance(value, np.ndarray) else value
+
+
 def can_read(*tensors: Tensor) -> bool:
     """Whether a check may read these detached tensors: that neither waits for a device nor breaks a graph."""
     return tensors[0].is_cpu and is_eager(*tensors)

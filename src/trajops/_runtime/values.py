@@ -48,7 +48,7 @@ def refuse(
             return values
         if not (is_recorded() and needs_torch_ops()):  # Such a graph must run without trajops.
             wrong = _refusal_op(job)
-    return values.masked_fill(wrong, fill)
+    return values.masked_fill(wrong, fill)  # jit.trace takes no bool as `fill`.
 
 
 def as_flags(
@@ -77,7 +77,7 @@ def as_flags(
         f"{name} must be true or false, got {{value}} at index {{at}}. "
         "Give discounts as gamma, and compare probabilities with a threshold"
     )
-    return refuse(flags != flags.trunc(), message, flags != 0, True, shown=flags)
+    return refuse(flags != flags.trunc(), message, flags != 0, 1, shown=flags)
 
 
 def check_envs(envs: TensorLike | None, count: int, device: torch.device) -> Tensor:

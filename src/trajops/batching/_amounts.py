@@ -18,6 +18,7 @@ from trajops._runtime.torch_internals import hidden_from_dynamo
 # A load within the budget plus any one size still fits in int64.
 LARGEST = 2**62 - 1
 _FAR_OVER_BUDGET = 2.0**60  # In the units of floats.
+_NARROW_FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _LIST_FORMATS = {int: ("Q", torch.int64), float: ("d", torch.float64)}  # Unsigned is 5 times as fast.
 
 
@@ -78,6 +79,13 @@ def read_sizes(name: str, sizes: TensorLike) -> tuple[np.ndarray, torch.device]:
         raise ValueError(f"{name} must have shape [N] or [N, R] with R at least 1, got {describe(given)}")
     table = np.ascontiguousarray(as_array(given if given.ndim == 2 else given[:, None]))
     return table, sizes.device if isinstance(sizes, Tensor) else given.device
+
+
+def precision_of(sizes: TensorLike) -> torch.dtype | None:
+    """The dtype of sizes that are floats narrower than float64. In a list, the first stands for all."""
+    while isinstance(sizes, list | tuple) and sizes:
+        sizes = sizes[0]
+    return _NARROW_FLOATS.get(str(getattr(sizes, "dtype", "")).removeprefix("torch."))
 
 
 @hidden_from_dynamo

@@ -1,13 +1,20 @@
 """The state of the items in flight, laid end to end."""
 
+import math
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from itertools import pairwise
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, as_integers, check_tensor, describe
+from trajops._runtime.checks import TensorLike, as_integers, as_tensor, check_tensor, describe
 from trajops.episodes import Episodes
+
+_RECYCLED_FROM = 4096  # Bytes.
 
 
 class InflightBatch(Mapping[str, Tensor]):
@@ -18,6 +25,7 @@ class InflightBatch(Mapping[str, Tensor]):
         self._fields: dict[str, Tensor] = {}
         self._rows: dict[str, list[int]] = {}  # Each item's length in each field.
         self._kinds: dict[str, tuple[torch.dtype, torch.device, torch.Size]] = {}
+        self._joiners: dict[str, _Joiner] = defaultdict(_Joiner)
         self._episodes: dict[str, Episodes] = {}
         self._id_tensor: Tensor | None = None
 
@@ -89,53 +97,143 @@ class InflightBatch(Mapping[str, Tensor]):
             )
 
     def _check_newcomer(self, state: object) -> Mapping[str, Tensor]:
-        """Check a loaded state against the fields of the first item that was loaded."""
-        if not isinstance(state, Mapping) or not list(state.keys()):  # A TensorDict has no truth value.
+        """A loaded state as detached tensors, checked against the fields of the first item."""
+        if not isinstance(state, Mapping) or not (fields := dict(state.items())):
             raise TypeError(f"load must return a dict of one or more tensors, got {describe(state)}")
         kinds = {}
-        for field, value in state.items():
-            if not check_tensor(f"load's field {field!r}", value).ndim:
+        for field, value in fields.items():
+            if not isinstance(value, Tensor):
+                value = fields[field] = _as_rows(field, value, fields)
+            elif value.requires_grad:
+                fields[field] = value.detach()
+            if not value.ndim:
                 raise ValueError(f"load's field {field!r} needs an axis to be joined on: make it [1], not []")
             kinds[field] = (value.dtype, value.device, value.shape[1:])
         self._kinds = self._kinds or kinds
+        if kinds == self._kinds:
+            return fields
         if kinds.keys() != self._kinds.keys():
             raise ValueError(
                 f"load must return the fields {list(self._kinds)} for every item, got {list(kinds)}"
             )
-        for field, (dtype, device, row) in self._kinds.items():
-            if kinds[field] != (dtype, device, row):
-                raise ValueError(
-                    f"load's field {field!r} must be {dtype} with rows of shape {list(row)} on {device}, "
-                    f"as for earlier items, got {describe(state[field])} on {state[field].device}"
-                )
-        return dict(state.items())
+        field = next(field for field in kinds if kinds[field] != self._kinds[field])
+        dtype, device, row = self._kinds[field]
+        hint = (
+            ". Fields are concatenated on axis 0, so only that axis may differ: pass an edge_index of [2, E] "
+            "as edge_index.T, and transpose it back in step"
+        )
+        raise ValueError(
+            f"load's field {field!r} must be {dtype} with rows of shape {list(row)} on {device}, as for "
+            f"earlier items, got {describe(fields[field])} on {fields[field].device}"
+            + hint
+            * (kinds[field][2] != row)
+        )
 
-    def _states(self, places: list[int]) -> list[dict[str, Tensor]]:
-        """Copies of the states of the items at these places."""
-        states: list[dict[str, Tensor]] = [{} for _ in places]
+    def _detach(self) -> None:
         for field, value in self._fields.items():
-            offsets = [0, *accumulate(self._rows[field])]
-            for state, place in zip(states, places, strict=True):
-                state[field] = value[offsets[place] : offsets[place + 1]].clone()
-        return states
+            if value.requires_grad:
+                self._fields[field] = value.detach()
 
-    def _exchange(self, leaving: list[int], newcomers: dict[int, Mapping[str, Tensor]]) -> None:
-        """Drop the items at the ascending places `leaving` and append others, in one copy of each field."""
-        bounds = zip([-1, *leaving], [*leaving, len(self._ids)], strict=True)
-        runs = [(before + 1, end) for before, end in bounds if before + 1 < end]
-        for field in self._kinds:
-            rows = self._rows.get(field, [])
-            offsets = [0, *accumulate(rows)]
-            staying = [self._fields[field][offsets[start] : offsets[end]] for start, end in runs]
-            joining = [state[field] for state in newcomers.values()]
-            self._fields[field] = torch.cat(staying + joining)
-            self._rows[field] = _in_runs(rows, runs) + [value.shape[0] for value in joining]
-        self._ids = _in_runs(self._ids, runs) + list(newcomers)
+    def _cut(self, places: list[int]) -> "Cut":
+        """Views of the items at these ascending places, and of the runs of items around them."""
+        edges = [0]
+        for place in places:
+            edges += place, place + 1
+        spans = [slice(*ends) for ends in pairwise([*edges, len(self._ids)])]
+        pieces = {
+            field: value.split_with_sizes([*map(sum, map(self._rows[field].__getitem__, spans))])
+            for field, value in self._fields.items()
+        }
+        return Cut(spans[::2], pieces)
+
+    def _select(self, places: range) -> "InflightBatch":
+        """A copy of the items at these consecutive places."""
+        part = self._like(self._ids[places.start : places.stop])
+        for field, value in self._fields.items():
+            begin = sum(self._rows[field][: places.start])
+            part._rows[field] = rows = self._rows[field][places.start : places.stop]
+            part._fields[field] = self._joiners[field]([value[begin : begin + sum(rows)]], sum(rows))
+        return part
+
+    def _joined(self, parts: list["InflightBatch"]) -> "InflightBatch":
+        """One batch of these, which `_select` gave."""
+        whole = self._like([item for part in parts for item in part._ids])
+        for field in self._fields if parts else ():
+            whole._rows[field] = rows = [count for part in parts for count in part._rows[field]]
+            whole._fields[field] = self._joiners[field]([part._fields[field] for part in parts], sum(rows))
+        return whole
+
+    def _like(self, ids: list[int]) -> "InflightBatch":
+        other = InflightBatch()
+        other._ids, other._kinds, other._joiners = ids, self._kinds, self._joiners
+        return other
+
+    def _exchange(self, cut: "Cut", newcomers: dict[int, Mapping[str, Tensor]]) -> None:
+        """Drop the items that were cut out and append others, in one copy of each field."""
+        self._ids = _in_runs(self._ids, cut.runs) + list(newcomers)
         self._episodes, self._id_tensor = {}, None
+        if not self._ids:
+            self._fields, self._rows = {}, {}
+        for field in self._kinds if self._ids else ():
+            parts, rows = list(cut.pieces.pop(field, ())[::2]), _in_runs(self._rows.get(field, []), cut.runs)
+            for state in newcomers.values():
+                parts.append(state[field])
+                rows.append(state[field].shape[0])
+            self._fields[field], self._rows[field] = self._joiners[field](parts, sum(rows)), rows
 
 
-def _in_runs(values: list[int], runs: list[tuple[int, int]]) -> list[int]:
+class Cut(NamedTuple):
+    runs: list[slice]  # The places that stay.
+    pieces: dict[str, tuple[Tensor, ...]]  # For each field: a run, an item, a run, and so on.
+
+    def state(self, index: int) -> dict[str, Tensor]:
+        """A copy of the item that was cut out at that index."""
+        return {field: pieces[2 * index + 1].clone() for field, pieces in self.pieces.items()}
+
+
+class _Joiner:
+    """`torch.cat` for one field, into memory that it reuses once no tensor refers to it.
+
+    In glibc's heap, each small result that the caller keeps would pin the hole of a freed batch.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: deque[list[Any]] = deque(maxlen=6)  # An array, and a weak reference to its part in use.
+
+    def __call__(self, parts: list[Tensor], rows: int) -> Tensor:
+        first = parts[0]
+        shape = (rows, *first.shape[1:])
+        size = math.prod(shape) * first.itemsize
+        if size < _RECYCLED_FROM or not first.is_cpu or type(first) is not Tensor:
+            return torch.cat(parts)
+        for block in self._blocks:
+            if len(block[0]) >= size and block[1]() is None:
+                break
+        else:
+            self._blocks = deque(
+                [held for held in self._blocks if held[1]() is not None], self._blocks.maxlen
+            )
+            self._blocks.append(block := [np.empty(size * 5 // 4, np.uint8), None])
+        block[1] = weakref.ref(used := block[0][:size])
+        return torch.cat(parts, out=torch.frombuffer(used, dtype=first.dtype).view(shape))
+
+
+def _as_rows(field: str, value: object, state: Mapping[str, object]) -> Tensor:
+    """An array, or a number as one row, on the device of the state's tensors."""
+    device = next((other.device for other in state.values() if isinstance(other, Tensor)), None)
+    if isinstance(value, np.ndarray):
+        return as_tensor(f"load's field {field!r}", value, device, share=True)
+    if isinstance(value, np.generic):
+        value = value.item()
+    if not isinstance(value, int | float | complex):
+        raise TypeError(
+            f"load's field {field!r} must be a tensor, an array or a number, got {describe(value)}"
+        )
+    return torch.tensor([value], device=device)
+
+
+def _in_runs(values: list[int], runs: list[slice]) -> list[int]:
     kept = []
-    for start, end in runs:
-        kept += values[start:end]
+    for run in runs:
+        kept += values[run]
     return kept

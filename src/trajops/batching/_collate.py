@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import check_tensor, describe
+from trajops._runtime.checks import TensorLike, as_tensor, describe
 
 
 class Packed(NamedTuple):
@@ -17,11 +17,11 @@ class Packed(NamedTuple):
     max_length: int
 
 
-def collate_packed(items: Iterable[Tensor]) -> Packed:
+def collate_packed(items: Iterable[TensorLike]) -> Packed:
     """Join `[n, ...]` tensors on axis 0, with no padding. It can be a `DataLoader`'s `collate_fn`.
 
     Args:
-        items: tensors `[n, ...]` that differ only in n.
+        items: tensors, arrays or lists `[n, ...]` that differ only in n.
 
     Returns:
         A named tuple of `values` `[total, ...]`, `cu_seqlens` (int32 `[items + 1]`), `position_ids` (int64
@@ -31,10 +31,16 @@ def collate_packed(items: Iterable[Tensor]) -> Packed:
     >>> packed.cu_seqlens.tolist(), packed.position_ids.tolist(), packed.max_length
     ([0, 3, 5], [0, 1, 2, 0, 1], 3)
     """
-    tensors = [check_tensor(f"items[{place}]", item) for place, item in enumerate(items)]
+    given = list(items)
+    tensors = [as_tensor(f"items[{place}]", item, share=True) for place, item in enumerate(given)]
     if not tensors:
         raise ValueError("items must hold at least one tensor, got none")
-    first = tensors[0]
+    first = next((tensor for tensor in tensors if tensor.numel()), tensors[0])
+    # An empty list has no dtype or shape of its own.
+    tensors = [
+        first[:0] if isinstance(item, list) and not item else tensor
+        for item, tensor in zip(given, tensors, strict=True)
+    ]
     kind = first.shape[1:], first.dtype, first.device
     for place, item in enumerate(tensors):
         if not item.ndim or (item.shape[1:], item.dtype, item.device) != kind:

@@ -12,7 +12,16 @@ from torch import Tensor
 from trajops._runtime.checks import TensorLike, check_bool, check_choice, check_int
 from trajops._runtime.modes import check_not_traced
 from trajops._runtime.torch_internals import hidden_from_dynamo
-from trajops.batching._amounts import LARGEST, Units, as_numbers, check_range, read_amounts, read_sizes, show
+from trajops.batching._amounts import (
+    LARGEST,
+    Units,
+    as_numbers,
+    check_range,
+    precision_of,
+    read_amounts,
+    read_sizes,
+    show,
+)
 
 _NONE = np.empty(0, np.int64)
 
@@ -44,7 +53,15 @@ class Items:
     """`given` and `given_budget` are the user's numbers. `sizes` and `budget` are int64, in `units`."""
 
     @hidden_from_dynamo
-    def __init__(self, given: np.ndarray, budget: TensorLike, options: Options, device: torch.device) -> None:
+    def __init__(
+        self,
+        given: np.ndarray,
+        budget: TensorLike,
+        options: Options,
+        device: torch.device,
+        precision: torch.dtype | None = None,
+    ) -> None:
+        """`precision` is the dtype of the user's sizes, if they were floats narrower than `given`."""
         if not len(given) and given.shape[1] == 1:  # An empty list cannot say how many resources it has.
             given = given.reshape(0, max(1, as_numbers("budget", budget).numel()))
         largest = check_range("sizes", given)
@@ -54,16 +71,22 @@ class Items:
             given, amounts = given.astype(np.float64, copy=False), [float(amount) for amount in amounts]
             self.units = Units.for_floats(amounts)
         self.given, self.given_budget, self.options, self.device = given, amounts, options, device
-        self.max_items = options.max_items
+        self.max_items, self.precision = options.max_items, precision
 
         step = options.multiple_of
         self.sizes = self.units.rounded_up(given if step == 1 else -(-given // step) * step)  # [N, R]
         self.budget = np.array(self.units.rounded_down(amounts), np.int64)  # [R]
+        if precision is not None and step == 1:  # 30.1 in float32 is a little more than a budget of 30.1.
+            is_budget = given == torch.tensor(amounts, dtype=precision, device="cpu").tolist()
+            self.sizes = np.where(is_budget, np.minimum(self.sizes, self.budget), self.sizes)
         self.largest = largest if self.sizes is given else int(self.sizes.max(initial=0))
         self.over = _NONE  # The ids over the budget.
         if self.largest > self.budget.min():
             self.over = np.flatnonzero((self.sizes > self.budget).any(1))
         self.alone, self.dropped = (self.over, _NONE) if options.oversize == "alone" else (_NONE, self.over)
+
+    def subset(self, ids: np.ndarray) -> "Items":
+        return Items(self.given[ids], self.given_budget, self.options, self.device, self.precision)
 
     def report_oversize(self, ids: Sequence[int] | np.ndarray, source: str, stacklevel: int) -> None:
         """Raise or warn, as `oversize` asks. `ids` are the numbers by which the user knows the items."""
@@ -113,7 +136,7 @@ def check_items(sizes: TensorLike, budget: TensorLike, options: Options, *, kept
     if isinstance(sizes, Tensor):
         check_not_traced("Batching")
     given, device = read_sizes("sizes", sizes)
-    items = Items(given.copy() if kept else given, budget, options, device)
+    items = Items(given.copy() if kept else given, budget, options, device, precision_of(sizes))
     items.report_oversize(range(len(given)), "sizes", stacklevel=3)
     return items
 

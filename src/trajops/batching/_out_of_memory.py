@@ -4,6 +4,7 @@ import errno
 import gc
 import math
 import numbers
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,17 @@ import torch
 
 from trajops._runtime.checks import check_float, check_int, describe
 
+MemoryTest = Callable[[Exception], bool]
+
 # Only a GPU's caching allocator raises torch.OutOfMemoryError. Others put these words in a RuntimeError.
-_SYMPTOMS = "DefaultCPUAllocator", "std::bad_alloc", "out of memory", "_ALLOC_FAILED"
+_SYMPTOMS = re.compile(
+    r"DefaultCPUAllocator|std::bad_alloc|out of memory|_ALLOC_FAILED"
+    r"|Failed to allocate \d+ bytes"  # Warp
+    r"|Invalid buffer size"  # MPS
+    # AOTInductor prints the cause and raises only this, so its other errors count too.
+    r"|(aoti_torch_empty_strided|run_func_?|AOTInductorModelContainerRun)\(.* API call failed",
+    re.DOTALL,
+)
 _PRECISION = 1.05
 _SMALLEST_SHARE = 2**-20  # Of `start`, for budgets that are floats.
 
@@ -21,8 +31,15 @@ def is_out_of_memory(error: Exception) -> bool:
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(symptom in str(error) for symptom in _SYMPTOMS)
+        isinstance(error, RuntimeError) and bool(_SYMPTOMS.search(str(error)))
     )
+
+
+def memory_test(own: MemoryTest | None) -> MemoryTest:
+    """Our test for a failed allocation, and beside it the user's."""
+    if own is not None and not callable(own):
+        raise TypeError(f"is_out_of_memory must be a function of an error, got {describe(own)}")
+    return is_out_of_memory if own is None else lambda error: is_out_of_memory(error) or own(error)
 
 
 def free_memory() -> None:
@@ -31,7 +48,14 @@ def free_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def find_budget(run: Callable[[Any], object], *, start: float, maximum: float, margin: float = 0.9) -> Any:
+def find_budget(
+    run: Callable[[Any], object],
+    *,
+    start: float,
+    maximum: float,
+    margin: float = 0.9,
+    is_out_of_memory: MemoryTest | None = None,
+) -> Any:
     """The largest budget at which `run(budget)` fits in memory, to within 5%, times `margin`.
 
     Args:
@@ -39,6 +63,7 @@ def find_budget(run: Callable[[Any], object], *, start: float, maximum: float, m
         start: the first budget to try. It doubles or halves from there.
         maximum: the largest to try. If it and `start` are integers, so are all budgets.
         margin: leaves room for fragmentation, and for batches of other shapes.
+        is_out_of_memory: a test of your own for an error, beside ours. Any other error is raised.
 
     >>> def run(budget):
     ...     if budget > 1000:
@@ -48,6 +73,7 @@ def find_budget(run: Callable[[Any], object], *, start: float, maximum: float, m
     """
     if not callable(run):
         raise TypeError(f"run must be a function of the budget, got {describe(run)}")
+    ran_out = memory_test(is_out_of_memory)
     whole = isinstance(start, numbers.Integral) and isinstance(maximum, numbers.Integral)
     start = check_int("start", start, minimum=1) if whole else check_float("start", start, positive=True)
     maximum = check_int("maximum", maximum) if whole else check_float("maximum", maximum)
@@ -62,7 +88,7 @@ def find_budget(run: Callable[[Any], object], *, start: float, maximum: float, m
             run(budget)
             fits = budget
         except Exception as error:
-            if not is_out_of_memory(error):
+            if not ran_out(error):
                 raise
             if not fits and budget <= (1 if whole else start * _SMALLEST_SHARE):
                 error.add_note(f"find_budget: run is out of memory even at a budget of {budget}")

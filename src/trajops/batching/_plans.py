@@ -1,10 +1,12 @@
 """Every epoch's batches for all ranks, in the same number of steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 
+from trajops._runtime.checks import check_bool, check_seed
 from trajops._runtime.state import fingerprint
 from trajops._runtime.torch_internals import hidden_from_dynamo
 from trajops.batching._items import Items
@@ -23,10 +25,25 @@ class Plan:
     epoch: int
     batches: Layout
     table: np.ndarray  # [steps, ranks]: the batches' numbers.
-    digest: str
+    # In a plan for the rest of an epoch: the steps taken before it, and a flag for each item served in them.
+    steps_before: int = 0
+    served_before: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.table)
+
+    @cached_property
+    def digest(self) -> str:
+        parts = self.batches.ids, self.batches.offsets, self.table
+        return fingerprint(np.array([fingerprint(part) for part in parts]))
+
+    def served(self, steps: int, items: int) -> np.ndarray:
+        """A flag for each of the `items`: whether any rank has served it after so many `steps`."""
+        served = np.zeros(items, bool) if self.served_before is None else self.served_before.copy()
+        done = np.zeros(len(self.batches), bool)
+        done[self.table[:steps]] = True
+        served[self.batches.ids[np.repeat(done, self.batches.counts())]] = True
+        return served
 
 
 @dataclass(frozen=True)
@@ -37,6 +54,10 @@ class Order:
 
     def generator(self, epoch: int) -> torch.Generator | None:
         return generator_for(self.seed, epoch) if self.shuffle else None
+
+
+def check_order(shuffle: bool, drop_last: bool, seed: int) -> Order:
+    return Order(check_bool("shuffle", shuffle), check_bool("drop_last", drop_last), check_seed(seed))
 
 
 class Planner:
@@ -69,6 +90,17 @@ class Planner:
             missing -= missing % ranks  # `arrange` completes the last step more evenly.
         return self._arranged(epoch, layout.split(missing), generator)
 
+    def plan_of_rest(self, epoch: int, served: np.ndarray, steps_before: int, steps: int = 0) -> Plan:
+        """The plan for the items that are not `served`. It is spread over `steps` steps, if it can be."""
+        items = self._items
+        ids = items.ids_without(np.flatnonzero(served), items.dropped)
+        rest = Planner(items.subset(ids), self._order, self.ranks)
+        if rest.steps < steps <= len(ids) // self.ranks:
+            rest.steps = steps
+        plan = rest.plan(epoch)
+        batches = Layout(ids[plan.batches.ids], plan.batches.offsets)
+        return replace(plan, batches=batches, steps_before=steps_before, served_before=served)
+
     def plan_of_any_length(self, epoch: int) -> Plan:
         """The plan in as many steps as the epoch's first packing takes. Saved states may refer to it."""
         items, generator = self._items, self._order.generator(epoch)
@@ -85,5 +117,4 @@ class Planner:
 
     def _arranged(self, epoch: int, layout: Layout, generator: torch.Generator | None) -> Plan:
         layout, table = arrange(layout, self._items, self.ranks, self._order.drop_last, generator)
-        digest = fingerprint(np.array([fingerprint(part) for part in (layout.ids, layout.offsets, table)]))
-        return Plan(epoch, layout, table, digest)
+        return Plan(epoch, layout, table)

@@ -11,7 +11,15 @@ from torch import Tensor
 from trajops._runtime.checks import TensorLike, as_integers, check_bool, check_int, check_seed, describe
 from trajops._runtime.modes import check_not_traced
 from trajops._runtime.torch_internals import hidden_from_dynamo
-from trajops.batching._amounts import LARGEST, check_range, digest_of, read_amounts, read_sizes, show
+from trajops.batching._amounts import (
+    LARGEST,
+    check_range,
+    digest_of,
+    precision_of,
+    read_amounts,
+    read_sizes,
+    show,
+)
 from trajops.batching._growing import Growing
 from trajops.batching._items import Items, check_items, check_options
 from trajops.batching._queue import LocalQueue, end_on_large_items
@@ -107,7 +115,13 @@ class InflightScheduler:
             raise TypeError(
                 "sizes must hold integers, like the scheduler's; for floats, give it a float budget"
             )
-        more = Items(given.reshape(-1, len(self._budget)), own.given_budget, own.options, own.device)
+        more = Items(
+            given.reshape(-1, len(self._budget)),
+            own.given_budget,
+            own.options,
+            own.device,
+            precision_of(sizes),
+        )
         more.report_oversize(range(first, first + len(given)), "sizes", stacklevel=2)
         queued = first + more.ids_without(more.dropped)
         self._given.extend(more.given)
@@ -135,7 +149,10 @@ class InflightScheduler:
         places = self._max_items - len(self._active)
         if max_items is not None:
             places = min(places, check_int("max_items", max_items, minimum=0))
-        window = self._window
+        return self._items.tensor(np.array(self._admit(limit, places), np.int64))
+
+    def _admit(self, limit: list[int] | None = None, places: int | None = None) -> list[int]:
+        window, places = self._window, self._max_items - len(self._active) if places is None else places
         window.set_limit(limit)
         admitted: list[int] = []
         self._top_up()
@@ -145,7 +162,7 @@ class InflightScheduler:
             admitted += taken
             if not taken or not self._top_up():
                 break
-        return self._items.tensor(np.array(admitted, np.int64))
+        return admitted
 
     def _top_up(self) -> bool:
         """Whether items arrived in the window."""
@@ -168,9 +185,12 @@ class InflightScheduler:
             ((twice, _),) = Counter(released).most_common(1)
             raise ValueError(f"ids must differ from each other, got item {twice} more than once")
         for item in released:
-            del self._active[item]
-            self._window.give_back(item)
-            self._finished.values[item] = True
+            self._release(item)
+
+    def _release(self, item: int) -> None:
+        del self._active[item]
+        self._window.give_back(item)
+        self._finished.values[item] = True
 
     def _shrink(self) -> str:
         """Rule out a batch like the one in flight, and queue its items again. Returns the new limits."""
@@ -214,6 +234,9 @@ class InflightScheduler:
         """The int64 ids that `oversize="drop"` left out."""
         return self._items.tensor(self._dropped.values.copy())
 
+    def _is_finished(self, item: int) -> bool:
+        return item >= len(self._sizes) or bool(self._finished.values[item])
+
     def _unfinished(self) -> int:
         """How many items this scheduler has yet to see finish; 0, for unknown, if other ranks take some."""
         if isinstance(self._queue, SharedQueue):
@@ -234,7 +257,13 @@ class InflightScheduler:
 
         The budgets may differ from those of the saved run.
         """
+        self._load(state, [])
+
+    def _load(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], held: list[int]) -> None:
+        """`held` are the items whose work this rank has saved. With a store, no other rank draws them."""
         progress = read_progress(state, self._built_for(), len(self._sizes))
+        if max(held, default=-1) >= len(self._sizes):
+            raise ValueError(f"state must hold ids below {len(self._sizes)}, got {max(held)}")
         states = len(state) if isinstance(state, list | tuple) else 1
         # With a store, every rank loads states of its own.
         loaders = (self._queue.stated_ranks or progress.ranks) if isinstance(self._queue, SharedQueue) else 1
@@ -242,10 +271,12 @@ class InflightScheduler:
             warnings.warn(
                 f"the saved job had {progress.ranks} ranks, but the states of the others are missing, so "
                 "what they finished will run again; pass load_state_dict the list of all ranks' states",
-                stacklevel=2,
+                stacklevel=3,
             )
         if isinstance(self._queue, SharedQueue):
-            self._queue.resume(progress.finished, 1 if isinstance(state, list | tuple) else progress.ranks)
+            self._queue.resume(
+                progress.finished, held, 1 if isinstance(state, list | tuple) else progress.ranks
+            )
         else:
             # What the window cannot hold goes back to its place in the order, ahead of all not yet drawn.
             kept = np.flatnonzero(~np.isin(progress.upcoming, self._dropped.values))

@@ -2,9 +2,11 @@
 
 Every rank knows the order of the items, so the queue is one counter, and a claim one atomic `add`.
 Before the first claim, each rank hands in what its saved state has as finished, and all agree on the union.
+They do the same for the items whose work a state holds, which stay with that rank.
 """
 
 import os
+import uuid
 import zlib
 from functools import reduce
 from typing import Any
@@ -29,6 +31,7 @@ class SharedQueue:
         self._store: Any = store  # Its stubs do not know that values may be bytes.
         self._order = order
         self._handed_in = self._begun = False
+        self._held = np.empty(0, np.int64)  # Served here before any that are claimed.
         self._next = 0  # The counter, as last seen.
         self.ranks = self.stated_ranks or 1
 
@@ -49,13 +52,17 @@ class SharedQueue:
             "an InflightScheduler with a store cannot be copied or pickled; save its state_dict()"
         )
 
-    def resume(self, finished: np.ndarray, saved_ranks: int) -> None:
-        """Hand in what a saved state of a job of `saved_ranks` has as finished."""
+    def resume(self, finished: np.ndarray, held: list[int], saved_ranks: int) -> None:
+        """Hand in what a saved state of a job of `saved_ranks` has as finished, and what it holds."""
         if self._handed_in:
             raise ValueError(
                 "with a store, load_state_dict must be called once, before admit or done; "
                 "to load several ranks' states, pass them as one list"
             )
+        # An old state may hold an item that another rank has taken over since. The first to ask keeps it.
+        own = uuid.uuid4().hex
+        won = [item for item in held if self._store.compare_set(f"held/{item}", "", own).decode() == own]
+        self._held = np.array(won, np.int64)
         self._hand_in(finished)
         self.ranks = self.stated_ranks or saved_ranks
 
@@ -77,12 +84,17 @@ class SharedQueue:
         self.ranks = max(self.ranks, store.add("joined", 0))
         if not store.check(["finished"]):
             self._unite(store.add("handed in", 0))
-        agreed = np.unpackbits(_decode(store.get("finished")), count=len(finished)).view(bool)
+        bits = np.unpackbits(_decode(store.get("finished")), count=2 * len(finished))
+        agreed, held = bits.view(bool).reshape(2, -1)
         finished |= agreed
-        self._order, self._finished, self._begun = self._order[~agreed[self._order]], finished, True
+        self._held = self._held[(held & ~finished)[self._held]]
+        self._order, self._finished, self._begun = self._order[~(agreed | held)[self._order]], finished, True
 
     def draw(self, held: int) -> np.ndarray | None:
         """The next items for a window that holds `held`, if it is time for more."""
+        if len(self._held):
+            ids, self._held = np.split(self._held, [LOOKAHEAD - held])
+            return ids if len(ids) else None
         while self._next < len(self._order):
             wanted = max(1, min(LOOKAHEAD, (len(self._order) - self._next) // (_HOARD * self.ranks)))
             if held > wanted // 2:
@@ -95,7 +107,9 @@ class SharedQueue:
         return None
 
     def _hand_in(self, finished: np.ndarray) -> None:
-        value = zlib.compress(np.packbits(finished).tobytes())
+        held = np.zeros_like(finished)
+        held[self._held] = True
+        value = zlib.compress(np.packbits([finished, held]).tobytes())
         ticket = self._store.add("handed in", 1)
         self._store.set(_handed_in_keys(ticket)[-1], value)
         self._handed_in = True

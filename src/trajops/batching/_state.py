@@ -1,4 +1,4 @@
-"""The saved state of an in-flight scheduler."""
+"""The saved state of an in-flight scheduler, and of a run with the work in flight."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from trajops._runtime.memory import as_array
 from trajops._runtime.state import check_state, seal_state
 
 _KIND, _VERSION = "InflightScheduler", 1
+_RUN_KIND, _RUN_VERSION = "run_inflight", 1
 
 
 class Progress(NamedTuple):
@@ -48,8 +49,7 @@ def read_progress(state: object, built_for: Mapping[str, Any], count: int) -> Pr
 
 def _read_one(state: object, built_for: Mapping[str, Any], count: int) -> Progress:
     state = check_state(state, _KIND, _VERSION, built_for, Progress._fields)
-    bits = _array(state, "finished", torch.uint8, -(-count // 8))
-    finished = np.unpackbits(bits, count=count).view(bool)
+    finished = read_bits(state, "finished", count)
     upcoming = _array(state, "upcoming", torch.int64, None)
     ages = _array(state, "ages", torch.int64, len(upcoming))
     known = ((upcoming >= 0) & (upcoming < count)).all()
@@ -58,6 +58,64 @@ def _read_one(state: object, built_for: Mapping[str, Any], count: int) -> Progre
     if (np.diff(ages, append=0) >= 0).any() or ages.min(initial=1) < 1 or ages.max(initial=0) > 2**61:
         raise ValueError("state['ages'] must be positive and fall")
     return Progress(finished, upcoming, ages, check_int("state['ranks']", state["ranks"], minimum=1))
+
+
+class Underway(NamedTuple):
+    """An item in flight."""
+
+    fields: Mapping[str, Tensor]
+    steps: int
+    is_finished: bool
+
+
+def write_run(scheduler: Mapping[str, Any], underway: Mapping[int, Underway]) -> dict[str, Any]:
+    items = list(underway.values())
+    columns = {
+        field: [item.fields[field].detach() for item in items] for field in (items[0].fields if items else ())
+    }
+    return seal_state(
+        _RUN_KIND,
+        _RUN_VERSION,
+        {},
+        scheduler=scheduler,
+        ids=list(underway),
+        steps=[item.steps for item in items],
+        finished=[item.is_finished for item in items],
+        fields={field: torch.cat(column) for field, column in columns.items()},
+        rows={field: [len(part) for part in column] for field, column in columns.items()},
+    )
+
+
+def read_run(state: object) -> tuple[Any, dict[int, Underway]]:
+    """The scheduler's state, or a list of them if `state` is a list, and the items in flight."""
+    if isinstance(state, list | tuple):
+        parts = [read_run(part) for part in state]
+        # An old state may hold an item that another has taken further.
+        newest_last = sorted(
+            (entry for _, underway in parts for entry in underway.items()), key=lambda entry: entry[1].steps
+        )
+        return [scheduler for scheduler, _ in parts], dict(newest_last)
+    names = "scheduler", "ids", "steps", "finished", "fields", "rows"
+    state = check_state(state, _RUN_KIND, _RUN_VERSION, {}, names)
+    try:
+        columns = {
+            field: value.detach().clone().split(state["rows"][field])
+            for field, value in state["fields"].items()
+        }
+        entries = zip(state["ids"], state["steps"], state["finished"], *columns.values(), strict=True)
+        return state["scheduler"], {
+            check_int("an id", item, minimum=0): Underway(
+                dict(zip(columns, values, strict=True)), int(steps), bool(finished)
+            )
+            for item, steps, finished, *values in entries
+        }
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"state must hold the same items in each of its fields: {error}") from None
+
+
+def read_bits(state: Mapping[str, Any], field: str, count: int) -> np.ndarray:
+    """`count` flags, which the state holds as `np.packbits` gave them."""
+    return np.unpackbits(_array(state, field, torch.uint8, -(-count // 8)), count=count).view(bool)
 
 
 def _array(state: Mapping[str, Any], field: str, dtype: torch.dtype, length: int | None) -> np.ndarray:

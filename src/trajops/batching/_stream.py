@@ -1,5 +1,6 @@
 """Packs items as they come, from a buffer of bounded size."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import TypeVar
@@ -9,7 +10,7 @@ import torch
 
 from trajops._runtime.checks import TensorLike, check_int, describe
 from trajops._runtime.modes import check_not_traced
-from trajops.batching._amounts import check_range, read_sizes
+from trajops.batching._amounts import check_range, precision_of, read_sizes
 from trajops.batching._items import Items, Options, check_options
 from trajops.batching._layout import Layout
 from trajops.batching._packer import pack
@@ -64,34 +65,38 @@ def _stream(
 ) -> Iterator[list[Item]]:
     held: list[Item] = []
     sizes, positions = np.empty((0, 0), np.int64), np.empty(0, np.int64)  # Of the held items, oldest first.
-    read, reported = 0, False
+    read, dropped, precision = 0, 0, None
     # In sorted order the same items would be left over in every round, and at last go in a poor batch.
     generator = None if options.padded else generator_for(0)
     while True:
         arrivals = list(islice(source, buffer - len(held)))
         last_round = len(held) + len(arrivals) < buffer
         if arrivals:
-            sizes = _with_arrivals(sizes, [size(item) for item in arrivals], read)
+            arriving = [size(item) for item in arrivals]
+            sizes, precision = _with_arrivals(sizes, arriving, read), precision_of(arriving)
             positions = np.append(positions, np.arange(read, read + len(arrivals)))
             held += arrivals
             read += len(arrivals)
         del arrivals  # It would keep items alive after their batches.
         if not held:
-            return
-        items = Items(sizes, budget, options, _CPU)
-        if not reported:
+            break
+        items = Items(sizes, budget, options, _CPU, precision)
+        if not dropped:
             items.report_oversize(positions, "the stream", stacklevel=2)
-            reported = len(items.dropped) > 0
+            reported = len(items.dropped)
+        dropped += len(items.dropped)
         layout = pack(items, generator)
         # Items up to this position could not wait for another round.
         layout = _ready(layout, items, positions, read if last_round else read - (_PATIENCE - 1) * buffer - 2)
         for batch in range(len(layout)):
             yield [held[place] for place in sorted(layout.batch(batch).tolist())]
         if last_round:
-            return
+            break
         staying = items.ids_without(layout.ids, items.dropped)
         held = [held[place] for place in staying.tolist()]
         sizes, positions = sizes[staying], positions[staying]
+    if dropped and dropped > reported:
+        warnings.warn(f"{dropped:,} items of the stream exceeded the budget, and were left out", stacklevel=2)
 
 
 def _with_arrivals(sizes: np.ndarray, arriving: list[TensorLike], read: int) -> np.ndarray:

@@ -14,6 +14,7 @@ from trajops._runtime.checks import (
     check_int,
     check_tensor,
     describe,
+    from_array,
 )
 from trajops._runtime.memory import check_fits
 from trajops._runtime.modes import at_this_size
@@ -116,7 +117,7 @@ class Episodes:
             return cls(Marks(ends, True, first), axis, endings=Endings(terminal))
         late = torch.cat([extra_first.unsqueeze(axis), ends], axis)
         extra = late.narrow(axis, 0, ends.shape[axis])
-        extra = refuse(extra & ends, ENDS_AT_EXTRA_STEP, extra, True)
+        extra = refuse(extra & ends, ENDS_AT_EXTRA_STEP, extra, 1)
         return cls(
             Marks(extra, True, first), axis, endings=Endings(terminal, extra, late.select(axis, -1), True)
         )
@@ -142,9 +143,12 @@ class Episodes:
         """
         flags = as_flags("dones", dones, copy=True)
         axis = check_time_dim("dones", flags, time_dim)
-        marks = Marks(flags, True, None if first is None else check_edge("first", first, flags, axis))
-        endings = None if terminated is None else Endings(check_terminated(terminated, flags))
-        return cls(marks, axis, endings=endings)
+        edge = None if first is None else check_edge("first", first, flags, axis)
+        if terminated is None:
+            return cls(Marks(flags, True, edge), axis)
+        terminal = check_terminated(terminated, flags)
+        # The same dones, but a compiler now keeps the check whichever op reads them.
+        return cls(Marks(flags | terminal, True, edge), axis, endings=Endings(terminal))
 
     @classmethod
     def from_starts(cls, starts: TensorLike, *, time_dim: int, last: TensorLike | None = None) -> Self:
@@ -361,6 +365,7 @@ class Episodes:
         >>> Episodes.from_lengths([2, 1]).reduce(torch.tensor([1.0, 2.0, 4.0]), "mean")
         tensor([1.5000, 4.0000])
         """
+        x = from_array(x)
         flags, are_dones, _ = fitted(self, "x", x)._marks
         lengths = None if self._lengths is None else self._lengths.to(x.device)
         return reduce_segments(x, how, flags, are_dones, self.time_dim, lengths)
@@ -411,6 +416,7 @@ class Episodes:
 
     def pack(self, x: Tensor) -> PackedSequence:
         """`x`, shaped `[*shape, ...]`, as a `PackedSequence` with one sequence a segment."""
+        x = from_array(x)
         return _forms.pack(fitted(self, "x", x)._segments(x.device), x)
 
     def unpack(self, packed: PackedSequence) -> Tensor:
@@ -421,14 +427,17 @@ class Episodes:
 
     def pad(self, x: Tensor, value: float = 0) -> Tensor:
         """`x`, shaped `[*shape, ...]`, as `[S, longest, ...]`, with `value` after each segment's end."""
+        x = from_array(x)
         return _forms.pad(fitted(self, "x", x)._segments(x.device), x, value)
 
     def unpad(self, padded: Tensor) -> Tensor:
         """The inverse of `pad`: a tensor shaped `[*shape, ...]`."""
+        padded = from_array(padded)
         return _forms.unpad(self._segments(check_tensor("padded", padded).device), padded)
 
     def nested(self, x: Tensor) -> Tensor:
         """`x`, shaped `[*shape, ...]`, as a jagged nested tensor `[S, j, ...]`."""
+        x = from_array(x)
         return _forms.nest(fitted(self, "x", x)._segments(x.device), x)
 
     def unnest(self, nested: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import describe
+from trajops._runtime.checks import describe, from_array
 from trajops._runtime.dtypes import wide_dtype
 from trajops._runtime.modes import check_not_replayed
 from trajops._runtime.state import check_state, seal_state
@@ -49,6 +49,7 @@ class EpisodeStats:
             episodes: the boundaries. They must say whether step T-1 ends an episode.
         """
         check_not_replayed("EpisodeStats.update")
+        rewards = from_array(rewards)
         episodes = fitted_to_rewards(episodes, rewards)
         return self._update(rewards.detach(), episodes)
 

@@ -41,7 +41,7 @@ def check_terminated(terminated: TensorLike, ends: Tensor) -> Tensor:
         "terminated must be true only at an episode's last real step, got a flag at index {at}. "
         "Build the episodes with Episodes.from_gymnasium, or from the dones terminated | truncated"
     )
-    return refuse(flags & ~ends, message, flags, False)
+    return refuse(flags & ~ends, message, flags, 0)
 
 
 def check_autoreset(mode: object) -> str:

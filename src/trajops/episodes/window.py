@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.checks import CPU, TensorLike, as_integers, describe
+from trajops._runtime.modes import in_onnx_export
 from trajops._runtime.ops import define_op
 from trajops.episodes._layout import check_at, wrapped_indices
 
@@ -56,7 +57,9 @@ def window_of(
 def _portable(job: WindowJob) -> Windows:
     flags, axis = job.flags, job.time_dim
     size, index = flags.shape[axis], [part.unsqueeze(-1) for part in wrapped_indices(job.at, flags.shape)]
-    lowest, highest = map(int, job.offsets.aminmax()) if len(job.offsets) else (0, 0)
+    lowest, highest = -size, size  # An ONNX graph cannot take a shape from the offsets' values.
+    if not in_onnx_export():
+        lowest, highest = map(int, job.offsets.aminmax()) if len(job.offsets) else (0, 0)
     t, offsets = index[axis], job.offsets.to(flags.device, non_blocking=True)
 
     def reach(later: Tensor) -> Tensor:

@@ -29,6 +29,10 @@ def by_hook(rnn):
     rnn.register_forward_pre_hook(doubled)
 
 
+def by_short_hook(rnn):
+    rnn.register_forward_pre_hook(lambda _, arguments: 2 * arguments[0])
+
+
 def by_class(rnn):
     base = type(rnn)
     rnn.__class__ = type("Own", (base,), {"forward": lambda self, x, *rest: base.forward(self, 2 * x, *rest)})
@@ -40,7 +44,7 @@ def by_attribute(rnn):
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("double_input", [by_hook, by_class, by_attribute])
+@pytest.mark.parametrize("double_input", [by_hook, by_short_hook, by_class, by_attribute])
 @pytest.mark.parametrize(("shape", "time_dim"), [((7, 3), 0), ((2, 5, 2), 1), ((0, 2), 0)])
 def test_a_module_that_doubles_its_input(kind, double_input, shape, time_dim):
     plain = kind(3, 4)

@@ -293,6 +293,17 @@ def test_dicts_arrays_and_memory_maps(backend, tmp_path):
     assert found.unique(dim=0).tolist() == [[1, 0, 18], [2, -1, 99], [3, 2, 6]]
 
 
+def test_only_what_is_stored_must_fit_and_keys_are_plain(backend):
+    buffer, key = ReplayBuffer(4, 2, autoreset="same_step"), np.str_("pixels")
+    for _ in range(2):
+        buffer.add(
+            {key: np.uint8([1, 2])}, [0, 0], [0, 0], [1, 0], final_obs={key: [7, -1]}, q=torch.ones(2).half()
+        )
+    with pytest.raises(ValueError, match=r"q must fit the buffer's torch\.float16"):
+        buffer.add({key: [1, 2]}, [0, 0], [0, 0], [0, 0], q=[1e6, 0])
+    assert through_a_file(buffer.state_dict())["final_obs"]["pixels"].tolist() == [7, 7]
+
+
 def test_it_keeps_no_graph_and_no_input(backend):
     buffer, obs = ReplayBuffer(4, 1, autoreset="next_step"), torch.ones(1, 2, requires_grad=True) * 1
     with torch.inference_mode():
@@ -355,6 +366,7 @@ GOOD = {
         ({"obs": torch.ones(2, 2)}, TypeError, "obs must fit the buffer's torch.uint8"),
         ({"obs": torch.full((2, 2), 256)}, ValueError, "obs must fit the buffer's torch.uint8"),
         ({"obs": {"a": torch.ones(2, 2)}}, TypeError, "obs must be a tensor"),
+        ({"obs": (np.ones(2, int), np.ones(2, int))}, TypeError, "name its parts in a dict"),
         ({"reward": [1.0]}, ValueError, "reward must"),
         ({"reward": [1j, 0]}, TypeError, "reward must fit"),
         ({"terminated": [0.99, 0]}, ValueError, "terminated must be true or false"),
@@ -375,7 +387,10 @@ def test_a_failed_add_or_extend_changes_nothing(backend, change, error, message)
         buffer.add(**step)
     with pytest.raises(error, match=message):
         buffer.extend(
-            **{name: value[None] if torch.is_tensor(value) else [value] for name, value in step.items()}
+            **{
+                name: value[None] if torch.is_tensor(value) else value if type(value) is tuple else [value]
+                for name, value in step.items()
+            }
         )
     assert_same(buffer.state_dict(), before)
 

@@ -148,6 +148,18 @@ def test_a_priority_of_0_is_a_tiny_one(backend):
     assert numbers[sampler.sample(200).at].unique().tolist() == [2]
 
 
+def test_an_add_before_the_backward_pass_changes_no_gradient(backend):
+    sampler, rnn, x = (
+        filled(8, 6, 1, chance=0)[0],
+        torch.nn.GRU(2, 3),
+        torch.randn(6, 1, 2, requires_grad=True),
+    )
+    early, late = (trajops.unroll(rnn, x, sampler.episodes)[0].sum() for _ in range(2))
+    expected = torch.autograd.grad(early, x)
+    sampler.add([0])
+    assert_close(torch.autograd.grad(late, x), expected)
+
+
 def test_sums_stay_exact_through_priorities_of_any_size(backend):
     sampler, _ = filled(40, 40, 30, alpha=2)
     for _ in range(50):

@@ -1,5 +1,6 @@
 """Seeds, ranks, threads and `DataLoader` workers, for all that draws at random."""
 
+import copy
 import os
 import sys
 import threading
@@ -152,7 +153,7 @@ class Batches(IterableDataset):
 @pytest.mark.slow
 @pytest.mark.parametrize("context", [pytest.param("fork", marks=pytest.mark.unix), "spawn"])
 def test_workers_draw_their_own_batches_and_leave_the_parent_alone(context):
-    replays = build(ReplaySampler), build(ReplayBuffer)
+    replays = build(ReplaySampler), copy.deepcopy(build(ReplayBuffer))
     before = [replay.state_dict() for replay in replays]
     loader = DataLoader(Batches(*replays), None, num_workers=2, multiprocessing_context=context, timeout=120)
     by_replay = zip(*loader, *loader, strict=True)
@@ -161,6 +162,14 @@ def test_workers_draw_their_own_batches_and_leave_the_parent_alone(context):
         assert torch.equal(replay.state_dict()["leaves"], state["leaves"])
         replay.update(batches[0], torch.full((20,), 7.0))
         assert replay.state_dict()["leaves"].max() == 7
+
+
+@pytest.mark.slow
+def test_a_motion_sampler_reaches_a_spawned_process():
+    process = torch.multiprocessing.get_context("spawn").Process(target=draws, args=(build(MotionSampler),))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
 
 
 @pytest.mark.unix

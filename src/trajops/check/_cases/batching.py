@@ -1,5 +1,7 @@
 """What the ways of batching are asked."""
 
+from itertools import islice
+
 import torch
 from torch import Tensor
 
@@ -31,6 +33,18 @@ def _collate_packed(given: Inputs) -> list[Tensor]:
     return list(trajops.collate_packed([given.floats(length, 3) for length in (4, 0, 1, 9)])[:3])
 
 
+def _loader(given: Inputs) -> list[Tensor]:
+    """The rest of an epoch, on another number of ranks."""
+    sizes = _sizes(given)
+    first, second = (
+        trajops.BudgetLoader(range(len(sizes)), sizes, [200, 250], rank=1, world_size=ranks)
+        for ranks in (2, 3)
+    )
+    seen = list(islice(first, 3))
+    second.load_state_dict(first.state_dict())
+    return [*seen, *second]
+
+
 def _run_inflight(given: Inputs) -> list[Tensor]:
     sizes = _sizes(given)[:40]
 
@@ -47,6 +61,7 @@ def _run_inflight(given: Inputs) -> list[Tensor]:
 
 CASES: dict[str, Case] = {
     "pack_batches": _pack_batches,
+    "BudgetLoader": _loader,
     "BudgetBatchSampler": _batch_sampler,
     "stream_batches": _stream_batches,
     "collate_packed": _collate_packed,

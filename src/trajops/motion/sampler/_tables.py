@@ -9,8 +9,11 @@ draws so far. They are the same on every backend, and no environment's draws dep
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from trajops._runtime.memory import as_array
 
 # The stages of an update, which may be combined.
 RECORD, ADVANCE, RESET = 1, 2, 4
@@ -52,16 +55,13 @@ class Tables(NamedTuple):
     reals: Tensor  # float64 [5]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Clones, since multiprocessing would share the tensors' memory with the other process.
-        return _restore, tuple(tensor.clone() for tensor in self)
+        # Arrays, since multiprocessing would share a tensor's memory with the other process.
+        return _restore, (self.clip.device, *(as_array(tensor) for tensor in self))
 
 
-def _restore(*tensors: Tensor) -> Tables:
-    """Pickles hold this function's name, and the tensors in the order of `Tables`."""
+def _restore(device: torch.device, *arrays: np.ndarray) -> Tables:
     with torch.inference_mode(False):
-        tables = Tables._make(tensor.clone() for tensor in tensors)
-        missing = INTEGERS - len(tables.integers)  # A pickle may end before MIN_REMAINING.
-        return tables._replace(integers=torch.nn.functional.pad(tables.integers, (0, missing)))
+        return Tables._make(torch.tensor(array, device=device) for array in arrays)
 
 
 class Update(NamedTuple):

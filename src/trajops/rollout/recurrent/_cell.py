@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import can_read, check_device, describe
+from trajops._runtime.checks import can_read, check_device, describe, from_array
 from trajops._runtime.modes import savable
 from trajops._runtime.torch_internals import tree_flatten, tree_unflatten
 from trajops.episodes._episodes import Episodes, fitted
@@ -114,6 +114,7 @@ def _flatten(name: str, value: Any) -> _Tree:
     if isinstance(value, Tensor):
         return _Tree([value], None)
     leaves, structure = tree_flatten(value)
+    leaves = [from_array(leaf) for leaf in leaves]
     for leaf in leaves:
         if leaf is not None and not isinstance(leaf, Tensor):
             raise TypeError(f"{name} must hold only tensors, got {describe(leaf)}")

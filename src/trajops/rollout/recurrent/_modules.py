@@ -8,7 +8,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from trajops._runtime.checks import check_float_tensor, describe
+from trajops._runtime.checks import check_float_tensor, describe, from_array
 from trajops._runtime.torch_internals import hooks_of
 
 _CLASSES = (nn.GRU, nn.LSTM, nn.RNN, nn.GRUCell, nn.LSTMCell, nn.RNNCell)
@@ -109,7 +109,7 @@ def check_state_parts(rnn: Any, label: str, state: object, rows: int) -> list[Te
     axes, leading = ("rows", (rows,)) if is_cell else ("layers, rows", (rnn.num_layers, rows))
     parts = []
     for (name, value), width in zip(named.items(), widths, strict=True):
-        part = check_float_tensor(name, value)
+        part = check_float_tensor(name, from_array(value))
         if part.shape != (*leading, width):
             raise ValueError(
                 f"{name} must be [{axes}, hidden] = {[*leading, width]}, got shape {list(part.shape)}"

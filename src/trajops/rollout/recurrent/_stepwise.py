@@ -37,16 +37,21 @@ def unroll_by_calls(rnn: Any, x: Tensor, episodes: Episodes, state: Any, initial
         own = [part[:, 0] if is_cell else part.transpose(0, 1).contiguous() for part in parts]
         return tuple(own) if is_lstm else own[0]
 
+    passed: list[Any] = []
+
     def step(x_t: Tensor, parts: list[Tensor]) -> tuple[Tensor, Any]:
+        passed[:] = [as_module_takes(parts)]
         if is_cell:
-            after = rnn(x_t, as_module_takes(parts))
+            after = rnn(x_t, *passed)
             after = after if is_lstm else [after]
             return after[0], [part.unsqueeze(1) for part in after]
         time_dim = int(rnn.batch_first)
-        output, after = rnn(x_t.unsqueeze(time_dim), as_module_takes(parts))
+        output, after = rnn(x_t.unsqueeze(time_dim), *passed)
         return output.squeeze(time_dim), rows_first(after if is_lstm else [after])
 
-    output, final = unroll_cell(step, x, episodes, rows_first(given), initial=rows_first(at_start))
+    # A hook that was written for `rnn(x)` returns only the input, and would reset the state at every step.
+    with rnn.register_forward_pre_hook(lambda _, inputs: (*inputs, *passed) if len(inputs) == 1 else None):
+        output, final = unroll_cell(step, x, episodes, rows_first(given), initial=rows_first(at_start))
     return output, as_module_takes(final)
 
 

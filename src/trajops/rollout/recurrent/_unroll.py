@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trajops._runtime.checks import check_device, check_float_tensor
+from trajops._runtime.checks import check_device, check_float_tensor, from_array
 from trajops._runtime.dtypes import as_dtype, autocasts, compute_dtype
 from trajops._runtime.modes import savable
 from trajops.episodes._episodes import Episodes, check_episodes, starts_of
@@ -57,6 +57,7 @@ def unroll(
     >>> output.shape, state.any(-1)
     (torch.Size([3, 2, 8]), tensor([[ True, False]]))
     """
+    x = from_array(x)
     if must_be_called(rnn):
         return unroll_by_calls(rnn, x, episodes, state, initial)
     network = read_network(rnn)
@@ -104,7 +105,10 @@ def _run(
 ) -> tuple[Tensor, list[Sequence[Tensor]]]:
     """From `x` as `[outer, T, inner, features]`: the output in that layout, and each layer's last state."""
     outer, steps, inner, _ = x.shape
-    starts = savable(starts_of(episodes)).reshape(outer, steps, inner)
+    # A backward pass needs a copy: the next `add` rewrites the flags of a replay ring.
+    starts = (episodes.starts if torch.is_grad_enabled() else starts_of(episodes)).reshape(
+        outer, steps, inner
+    )
     zeros = [] if given else [x.new_zeros(1, outer * inner, width) for width in network.widths]
     final = []
     for depth, (onward, *reverse) in enumerate(network.layers):

@@ -41,8 +41,8 @@ class Replay(ABC):
         self._layout, self._alpha = layout, check_float("alpha", alpha, minimum=0)
         self._seed, self._added, self._draws = seed_or_initial(seed), 0, 0
         self._device = torch.empty(0, device=device).device
-        # A batch carries the id of its source. In a worker that is the parent's, which may then update it.
-        self._id = self._parent_id = uuid.uuid4().hex
+        self._id = uuid.uuid4().hex  # A batch carries the id of its source.
+        self._copied: tuple[int, str] | None = None  # The process that unpickled it, and the original's id.
         self._lock = _new_lock(self)
 
     def __len__(self) -> int:
@@ -67,7 +67,7 @@ class Replay(ABC):
 
     def __setstate__(self, pickled: tuple[dict[str, Any], bytes]) -> None:
         vars(self).update(pickled[0])
-        self._id, self._parent_id, self._lock = uuid.uuid4().hex, self._id, _new_lock(self)
+        self._id, self._copied, self._lock = uuid.uuid4().hex, (os.getpid(), self._id), _new_lock(self)
         self._ring = self._new_ring()
         self.load_state_dict(torch.load(io.BytesIO(pickled[1]), weights_only=True))
 
@@ -79,10 +79,14 @@ class Replay(ABC):
         # A generator for each draw, so that the state is a count, which loads on any device.
         generator = torch.Generator(self._device).manual_seed((key + self._draws * _STRIDE) % 2**64)
         uniforms = torch.rand(count, generator=generator, dtype=self._ring.tree.dtype, device=self._device)
-        return uniforms, self._id if worker is None else self._parent_id
+        return uniforms, self._id if worker is None else self._parents_id()
+
+    def _parents_id(self) -> str:
+        """A worker's batches count as its parent's. A forked worker has that id, and a spawned one a copy."""
+        return self._copied[1] if self._copied and self._copied[0] == os.getpid() else self._id
 
     def _update(self, places: Tensor, source: str, name: str, given: TensorLike) -> None:
-        if source != self._id and (source != self._parent_id or get_worker_info() is None):
+        if source != self._id and (get_worker_info() is None or source != self._parents_id()):
             raise ValueError(f"batch must come from this {type(self).__name__}, got one from another")
         values = as_tensor(name, given, self._device, share=True)
         count = places.shape[0]

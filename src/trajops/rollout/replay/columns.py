@@ -12,7 +12,6 @@ from trajops._runtime.checks import as_tensor, describe
 from trajops._runtime.memory import check_fits
 from trajops._runtime.rows import take_rows
 from trajops.rollout.replay.op import Layout, allocate
-from trajops.rollout.stack._job import check_dim
 
 
 class Kind(NamedTuple):
@@ -47,7 +46,7 @@ class Columns:
         dim: int | None,
         device: torch.device,
     ) -> None:
-        self.keys = tuple(obs) if isinstance(obs, Mapping) else None
+        self.keys = tuple(obs.keys()) if isinstance(obs, Mapping) else None
         if self.keys is not None and not (self.keys and all(isinstance(key, str) for key in self.keys)):
             raise TypeError(
                 f"obs as a dict must have one or more strings as its keys, got {describe(self.keys)}"
@@ -58,6 +57,11 @@ class Columns:
             device,
         )
         self._field_set = set(fields)
+        # Plain strings, as `weights_only` refuses a state that holds an enum or a NumPy string.
+        self.keys, self.fields = (
+            self.keys and tuple(map("".join, self.keys)),
+            tuple(map("".join, self.fields)),
+        )
         names = ["obs"] if self.keys is None else [f"obs[{key!r}]" for key in self.keys]
         self.kinds = []
         for name, value in zip(
@@ -68,7 +72,11 @@ class Columns:
                 raise ValueError(f"{name} must have {list(lead)} as its first axes, got {describe(tensor)}")
             self.kinds.append(Kind(name, tuple(tensor.shape[len(lead) :]), tensor.dtype))
         for kind in self.kinds[: self.parts]:
-            check_dim(dim, kind.shape)
+            if dim is not None and -dim > len(kind.shape):
+                raise ValueError(
+                    f"dim must be None or an axis of a frame, got {dim}, "
+                    f"but a frame of {kind.name} is {list(kind.shape)}"
+                )
         size = sum(math.prod(kind.shape) * kind.dtype.itemsize for kind in self.kinds)
         check_fits(
             f"a buffer of {layout.capacity} x {layout.num_envs} steps", size * math.prod(layout[:2]), device
@@ -109,11 +117,13 @@ class Columns:
         kinds = [kind._replace(name=f"final_{kind.name}") for kind in self.kinds[: self.parts]]
         index, lead = limits.flatten().nonzero()[:, 0], tuple(limits.shape)
         if not _is_by_env(final_obs):
-            parts = zip(kinds, self._parts_of("final_obs", final_obs), strict=True)
-            wholes = [
-                conformed(kind, part, lead, self.device).flatten(0, len(lead) - 1) for kind, part in parts
-            ]
-            return index, [take_rows(whole, index) for whole in wholes]
+            frames = []
+            for kind, part in zip(kinds, self._parts_of("final_obs", final_obs), strict=True):
+                whole = as_tensor(kind.name, part, share=True)
+                whole = conformed(kind._replace(dtype=whole.dtype), whole, lead, whole.device)
+                read = take_rows(whole.flatten(0, len(lead) - 1), index.to(whole.device))
+                frames.append(conformed(kind, read, (len(index),), self.device))
+            return index, frames
         steps = final_obs if len(lead) == 2 else [final_obs]
         if len(steps) != limits.numel() // lead[-1] or not all(
             step is None or (isinstance(step, np.ndarray | Tensor | Sequence) and len(step) == lead[-1])
@@ -134,6 +144,11 @@ class Columns:
 
     def _parts_of(self, name: str, obs: Any) -> list[Any]:
         if self.keys is None:
+            if isinstance(obs, tuple) and any(isinstance(part, np.ndarray | Tensor) for part in obs):
+                raise TypeError(
+                    f"{name} must be a tensor, an array or a dict of them, got a tuple: "
+                    "name its parts in a dict"
+                )
             return [obs]
         if not isinstance(obs, Mapping) or set(obs.keys()) != set(self.keys):
             found = list(obs.keys()) if isinstance(obs, Mapping) else describe(obs)
@@ -155,7 +170,8 @@ def conformed(kind: Kind, value: Any, lead: tuple[int, ...], device: torch.devic
         if (is_exact and tensor.is_floating_point()) or (tensor.is_complex() and not kind.dtype.is_complex):
             raise TypeError(f"{kind.name} must fit the buffer's {kind.dtype}, got {describe(tensor)}")
         given, tensor = tensor, tensor.to(kind.dtype)
-        if is_exact and kind.dtype != torch.int64 and not tensor.long().equal(given.long()):
+        overflows = kind.dtype == torch.float16 and not tensor.isinf().equal(given.isinf())
+        if overflows or (is_exact and kind.dtype != torch.int64 and not tensor.long().equal(given.long())):
             raise ValueError(f"{kind.name} must fit the buffer's {kind.dtype}, got a value that does not")
     return tensor if tensor.device == device else tensor.to(device)
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,7 +67,7 @@ def check_factor(
 ) -> tuple[float, Tensor | None]:
     """`gamma` or `lam`: a number and None, or 1 and a view in the shape of `rewards`."""
     if not isinstance(value, Tensor):
-        if isinstance(value, (np.ndarray, list)):
+        if isinstance(value, list):
             raise TypeError(f"{name} must be a number or a tensor, got {describe(value)}")
         return check_float(name, value, minimum=0, maximum=1), None
     if value.shape == (*rewards.shape, 1) and rewards.shape == episodes.shape:  # As flags `[..., 1]` are.

@@ -5,7 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, can_read, check_float, check_float_tensor, check_tensor
+from trajops._runtime.checks import (
+    TensorLike,
+    can_read,
+    check_float,
+    check_float_tensor,
+    check_tensor,
+    from_array,
+)
 from trajops._runtime.dtypes import as_dtype, compute_dtype
 from trajops._runtime.values import as_flags, refuse
 from trajops.episodes._episodes import Episodes, dones_of, marks_of
@@ -119,7 +126,7 @@ def vtrace(
         final_values=final_values,
         gamma=gamma,
         lam=lam,
-        log_ratios=check_tensor("log_ratios", log_ratios),
+        log_ratios=check_tensor("log_ratios", from_array(log_ratios)),
         rho_clip=check_float("rho_clip", rho_clip, minimum=0, finite=False),
         c_clip=check_float("c_clip", c_clip, minimum=0, finite=False),
     )
@@ -140,6 +147,9 @@ def _estimate(
     rho_clip: float = math.inf,
     c_clip: float = math.inf,
 ) -> tuple[Tensor, Tensor]:
+    rewards, values, last_value, final_values, gamma, lam = map(
+        from_array, (rewards, values, last_value, final_values, gamma, lam)
+    )
     device = check_float_tensor("values", values).device
     episodes = check_rollout(rewards, episodes, device, "values")
     rewards = as_dtype(promoted(rewards.dtype, gamma, lam), rewards)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, check_int, check_tensor
+from trajops._runtime.checks import TensorLike, check_int, check_tensor, from_array
 from trajops._runtime.dtypes import compute_dtype
 from trajops._runtime.modes import is_eager
 from trajops.episodes._episodes import Episodes
@@ -48,6 +48,7 @@ def n_step_returns(
     >>> n_step_returns(torch.tensor([1.0, 2.0, 4.0]), episodes, 2, gamma=0.5)
     (tensor([2., 2., 4.]), tensor([0.0000, 0.0000, 0.5000]), tensor([2, 1, 1]))
     """
+    rewards, gamma = from_array(rewards), from_array(gamma)
     episodes = check_rollout(rewards, episodes, check_tensor("rewards", rewards).device, "rewards")
     axis = episodes.time_dim
     n = check_int("n", n, minimum=1)

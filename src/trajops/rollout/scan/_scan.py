@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import check_bool, check_device, check_float_tensor, check_tensor
+from trajops._runtime.checks import check_bool, check_device, check_float_tensor, check_tensor, from_array
 from trajops._runtime.dtypes import as_dtype, compute_dtype
 from trajops.episodes._episodes import Episodes, fitted
 from trajops.episodes._layout import over_features, without_time
@@ -38,6 +38,7 @@ def linear_scan(
     >>> linear_scan(torch.tensor(0.5), torch.ones(3), episodes, torch.tensor(8.0))
     (tensor([5.0000, 3.5000, 1.0000]), tensor(1.))
     """
+    gates, x, state = from_array(gates), from_array(x), from_array(state)
     episodes = fitted(episodes, "x", x)
     shape, axis = episodes.shape, episodes.time_dim
     features, rows = x.shape[len(shape) :], without_time(x.shape, axis)

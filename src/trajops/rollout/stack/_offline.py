@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, check_bool, check_choice, check_int
+from trajops._runtime.checks import TensorLike, check_bool, check_choice, check_int, from_array
 from trajops._runtime.memory import check_fits
 from trajops._runtime.modes import is_transformed, needs_gradient
 from trajops.episodes._episodes import Episodes, fitted, knows_first, marks_of, ring_history_of
@@ -60,6 +60,7 @@ def stack_frames(
             [1, 2, 3],
             [4, 4, 4]])
     """
+    x, history, next_frames = from_array(x), from_array(history), from_array(next_frames)
     episodes = fitted(episodes, "x", x)
     shape, time_dim = episodes.shape, episodes.time_dim
     frame = tuple(x.shape)[len(shape) :]

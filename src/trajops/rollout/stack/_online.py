@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, check_tensor, describe
+from trajops._runtime.checks import TensorLike, check_tensor, describe, from_array
 from trajops._runtime.modes import (
     check_not_replayed,
     check_not_traced,
@@ -61,6 +61,7 @@ class FrameStack:
 
         `starts`, shaped `[B]`, flags the rows whose frame begins an episode. The first push starts all.
         """
+        frame = from_array(frame)
         return self._store((self._newest + 1) % self._n, frame, _check_step(frame, starts), every_row=True)
 
     def restart(self, frame: Tensor, starts: TensorLike | None = None) -> Tensor:
@@ -68,6 +69,7 @@ class FrameStack:
 
         The other rows keep their stacks, and their frames are not read. Returns all the stacks.
         """
+        frame = from_array(frame)
         flags = _check_step(frame, starts)
         flags = frame.new_ones(len(frame), dtype=torch.bool) if flags is None else flags
         return self._store(self._newest, frame, flags, every_row=starts is None)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, check_float_tensor
+from trajops._runtime.checks import TensorLike, check_float_tensor, from_array
 from trajops._runtime.dtypes import as_dtype, compute_dtype
 from trajops._runtime.modes import distinct, savable
 from trajops.episodes._episodes import Episodes
@@ -46,6 +46,7 @@ def lambda_returns(
     >>> lambda_returns(torch.ones(2), torch.tensor([10.0, 20.0]), episodes, gamma=0.5)
     tensor([ 1., 11.])
     """
+    rewards, next_values, gamma, lam = map(from_array, (rewards, next_values, gamma, lam))
     episodes = check_rollout(
         rewards, episodes, check_float_tensor("next_values", next_values).device, "next_values"
     )
