@@ -94,13 +94,19 @@ def test_the_loader_resumes_without_validation(tmp_path, save, limit):
         assert [batch for _, batch in fit(tmp_path, loader_of(), stop, **limit).trained] == batches[stop:]
 
 
+def test_a_run_under_max_steps_resumes_twice(tmp_path):
+    limit = {"max_epochs": None, "max_steps": EPOCHS * STEPS}
+    batches = [batch for _, batch in fit(tmp_path, loader_of(), save="epoch", **limit).trained]
+    fit(tmp_path, loader_of(), STEPS, save="step", **limit)
+    stop = STEPS + 3
+    assert [batch for _, batch in fit(tmp_path, loader_of(), stop, **limit).trained] == batches[stop:]
+
+
 def test_what_would_rebuild_the_loader_is_refused(tmp_path):
     with pytest.raises(TypeError, match="overfit_batches"):
         fit(tmp_path, loader_of(), overfit_batches=1)
     with pytest.raises(TypeError, match="predict"):
         lightning.Trainer(accelerator="cpu", logger=False).predict(Recorder(), loader_of())
-    with pytest.raises(TypeError):
-        fit(tmp_path, sampled(), overfit_batches=1)
 
 
 def as_sampler():

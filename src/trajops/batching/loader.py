@@ -82,6 +82,8 @@ class BudgetLoader(DataLoader):
             )
         self._schedule = schedule
         self._pass: Position | None = None  # How far the pass under way has come.
+        self._resumed_at: int | None = None  # The epoch that Lightning set after a state of an earlier one.
+        self._extra_epochs = 0  # How far Lightning's count of epochs is ahead of the loader's.
         # Workers' seeds come from here. Drawn from torch's own generator, they would shift a resumed run's
         # dropout.
         self._seeds = None if options.get("generator") else torch.Generator("cpu")
@@ -179,6 +181,7 @@ class BudgetLoader(DataLoader):
             batch=plan.steps_before + position.step,
             left=len(plan) - position.step,
             served=torch.from_numpy(np.packbits(served)),
+            extra_epochs=self._extra_epochs,
             # To make the same plan again: its ranks and digest, and what was served before it was made.
             world_size=plan.table.shape[1],
             plan=plan.digest,
@@ -197,6 +200,7 @@ class BudgetLoader(DataLoader):
         schedule = self._schedule
         schedule.join_group()
         position = self._read_sampler_state(state) if _is_a_samplers(state) else self._read_state(state)
+        self._extra_epochs = check_int("state['extra_epochs']", state.get("extra_epochs", 0), minimum=0)
         schedule.next = schedule.reached = position
         self._pass, self._feed.is_lent = None, False
         self._skip_an_ended_epoch()
@@ -245,6 +249,14 @@ class BudgetLoader(DataLoader):
         """`set_epoch` for Lightning, which counts the batches and ends each epoch after `len(self)`."""
         self._join_group()
         schedule, loaded = self._schedule, self._schedule.reached
+        epoch = max(epoch - self._extra_epochs, 0)
+        resumed_at = self._resumed_at
+        self._resumed_at = epoch if loaded.state is not None and epoch > loaded.epoch else None
+        if resumed_at == epoch - 1 and loaded.step == 1 < len(self):
+            # Under `max_steps`, Lightning resumes from an epoch's end with an epoch of just one batch.
+            self._extra_epochs += 1
+            self._feed.set_epoch(resumed_at, start=1)
+            return
         if loaded.state is not None and epoch < loaded.epoch:
             raise RuntimeError(
                 f"the trainer starts at epoch {epoch}, but this BudgetLoader has loaded a state of epoch "
@@ -253,6 +265,9 @@ class BudgetLoader(DataLoader):
             )
         if loaded.state is not None and loaded.plan is not None:
             done, left = loaded.plan.steps_before + loaded.step, len(loaded.plan) - loaded.step
+            if left == 0 and epoch == loaded.epoch:  # Saved during the validation that ends the epoch.
+                schedule.next = schedule.reached = Position(epoch, loaded.step, loaded.plan)
+                return
             is_over = left == 0 and done >= len(self)
             if done + left != len(self) and not is_over and (epoch == loaded.epoch or left == 0):
                 served = loaded.plan.served(loaded.step, len(schedule.items.sizes))
@@ -261,7 +276,7 @@ class BudgetLoader(DataLoader):
                     raise RuntimeError(
                         f"Lightning has counted {done} batches of epoch {loaded.epoch} and expects "
                         f"{len(self)} in all, but the items that are left take {left} on these ranks. Resume "
-                        "on as many ranks as before, or from a checkpoint of on_train_epoch_end"
+                        "on as many ranks as before, or from the end of an epoch with max_epochs as the limit"
                     )
                 schedule.next = schedule.reached = Position(epoch, 0, plan, loaded.state)
         self.set_epoch(epoch)

@@ -85,7 +85,9 @@ class Schedule:
     def batches(self, plan: Plan, start: int) -> Iterator[list[int]]:
         """This rank's ids, from batch `start` on."""
         ids, offsets, own = plan.batches.ids, plan.batches.offsets, plan.table[start:, self.rank]
-        return (ids[begin:end].tolist() for begin, end in zip(offsets[own], offsets[own + 1], strict=True))
+        # Memoryviews give Python's ints, and are quicker to slice than arrays.
+        view, bounds = ids.data, zip(offsets[own].data, offsets[own + 1].data, strict=True)
+        return (view[begin:end].tolist() for begin, end in bounds)
 
     def read_sampler_state(self, state: object, planner: Planner) -> Position:
         """A sampler's state names its plan by a digest, so `planner` must be able to make that plan again."""

@@ -111,7 +111,7 @@ def unroll_cell(
 
 
 def _flatten(name: str, value: Any) -> _Tree:
-    if isinstance(value, Tensor):
+    if isinstance(value := from_array(value), Tensor):
         return _Tree([value], None)
     leaves, structure = tree_flatten(value)
     leaves = [from_array(leaf) for leaf in leaves]
@@ -131,6 +131,7 @@ def _check_like(name: str, value: Any, rows: int, model: _Tree) -> _Tree:
         leaves = [value] if model.structure is None else model.structure.flatten_up_to(value)
     except ValueError as error:
         raise ValueError(f"{name} must have the structure {_shapes(model)}: {error}") from None
+    leaves = [from_array(leaf) for leaf in leaves]
     for leaf, like in zip(leaves, model.leaves, strict=True):
         if like is None and leaf is None:
             continue
