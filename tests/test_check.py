@@ -49,12 +49,16 @@ def test_no_public_op_is_left_out():
 
 
 def plant(monkeypatch, backend, fault):
-    """Let `fault` see the advantages that this backend computes without a mask."""
+    """Let `fault` see the advantages that this backend computes without a mask or extra steps."""
     scan = _estimators.scan_returns
 
     def faulty(job):
         results = scan(job)
-        if chosen_backend() == backend and job.mask is None and results[0].dtype == torch.float32:
+        if (
+            chosen_backend() == backend
+            and job.mask is job.extra is None
+            and results[0].dtype == torch.float32
+        ):
             fault(results[0])
         return results
 

@@ -44,7 +44,11 @@ def test_dataloader_workers_after_the_parent(expected, start):
         timeout=300,
     )
     (found,) = loader
-    assert_close({name: list(map(torch.from_numpy, arrays)) for name, arrays in found.items()}, expected)
+    for name, arrays in found.items():
+        if name.startswith("Replay"):  # Each worker draws its own batches.
+            assert [array.shape for array in arrays] == [result.shape for result in expected[name]]
+        else:
+            assert_close({name: list(map(torch.from_numpy, arrays))}, {name: expected[name]})
 
 
 @pytest.mark.slow
