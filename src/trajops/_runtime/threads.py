@@ -9,9 +9,9 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
@@ -19,6 +19,8 @@ from trajops._runtime.torch_internals import EXTENSION_FILE
 
 _MICROSECONDS_PER_THREAD = 15
 _INTERRUPTIBLE_FROM = 200_000  # Microseconds.
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 _FORKED_WITHOUT_EXEC = 0x40  # Among the flags in Linux's /proc/self/stat.
 
 
@@ -97,3 +99,16 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def fork_safe(function: _Function) -> _Function:
+    """For a check that runs torch's own ops on a whole rollout, outside any op of ours."""
+
+    @wraps(function)
+    def guarded(*arguments: Any, **options: Any) -> Any:
+        if not would_hang():
+            return function(*arguments, **options)
+        with one_thread():
+            return function(*arguments, **options)
+
+    return cast(_Function, guarded)

@@ -118,7 +118,8 @@ def verdicts(case: Case, targets: list[Target], dtype: str, repeats: int) -> Ite
                 errors = [error_of(*pair) for pair in zip(results, reference(scale), strict=True)]
                 largest = max(largest, *errors)
                 if largest > TOLERANCES[dtype]:
-                    fault = f"result {errors.index(largest)} is off by {largest:.1e} in run {attempt + 1}"
+                    first = next(index for index, off in enumerate(errors) if off > TOLERANCES[dtype])
+                    fault = f"result {first} is off by {errors[first]:.1e} in run {attempt + 1}"
                 if fault or no_kernel:
                     break
         except Exception as error:  # One broken backend must not hide the state of the others.

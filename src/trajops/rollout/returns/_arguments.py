@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, check_device, check_float, check_tensor, describe
 from trajops._runtime.modes import savable
+from trajops._runtime.threads import fork_safe
 from trajops._runtime.values import refuse
 from trajops.episodes._episodes import (
     Episodes,
@@ -39,6 +40,7 @@ def check_real(name: str, value: object, shape: Sequence[int], rewards: Tensor) 
     return tensor
 
 
+@fork_safe
 def check_endings(terminated: TensorLike | None, episodes: Episodes) -> Endings | None:
     """How the episodes end, with any `terminated` in place of their own. None if all ends are terminal."""
     endings = endings_of(episodes)

@@ -14,6 +14,7 @@ from trajops._runtime.checks import (
     from_array,
 )
 from trajops._runtime.dtypes import as_dtype, compute_dtype
+from trajops._runtime.threads import fork_safe
 from trajops._runtime.values import as_flags, refuse
 from trajops.episodes._episodes import Episodes, dones_of, marks_of
 from trajops.episodes._layout import over_features, without_time
@@ -209,6 +210,7 @@ def _estimate(
     return advantages, targets
 
 
+@fork_safe
 def _unfinished_rows(episodes: Episodes, endings: Endings | None, mask: Tensor | None) -> Tensor:
     """The rows whose returns reach past step T-1."""
     axis, stops = episodes.time_dim, dones_of(episodes)
@@ -222,6 +224,7 @@ def _unfinished_rows(episodes: Episodes, endings: Endings | None, mask: Tensor |
     return last_true > last_stop
 
 
+@fork_safe
 def _refuse_time_limits(values: Tensor, episodes: Episodes, endings: Endings) -> Tensor:
     """`values`, if no time limit lacks an extra step to bootstrap from."""
     known = endings.terminated if endings.extra is None else endings.terminated | endings.extra
