@@ -70,8 +70,12 @@ def test_checkpoints_load_either_way(saver, loader, tmp_path):
         states = [state for _, state in results]
 
 
-def test_the_lstm_is_never_stepped():
+def test_the_lstm_is_stepped_only_if_it_has_hooks():
     model, calls = trained(sb3.MlpLstmPolicy, lstm_hidden_size=24), []
-    model.policy.lstm_actor.register_forward_hook(lambda *args: calls.append(args))
+    lstm = model.policy.lstm_actor
+    lstm.check_forward_args = lambda *args: calls.append(args)  # Its `forward` begins with this.
     model.learn(96)
     assert not calls
+    lstm.register_forward_hook(lambda *_: None)
+    model.learn(96)
+    assert calls
