@@ -120,13 +120,11 @@ class _Driver:
 
     has_begun: bool = False
     saved: dict[int, Underway] = field(default_factory=dict)  # From a state, until they join the batch.
-    batch: InflightBatch = field(
-        default_factory=InflightBatch
-    )  # Released items stay until the next exchange.
+    # Released items stay in the batch until the next exchange.
+    batch: InflightBatch = field(default_factory=InflightBatch)
     steps: int = 0
-    began_at: dict[int, int] = field(
-        default_factory=dict
-    )  # For each item in flight: `steps` before its first.
+    # For each item in flight: `steps` before its first.
+    began_at: dict[int, int] = field(default_factory=dict)
     finished: list[int] = field(default_factory=list)  # Those that wait to be yielded.
     advance_bar: Callable[..., None] = field(init=False)
 
