@@ -11,6 +11,7 @@ BIN := $(VENV)/$(SCRIPTS)
 INTEROP := $(VENV)-interop
 CLIPS ?=
 OUT ?= out
+READING := $(if $(SOURCE_FPS),--source-fps $(SOURCE_FPS)) $(if $(QUAT_ORDER),--quat-order $(QUAT_ORDER))
 
 # Two workers that each run threads must not spin for them. Stealing work keeps the workers in different
 # families for most of a run, so that few kernels are compiled twice.
@@ -22,10 +23,10 @@ CONTRACT := -m "contract and not without_numba"
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-plot
-	$(BIN)/trajops demo $(CLIPS) --out $(OUT)
+	$(BIN)/trajops demo $(CLIPS) $(READING) --out $(OUT)
 
 track: $(VENV)/.has-track
-	$(BIN)/python examples/track_biped.py $(CLIPS) --out $(OUT)
+	$(BIN)/python examples/track_biped.py $(CLIPS) $(READING) --out $(OUT)
 
 test: $(VENV)/.has-test
 	$(call pytest,$(VENV)) -m "not slow"

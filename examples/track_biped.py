@@ -1,8 +1,8 @@
 """A planar biped learns to follow motion clips in MuJoCo, with recurrent PPO.
 
     pip install -e ".[track]"
-    python examples/track_biped.py --out out           # a generated walk, squat and hop
-    python examples/track_biped.py clips/ --out out    # Unitree G1 csv files
+    python examples/track_biped.py --out out                           # a generated walk, squat and hop
+    python examples/track_biped.py clips/ --source-fps 30 --out out    # Unitree G1 csv files
 
 It writes track.json and track.gif. The parts are in biped/, and docs/tracking.md explains them.
 """
@@ -21,7 +21,7 @@ def make_parser():
     add = parser.add_argument
     add("clips", nargs="*", help="G1 csv files, folders or globs; without any, clips are generated")
     add("--out", type=Path, default=Path("out"), help="the folder to write to (%(default)s)")
-    add("--source-fps", type=float, default=30, help="the files' frame rate (%(default)s)")
+    add("--source-fps", type=float, help="the frame rate of files that state none")
     add("--quat-order", choices=["wxyz", "xyzw"], default="wxyz", help="in the files (%(default)s)")
     add("--starts", choices=ppo.UNIFORM_RATIO, default="adaptive", help="of episodes (%(default)s)")
     add("--steps", type=int, default=800_000, help="environment steps to train for (%(default)s)")
@@ -40,7 +40,7 @@ def main(argv=None):
         library = g1.load(args.clips, args.source_fps, args.quat_order) if args.clips else generated.library()
         args.out.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
-        parser.error(str(error))
+        parser.error(str(error).replace("pass source_fps", "pass --source-fps, or SOURCE_FPS to make"))
     reference = Reference(library, loop=not args.clips)
     print(f"Training for {args.steps:,} steps. A first run also compiles the kernels.", flush=True)
 

@@ -1,4 +1,5 @@
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +54,7 @@ def test_the_order_of_joints_and_bodies():
     assert library.metadata == {
         "joint_names": ["elbow", "shoulder"],
         "body_names": ["world", "lower", "base"],
+        "trajops_source": str(Path("reach.csv").resolve()),
     }
     last = {name: values[-1].tolist() for name, values in library[0].items()}
     assert (last["joint_pos"], last["body_quat_w"][0]) == ([3, 0], [1, 0, 0, 0])
@@ -107,10 +109,124 @@ def test_it_does_not_overwrite_what_it_read(capsys, clips):
     Path("out").mkdir()
     np.savez("out/reach.npz", fps=30, qpos=np.loadtxt("reach.csv", delimiter=","))
     before = Path("out/reach.npz").read_bytes()
-    assert convert(clips) == 1
+    assert convert(clips) == convert(clips, "--force") == 1
     assert "is among CLIPS" in capsys.readouterr().err
     assert Path("out/reach.npz").read_bytes() == before
-    assert convert("reach.csv", *CSV) == 0
+
+
+def files_here():
+    return {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
+
+
+def test_it_replaces_only_what_it_made_from_the_same_file(capsys):
+    for folder in "a", "b", "own":
+        Path(folder).mkdir()
+        Path(folder, "take.csv").write_bytes(Path("reach.csv").read_bytes())
+    np.savez("own/take.npz", mine=[1])
+    Path("link").symlink_to("a")
+    assert convert("a", *CSV) == convert("link/take.csv", *CSV) == 0
+    before = files_here()
+    assert convert("b", *CSV) == convert("reach.csv", "own/take.csv", *CSV, "--out", "own") == 1
+    assert (capsys.readouterr().err.count("pass --force"), files_here()) == (2, before)
+    assert convert("b", *CSV, "--force") == 0
+    Path("out/take.npz").chmod(0o444)
+    assert convert("reach.csv", "b", *CSV, "--force") == 1
+    assert "read-only" in capsys.readouterr().err
+    assert not Path("out/reach.npz").exists()
+
+
+@pytest.mark.parametrize(
+    ("clips", "out"),
+    [("subset", "data"), ("data/*.npz", "data/new/.."), ("data", "subset"), ("data", "data/x/..")],
+)
+def test_no_link_or_detour_leads_onto_an_input(clips, out):
+    for folder in "data", "subset":
+        Path(folder).mkdir()
+    np.savez("data/reach.npz", fps=30, qpos=np.loadtxt("reach.csv", delimiter=","))
+    Path("subset/reach.npz").symlink_to("../data/reach.npz")
+    before = sorted(Path().rglob("*")), files_here()
+    assert convert(clips, "--out", out, "--force") == 1
+    assert (sorted(Path().rglob("*")), files_here()) == before
+
+
+@pytest.mark.parametrize("trainer", ["mjlab", "unilab", "beyondmimic", "isaaclab3"])
+def test_each_trainer_gets_its_order_its_velocities_and_its_bodies(trainer):
+    Path("arm.xml").write_text(ARM.format(root="<freejoint/>", elbow='/><geom size="0.1" pos="2 0 0"'))
+    assert convert("reach.csv", *CSV, "--for", trainer, "--fps", 300) == 0
+    with np.load("out/reach.npz") as clip:
+        order, speed = str(clip["quat_order"]), clip["body_lin_vel_w"][150, -1]
+        assert len(clip["body_names"]) == clip["body_pos_w"].shape[1] == 3 + (trainer == "unilab")
+        assert order == ("xyzw" if trainer == "isaaclab3" else "wxyz")
+        assert clip["body_quat_w"][0, 0].tolist() == [axis == "w" for axis in order]
+    # The last body's centre of mass lies 1 m out, and has turned 1.5 rad at 3 rad/s.
+    swing = 3 * np.array([-np.sin(1.5), np.cos(1.5), 0]) * (trainer in ("beyondmimic", "isaaclab3"))
+    np.testing.assert_allclose(speed, swing + np.array([2, 0, 0]), atol=1e-3)
+    assert MotionLibrary.load("out").quaternions == {"body_quat_w": order}
+
+
+@pytest.mark.parametrize("form", ["{}_pos", "g1/{}", "q.{} (rad)", "{}_dof"])
+def test_a_header_may_dress_the_joints_names_but_not_misspell_one(capsys, form):
+    Path("arm.xml").write_text(
+        ARM.format(root="<freejoint/>", elbow='/><joint name="wrist_joint" axis="1 0 0"')
+    )
+    for name, last in ("good", "shoulder"), ("bad", "sholder"):
+        header = ",".join(map(form.format, ("wrist", "elbow", last)))
+        Path(f"{name}.csv").write_text(f"x,y,z,qw,qx,qy,qz,{header}\n0,0,1,1,0,0,0,0.75,0.5,0.25\n")
+    assert (convert("good.csv", *CSV), convert("bad.csv", *CSV)) == (0, 1)
+    assert MotionLibrary.load("out").fields["joint_pos"].tolist() == [[0.25, 0.5, 0.75]]
+    assert "sholder" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("suffix", ["csv", "npz"])
+def test_an_unlimited_hinge_that_wraps_keeps_its_speed(suffix):
+    rows = np.loadtxt("reach.csv", delimiter=",")
+    rows[:, 8] = np.angle(np.exp(4j * np.arange(31) / 30))
+    np.savetxt("spin.csv", rows, delimiter=",", header="fps: 30")
+    np.savez("spin.npz", fps=30, qpos=rows)
+    assert convert(f"spin.{suffix}", "--quat-order", "wxyz") == 0
+    clip = MotionLibrary.load("out")[0]
+    np.testing.assert_allclose(clip["joint_vel"][:, 1], 4, atol=1e-3)
+    np.testing.assert_allclose(clip["body_ang_vel_w"][:, 2, 2], 4, atol=1e-3)
+
+
+def test_files_of_several_rates_are_each_resampled_once():
+    rows = np.loadtxt("reach.csv", delimiter=",")
+    rows[:, 8] = np.arange(31) % 2 * 0.3
+    for name, fps in ("a", 25), ("b", 30), ("c", 25):
+        np.savez(f"{name}.npz", fps=fps, qpos=rows)
+    assert convert("a.npz", "b.npz", "c.npz") == 0
+    library = MotionLibrary.load("out")
+    assert library.lengths.tolist() == [61, 51, 61]
+    assert library["c"]["joint_pos"][:3, 1].tolist() == pytest.approx([0, 0.15, 0.3])
+
+
+@pytest.mark.parametrize(
+    ("remark", "row", "message"),
+    [
+        ("", "0,0,1,1,0,0,0,0,80", "'elbow' is 80, and its range is -1.57 to 1.57.*--degrees"),
+        ("", "0,0,764,1,0,0,0,0,0", "never comes below 764 m"),
+        ("# y-up", "0,1,0,1,0,0,0,0,0", "it is y-up"),
+    ],
+)
+def test_a_clip_that_the_model_cannot_play_is_refused(capsys, remark, row, message):
+    Path("arm.xml").write_text(ARM.format(root="<freejoint/>", elbow='range="-90 90"'))
+    Path("odd.csv").write_text(f"{remark}\n{row}\n")
+    assert convert("odd.csv", *CSV) == 1
+    assert re.search(rf"odd\.csv.*{message}", capsys.readouterr().err)
+    Path("odd.csv").write_text("x (mm),y (mm),z (mm),qw,qx,qy,qz,a (deg),b (deg)\n0,0,764,1,0,0,0,0,120\n")
+    assert convert("odd.csv", *CSV) == 0
+    assert MotionLibrary.load("out").fields["body_pos_w"][0, 0, 2].item() == pytest.approx(0.764)
+
+
+def test_mimickits_exponential_maps_are_refused(capsys):
+    hinges = '/><joint name="x" axis="1 0 0"/><joint name="y" axis="0 1 0"'
+    Path("ball.xml").write_text(ARM.format(root="<freejoint/>", elbow=hinges))
+    for name, joints in ("two", 2), ("four", 4):
+        Path(f"{name}.pkl").write_bytes(
+            pickle.dumps({"loop_mode": 0, "fps": 50, "frames": np.zeros((3, 6 + joints))})
+        )
+    assert (convert("two.pkl"), convert("four.pkl", "--model", "ball.xml")) == (0, 1)
+    assert "exponential map" in capsys.readouterr().err
 
 
 def test_the_g1s_velocities_are_mujocos(data):

@@ -26,7 +26,7 @@ def test_it_lists_clips_fields_and_metadata(tmp_path, capsys):
 
 
 def test_errors_name_the_flags_that_help(tmp_path, capsys):
-    (tmp_path / "clip.csv").write_text("x,y,z,qx,qy,qz,qw,knee (deg)\n0,0,1,0,0,0,1,90\n")
+    (tmp_path / "clip.csv").write_text("x,y,z,qx,qy,qz,qw,knee (deg),hip\n0,0,1,0,0,0,1,90,0\n")
     command = ["info", str(tmp_path), "--source-fps", "30"]
     assert main(command) == main([*command, "--degrees", "--quat-order", "wxyz"]) == 1
     degrees, order = capsys.readouterr().err.splitlines()

@@ -33,7 +33,7 @@ def test_a_subjects_folder_loads_with_no_option(tmp_path):
         library = MotionLibrary.load(tmp_path)
     assert [str(warning.message).removeprefix(str(tmp_path))[1:] for warning in caught] == [
         "a.npz and 1 more: left out 'marker_meta', which holds pickled Python objects",
-        "shape.npz: left out the file, which holds a body's shape and no frames",
+        "shape.npz: left out the file, which holds a body's shape, and no array of frames",
     ]
     assert caught[0].filename == __file__
     assert (library.names, library.lengths.tolist(), library.fps) == (["a", "b"], [16, 4], 120)
@@ -69,7 +69,7 @@ def test_markers_that_differ_in_shape_are_left_out(tmp_path):
 )
 def test_a_fault_is_named_with_its_file(tmp_path, arrays, message):
     with pytest.raises(ValueError, match=rf"a\.npz.*{message}"):
-        MotionLibrary.load(write(tmp_path / "a.npz", arrays), source_fps=30)
+        MotionLibrary.load(write(tmp_path / "a.npz", arrays))
 
 
 def test_a_root_that_turns_past_180_degrees_is_blended_as_a_rotation(tmp_path):

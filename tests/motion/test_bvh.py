@@ -16,6 +16,7 @@ JOINTS = [
 ]
 ROWS = np.random.default_rng(0).uniform(-180, 180, (3, 12)).round(3).tolist()
 CLEAN = bvh(JOINTS, ROWS)
+SKELETON = ["joint_names", "parents", "end_parents", "end_offsets"]
 
 
 def load(folder, content, name="clip.bvh", **options):
@@ -36,7 +37,7 @@ def test_fields_and_skeleton(tmp_path):
     assert library.metadata["offsets"].tolist() == [joint[2] for joint in JOINTS]
     assert MotionLibrary.load(tmp_path, up="z").up == "z"
     bare = MotionLibrary.load(tmp_path, skip=["root_pos", "offsets"])
-    assert (list(bare.fields), list(bare.metadata)) == (["local_quat_wxyz"], ["joint_names", "parents"])
+    assert (list(bare.fields), list(bare.metadata)) == (["local_quat_wxyz"], SKELETON)
 
 
 def test_rotations_are_intrinsic_in_channel_order(tmp_path):
@@ -115,7 +116,7 @@ def with_row(row):
         (CLEAN.replace("Yposition", "Yscale"), "line 5: expected a channel .* got 'Yscale'"),
         (CLEAN.replace("Yposition", "Xposition"), "line 5: .*'Hips' has a position channel twice"),
         (CLEAN.replace("CHANNELS 6", "CHANNELS 5"), "line 5: expected JOINT.* got 'Yrotation'"),
-        (CLEAN.replace("Frames: 3", "Frames: 2"), "line 30: it has 3 rows of frames, but says Frames: 2"),
+        (CLEAN.replace("Frames: 3", "Frames: 1"), "line 29: it has 3 rows of frames, but says Frames: 1"),
         (CLEAN.replace("Frames: 3", f"Frames: {10**15}"), "line 30: it has 3 rows"),
         (bvh(JOINTS, []), "line 26: the clip has no frames"),
         (bvh(JOINTS, ROWS, "0"), "line 27: the frame time must be positive"),
@@ -152,15 +153,15 @@ def test_joints_without_channels_count_against_the_limits(tmp_path):
 
 def test_each_clip_keeps_its_offsets_but_the_joints_must_agree(tmp_path):
     load(tmp_path, CLEAN, "a.bvh")
-    library = load(tmp_path, CLEAN.replace("3.25", "4.25"), "b.bvh")
-    assert list(library.metadata) == ["joint_names", "parents"]
+    library = load(tmp_path, CLEAN.replace("3.25", "4.25"), "b.bvh", up="y")
+    assert list(library.metadata) == SKELETON
     assert [own["offsets"][2, 1] for own in library.clip_metadata] == [3.25, 4.25]
     with pytest.raises(
         ValueError, match=r"c\.bvh: joint_names\[0\] is 'Pelvis', but in .*a\.bvh it is 'Hips'"
     ):
-        load(tmp_path, CLEAN.replace("Hips", "Pelvis"), "c.bvh")
+        load(tmp_path, CLEAN.replace("Hips", "Pelvis"), "c.bvh", up="y")
     with pytest.raises(ValueError, match=r"c\.bvh: parents\[2\] is 1"):
-        load(tmp_path, bvh([*JOINTS[:2], (JOINTS[2][0], 1, *JOINTS[2][2:])], ROWS), "c.bvh")
+        load(tmp_path, bvh([*JOINTS[:2], (JOINTS[2][0], 1, *JOINTS[2][2:])], ROWS), "c.bvh", up="y")
 
 
 def test_the_vertical_axis_is_saved_and_must_agree(tmp_path):

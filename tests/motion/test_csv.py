@@ -163,16 +163,13 @@ def test_a_header_gives_the_order_and_refuses_another(tmp_path, header):
     ],
 )
 def test_joints_in_degrees(tmp_path, header):
-    with pytest.raises(ValueError, match=r"clip\.csv.*joints are in degrees.*pass degrees=True"):
-        load(tmp_path, header + text())
     expected = torch.tensor(VALUES)
     for options in {"degrees": False}, {"header": "ignore"}:
         assert torch.equal(table_of(load(tmp_path, header + text(), **options)), expected)
     expected[:, 7:] *= torch.pi / 180
-    for content in header + text(), text():
-        torch.testing.assert_close(
-            table_of(load(tmp_path, content, degrees=True)), expected, atol=0, rtol=1e-6
-        )
+    for content, degrees in (header + text(), None), (header + text(), True), (text(), True):
+        found = table_of(load(tmp_path, content, degrees=degrees))
+        torch.testing.assert_close(found, expected, atol=0, rtol=1e-6)
 
 
 def test_degrees_are_refused_under_a_header_that_says_radians(tmp_path):

@@ -90,7 +90,8 @@ def test_map_asks_for_the_order_of_new_quaternions_only(library):
     with pytest.raises(ValueError, match="'rot' has quaternions of unknown order"):
         library.map(add)
     assert library.map(add, quaternions={"rot": "wxyz"}).kinds == library.kinds | {"rot": "wxyz"}
-    assert library.map(add, quaternions={}).map(dict).kinds == library.kinds
+    assert library.map(add, quaternions={}).kinds == library.kinds | {"rot": "quaternions"}
+    assert library.map(add, plain=["rot"]).map(dict).kinds == library.kinds
 
 
 @pytest.mark.parametrize(

@@ -42,15 +42,19 @@ def test_a_tables_title_may_look_like_json(tmp_path):
 
 
 @pytest.mark.parametrize("pattern", ["", "*", "**"])
-def test_npz_and_csv_come_before_the_other_kinds_in_a_folder(tmp_path, pattern):
+def test_a_folder_leaves_out_sources_and_what_is_no_clip(tmp_path, pattern):
     expected = MotionLibrary.load(write(tmp_path / "walk.npz", tracking(4)))
-    (tmp_path / "source.bvh").write_text(CLEAN)
-    for name in "policy.pt", "notes.pkl", "mean.npy":
-        (tmp_path / name).write_bytes(pickle.dumps(None))
+    (tmp_path / "walk.bvh").write_text(CLEAN)
+    (tmp_path / "README.txt").write_text("Version 1 2 3 of the clips.\n")
     assert_same(MotionLibrary.load(tmp_path / pattern), expected)
+    torch.save(torch.nn.Linear(2, 2).state_dict(), tmp_path / "policy.pt")
+    (tmp_path / "notes.pkl").write_bytes(pickle.dumps(None))
+    np.save(tmp_path / "mean.npy", np.zeros(3))
+    with pytest.warns(UserWarning, match=r"mean\.npy and 2 more: left out the file, which holds no clip"):
+        assert_same(MotionLibrary.load(tmp_path / pattern), expected)
     for name in "walk.npz", "policy.pt", "notes.pkl", "mean.npy":
         (tmp_path / name).unlink()
-    assert MotionLibrary.load(tmp_path / pattern).names == ["source"]
+    assert MotionLibrary.load(tmp_path / pattern).names == ["walk"]
 
 
 def test_pickles_of_all_kinds_load_together(tmp_path):

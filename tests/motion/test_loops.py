@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
+from tests.motion.writers import bvh, channels
 from tests.oracles import motion as oracle
 from trajops import MotionLibrary
 
@@ -118,3 +119,58 @@ def test_derivatives():
 
     given = [x.double().requires_grad_() for x in (torch.randn(4, 3), torch.arange(-4, 8) + 0.3)]
     assert torch.autograd.gradcheck(read, given)
+
+
+WAY = torch.arange(11.0)[:, None] * torch.tensor([0.5, 0, 0]) + torch.tensor([0, 0, 1])
+
+
+@pytest.mark.parametrize("name", ["root_pos_w", "base_pos", "Pelvis_Position"])
+def test_points_that_travel_with_the_root_move_on_under_any_name(backend, name):
+    clip = {name: WAY, "feet": torch.stack([WAY + 1, 0 * WAY], 1), "box_pos_w": 0 * WAY}
+    library = MotionLibrary([clip], fps=2)
+    for found in library.at(0, [4.75, 11.25, -0.25], loop=True), library.frames(0, [9, 22, -1], loop=True):
+        root = found[name]
+        assert root[:, 0].tolist() in ([4.75, 11.25, -0.25], [4.5, 11, -0.5])
+        torch.testing.assert_close(found["feet"], torch.stack([root + 1, 0 * root], 1))
+        assert not found["box_pos_w"].any()
+
+
+def test_travel_under_an_unknown_name_is_refused():
+    library = MotionLibrary([{"where": WAY}], fps=1)
+    with pytest.raises(ValueError, match="cannot loop: 'where' ends far from where it begins"):
+        library.frames(0, 12, loop=True)
+    assert library.map(dict, plain=["where"]).frames(0, 12, loop=True)["where"].tolist() == [1, 0, 1]
+
+
+def test_a_fixed_first_body_is_no_root():
+    library = MotionLibrary([{"body_pos_w": torch.stack([0 * WAY, WAY, WAY + 1], 1)}], fps=1)
+    assert library.frames(0, 12, loop=True)["body_pos_w"][1:, 0].tolist() == [6, 7]
+
+
+@pytest.mark.parametrize("tilt", [0, 90])
+def test_hips_travel_below_a_fixed_root(backend, tmp_path, tilt):
+    joints = [
+        ("Origin", -1, [0, 0, 0], channels("X")),
+        ("Hips", 0, [0, 0, 0], channels("Z", "XYZ")),
+        ("Head", 1, [0, 5, 0], channels("Z")),
+    ]
+    for name, frames in ("short", 5), ("whole", 13):
+        rows = [[tilt, t, *((9, 2 * t), (2 * t, -9))[tilt > 0], 10 * (t % 4), 0] for t in range(frames)]
+        (tmp_path / f"{name}.bvh").write_text(bvh(joints, rows, "1"))
+    library, seconds = MotionLibrary.load(tmp_path, up="y").with_bodies(), torch.arange(48) / 4
+    torch.testing.assert_close(library.at(0, seconds, loop=True), library.at(1, seconds), atol=1e-4, rtol=0)
+    torch.testing.assert_close(library.frames(0, 11, loop=True), library.frames(1, 11), atol=1e-4, rtol=0)
+
+
+def test_a_cycle_that_resampling_cuts_short_does_not_loop(tmp_path):
+    phase = torch.arange(12)[:, None] / 11
+    clips = [{"joint_pos": (math.tau * turns * phase + torch.arange(3)).sin()} for turns in (0.6, 1)]
+    library = MotionLibrary(clips, fps=30, names=["open", "cycle"])
+    cut = library.resample(50)
+    cut.save(tmp_path / "cut.npz")
+    for each in cut, cut[1:], MotionLibrary.cat([cut[:1], cut[1:]]), MotionLibrary.load(tmp_path / "cut.npz"):
+        with pytest.raises(ValueError, match="'cycle' was a closed cycle"):
+            each.frames(0, 30, loop=True)
+    closed = cut.map(lambda clip: {"joint_pos": torch.cat([clip["joint_pos"][:-1], clip["joint_pos"][:1]])})
+    for each, period in (cut[:1], 18), (closed, 18), (library.resample(60), 22):
+        assert torch.equal(each.frames(0, period + 1, loop=True)["joint_pos"], each[0]["joint_pos"][1])

@@ -235,12 +235,13 @@ def test_save_keeps_a_link_and_the_permissions(tmp_path, library):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "needs a newer trajops"),
+        ({"version": 4}, "needs a newer trajops"),
         ({"lengths": [3, 2]}, "damaged"),
         ({"lengths": [5, -1]}, "damaged"),
         ({"kinds": {"rot": "wxyz"}}, "damaged"),
         ({"kinds": {"q": "spherical"}}, "damaged"),
         ({"up": "w"}, "damaged"),
+        ({"cycles": [7]}, "damaged"),
         ({"clip_metadata": [{}]}, "damaged"),
         ({"names": ["one"]}, "damaged"),
         ({"fields": {"x": {"text": "abcd"}}}, "damaged"),
@@ -256,7 +257,7 @@ def test_a_wrong_header_is_refused(tmp_path, library, change, message):
 
 
 @pytest.mark.parametrize(
-    "name", ["joints", "joint_name", "JOINT_NAMES", "jointNames", "body_ids", "up_axis", "units"]
+    "name", ["joints", "joint_name", "JOINT_NAMES", "jointNames", "body_ids", "joint_axis", "units"]
 )
 def test_files_whose_layouts_differ_under_other_names(tmp_path, name):
     for stem, order in ("a", ["hip", "knee"]), ("b", ["knee", "hip"]):

@@ -72,6 +72,9 @@ def small_tiles(every_backend, monkeypatch):
         {"half_life": 2.5},
         {"half_life": 0.04, "kernel_size": 3, "uniform_ratio": 0},
         {"half_life": math.inf, "kernel_size": 99, "kernel_decay": 0.5, "clip_weights": [0, 2, 0.1, 0, 3]},
+        {"max_ratio": 1.3},
+        {"max_ratio": 1.02, "uniform_ratio": 0, "kernel_size": 2, "clip_weights": [0, 2, 0.1, 0, 3]},
+        {"max_ratio": 1, "min_remaining": 5},
     ],
 )
 def test_follows_the_oracle(device, small_tiles, options):
@@ -93,9 +96,10 @@ def test_any_layout_follows_the_oracle(backend, lengths, envs, bin_frames, kerne
 
 
 @pytest.mark.contract
-def test_many_bins_on_several_threads_follow_the_oracle(backend, threads):
+@pytest.mark.parametrize("max_ratio", [math.inf, 1.01])
+def test_many_bins_on_several_threads_follow_the_oracle(backend, threads, max_ratio):
     threads(2)
-    follow_oracle([8191, 5000, 3, 4001], 200, 3, bin_frames=1, kernel_size=4)
+    follow_oracle([8191, 5000, 3, 4001], 200, 3, bin_frames=1, kernel_size=4, max_ratio=max_ratio)
 
 
 def test_every_backend_draws_the_same_frames(device):
@@ -105,7 +109,7 @@ def test_every_backend_draws_the_same_frames(device):
         sampler = MotionSampler([100, 7, 2000], 150, device=device, **options)
         for _ in range(4):
             sampler.step(flags(150, 0.3))
-        return places(sampler)
+        return torch.cat([places(sampler), torch.stack(sampler.sample(150)).cpu()])
 
     with use_backend("torch"):
         expected = run("cpu")
@@ -324,3 +328,59 @@ def test_a_state_from_another_min_remaining_is_scored_again():
     saved.refresh()
     sampler.load_state_dict(saved.state_dict())
     assert sampler.probabilities()[2:].tolist() == [0, 0]
+
+
+def test_an_impossible_clip_gets_no_more_than_max_ratio_times_its_share(backend):
+    free, capped = (MotionSampler([100] * 1000, 2048, max_ratio=most) for most in (None, 50))
+    for sampler in free, capped:
+        for _ in range(48):
+            sampler.place(None, torch.randint(1000, (2048,)), torch.randint(100, (2048,)))
+            sampler.record(sampler.clip == 7)
+    assert free.probabilities()[14:16].sum() > 0.25
+    assert capped.probabilities()[14:16].sum().item() == pytest.approx(0.05)
+    assert (capped.sample(100_000)[0] == 7).float().mean().item() == pytest.approx(0.05, abs=0.003)
+
+
+def test_max_ratio_leaves_the_base_while_nothing_has_failed(device):
+    sampler = MotionSampler([30, 70], 4, bin_frames=10, uniform_ratio=0, max_ratio=2, device=device)
+    sampler.record(torch.zeros(4))
+    sampler.refresh()
+    np.testing.assert_allclose(sampler.probabilities().cpu(), 0.1)
+
+
+def test_new_weights_take_effect_at_once(device):
+    changed, built = (
+        MotionSampler([9, 5, 7], 60, bin_frames=4, clip_weights=weights, device=device)
+        for weights in (None, [0, 3, 1])
+    )
+    for sampler in changed, built:
+        sampler.place(None, 1, torch.arange(60) % 5)
+        sampler.record(sampler.frame == 4)
+    built.refresh()
+    assert changed.clip_weights is None
+    changed.clip_weights = [0, 3, 1]
+    assert (changed.clip_weights.tolist(), changed.clip.tolist()) == ([0, 3, 1], [1] * 60)
+    assert torch.equal(changed.probabilities(), built.probabilities())
+    with pytest.raises(ValueError, match="clip_weights"):
+        changed.clip_weights = [0, 0, 0]
+    assert_same_state(changed, built)
+    with pytest.raises(AttributeError, match="uniform_ratio"):
+        changed.uniform_ratio = 1
+
+
+def test_sample_follows_the_distribution_and_disturbs_nothing(backend):
+    stats = pytest.importorskip("scipy.stats")
+    sampler, twin = (MotionSampler([13, 30], 64, bin_frames=5, min_remaining=3) for _ in range(2))
+    for each in sampler, twin:
+        each.record(each.frame > 20)
+        each.refresh()
+    (clip, frame), (_, later) = sampler.sample(50_000), sampler.sample(50_000)
+    seen, chances = (3 * clip + frame // 5).bincount(minlength=9), sampler.probabilities()
+    assert stats.chisquare(seen[chances > 0], chances[chances > 0] * 50_000).pvalue > 1e-3
+    assert (frame != later).float().mean() > 0.7
+    assert sampler.sample(0)[0].shape == (0,)
+    for each in sampler, twin:
+        each.reset()
+    assert torch.equal(places(sampler), places(twin))
+    twin.load_state_dict(sampler.state_dict())
+    assert torch.equal(twin.sample(99)[1], sampler.sample(99)[1])

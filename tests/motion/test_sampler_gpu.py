@@ -33,11 +33,12 @@ def test_no_call_reads_a_value_or_copies_from_the_host(name, bodies_on_meta):
     pytest.importorskip(name)
     mask = torch.empty(64, dtype=torch.bool, device="meta")
     with use_backend(name):
-        sampler = MotionSampler([300, 70], 64, kernel_size=3, refresh_every=2, device="meta")
+        sampler = MotionSampler([300, 70], 64, kernel_size=3, refresh_every=2, max_ratio=3, device="meta")
         with Transfers() as transfers:
             per_step_calls(sampler, mask)
             sampler.place(mask, 1, sampler.frame)
             sampler.refresh()
+            sampler.sample(5)
             metrics = sampler.metrics()
     assert not transfers.seen
     assert {value.shape for value in metrics.values()} == {()}
@@ -50,6 +51,7 @@ def launches():
             for _ in range(2):
                 sampler.step(torch.empty(envs, dtype=torch.bool, device="meta"))
         per_step_calls(sampler, torch.empty(envs, dtype=torch.bool, device="meta"))
+        MotionSampler([5000], 4, max_ratio=3, device="meta").refresh()
 
 
 @pytest.mark.slow
@@ -58,7 +60,13 @@ def test_kernels_compile_once_for_all_sizes_without_spills():
     variants = build(launches)
     # A reset, a step, its two halves around a refresh, and the masked record and advance.
     assert [variant.name for variant in variants].count("_update") == 6
-    assert {variant.name for variant in variants} == {"_update", "_close_step", "_sum_block", "_offset_block"}
+    assert {variant.name for variant in variants} == {
+        "_update",
+        "_close_step",
+        "_sum_block",
+        "_find_cap",
+        "_offset_block",
+    }
     assert not any(variant.spilled_bytes for variant in variants)
 
 

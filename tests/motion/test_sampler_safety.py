@@ -38,13 +38,29 @@ def test_a_copy_continues_bit_for_bit(backend, how):
     assert_same_state(twin, sampler)
 
 
-def test_a_state_takes_on_new_weights_at_once():
-    old = MotionSampler([5, 5], 50, refresh_every=1)
+@pytest.mark.parametrize(("saved", "own"), [([0, 1], None), ([0, 1], [1, 0]), (None, [1, 0])])
+def test_a_states_weights_replace_the_samplers(saved, own):
+    old = MotionSampler([5, 5], 50, clip_weights=[1, 1], refresh_every=1)
     old.step(torch.ones(50))
-    new = MotionSampler([5, 5], 50, clip_weights=[0, 1])
+    old.clip_weights = saved
+    new = MotionSampler([5, 5], 50, clip_weights=own, refresh_every=1)
+    new.load_state_dict(saved_and_loaded(old.state_dict()))
+    for sampler in old, new:
+        sampler.step(torch.ones(50))
+    assert_same_state(new, old)
+    assert bool(new.clip.all()) == (saved is not None)
+
+
+def test_a_state_loads_with_another_number_of_environments():
+    old = MotionSampler([5, 5], 50, uniform_ratio=0, refresh_every=1)
+    for _ in range(20):
+        old.step(old.clip == 1)
+    new = MotionSampler([5, 5], 400, uniform_ratio=0)
     new.load_state_dict(old.state_dict())
-    new.reset()
-    assert new.clip.all()
+    assert torch.equal(new.probabilities(), old.probabilities())
+    torch.testing.assert_close(new.counts(), old.counts(), rtol=0, atol=0)
+    assert new.clip.float().mean() > 0.95
+    assert len(new.frame.unique()) == 5
 
 
 @pytest.mark.parametrize(
@@ -52,8 +68,9 @@ def test_a_state_takes_on_new_weights_at_once():
     [
         (MotionSampler([6, 5], 4).state_dict(), "clip_lengths"),
         (MotionSampler([5, 6], 4, bin_frames=2).state_dict(), "bin_frames"),
-        (MotionSampler([5, 6], 5).state_dict(), "num_envs"),
-        ({"version": 2}, "newer"),
+        ({"draws": torch.zeros(5, dtype=torch.int64)}, "draws"),
+        ({"clip_weights": torch.ones(3)}, "clip_weights"),
+        ({"version": 3}, "newer"),
         ({"frame": torch.full((4,), 6)}, "frame must be from 0"),
         ({"counts": torch.zeros(2, 2, dtype=torch.float64)}, "counts"),
         ({"cumulative": torch.full((3,), math.nan, dtype=torch.float64)}, "cumulative"),
@@ -103,6 +120,7 @@ def test_bad_calls_change_nothing(call, message):
     {
         "clip_lengths": [[], [3, 0], [2.5, 1], [[3, 3]], 5, [2**62, 2**62], [2**52, 1]],
         "num_envs": [0, 2.0],
+        "max_ratio": [0.5, math.nan, "2"],
         "bin_frames": [0],
         "uniform_ratio": [-0.1, 1.1, math.nan],
         "start_ratio": [2],
@@ -160,12 +178,14 @@ def test_made_or_copied_in_inference_mode_works_outside_it(backend):
 
 @pytest.mark.slow
 def test_compiles_whole_and_refreshes_on_time(backend):
-    eager, compiled = (MotionSampler([30, 11], 50, bin_frames=4, refresh_every=3) for _ in range(2))
+    eager, compiled = (
+        MotionSampler([30, 11], 50, bin_frames=4, refresh_every=3, max_ratio=1.3) for _ in range(2)
+    )
 
     def act(sampler, failed):
         ended = sampler.step(failed)
         sampler.reset(sampler.frame == 3)
-        return ended, sampler.global_frame * 2
+        return ended, sampler.global_frame * 2, sampler.sample(3)
 
     fast = torch.compile(act, fullgraph=True, backend="aot_eager")
     for step in range(8):

@@ -1,3 +1,4 @@
+import math
 import os
 import sys
 from datetime import timedelta
@@ -40,6 +41,18 @@ def run_rank(rank, folder):
     sampler.reset()
     log["drawn"] = sampler.global_frame
 
+    # One rank's failure, which no sync has seen, in a state that all load.
+    alone = MotionSampler(LENGTHS, ENVS, half_life=math.inf)
+    alone.record(torch.arange(ENVS) == 0)
+    shared = [alone.state_dict()]
+    dist.broadcast_object_list(shared)
+    log["failures"] = []
+    for state in shared[0], alone.state_dict():
+        alone.load_state_dict(state)
+        alone.record(torch.arange(ENVS) < 10)
+        alone.sync()
+        log["failures"].append(alone.counts()["failures"].sum().item())
+
     with pytest.raises(ValueError, match=r"same clip_lengths.*on every rank"):
         MotionSampler([100 + 100 * rank], ENVS).sync()
     torch.save(log, folder / f"{rank}.pt")
@@ -72,6 +85,12 @@ def test_ranks_get_the_distribution_of_all_the_data(logs, syncs):
 def test_ranks_draw_different_frames_even_from_one_checkpoint(logs):
     assert logs[0]["steps"][0][1] != logs[1]["steps"][0][1]
     assert (logs[0]["drawn"] != logs[1]["drawn"]).sum() > 30
+
+
+@pytest.mark.slow
+@pytest.mark.unix
+def test_a_state_that_all_ranks_load_counts_once_and_their_own_states_each(logs):
+    assert logs[0]["failures"] == logs[1]["failures"] == pytest.approx([21, 22])
 
 
 def test_without_a_process_group_sync_only_refreshes():

@@ -150,7 +150,9 @@ def test_a_run_writes_its_report_and_gif_and_repeats_with_its_seed(tmp_path, mon
     files = [write(tmp_path / f"{name}.csv", changed(0, np.linspace(0, 0.1, 6))) for name in names]
     reports = []
     for out in tmp_path / "new" / "a", tmp_path / "b":
-        track_biped.main([*files, "--out", str(out), "--steps", "200", "--starts", "uniform"])
+        track_biped.main(
+            [*files, "--source-fps", "30", "--out", str(out), "--steps", "200", "--starts", "uniform"]
+        )
         reports.append(json.loads((out / "track.json").read_text()))
     assert reports[0] == reports[1]
     assert [row["name"] for row in reports[0]["clips"]] == names
@@ -190,6 +192,13 @@ def test_bad_input_is_refused_before_training(tmp_path, monkeypatch, capsys, row
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(trials, "play", lambda *_: pytest.fail("it began to play"))
     with pytest.raises(SystemExit, match="2"):
-        track_biped.main([write("bad.csv", rows), *options])
+        track_biped.main([write("bad.csv", rows), "--source-fps", "30", *options])
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert not Path("out").exists()
+
+
+def test_a_csv_without_a_rate_is_not_played_at_a_guess(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit):
+        track_biped.main([write("clip.csv", standing())])
+    assert "pass --source-fps, or SOURCE_FPS to make" in capsys.readouterr().err

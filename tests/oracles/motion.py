@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation, Slerp
 class Distribution:
     def __init__(
         self, lengths, *, bin_frames=50, uniform_ratio=0.1, half_life=1000, kernel_size=1, kernel_decay=0.8,
-        clip_weights=None, min_remaining=0,
+        clip_weights=None, min_remaining=0, max_ratio=math.inf,
     ):  # fmt: skip
         self.bins = [(clip, start) for clip, n in enumerate(lengths) for start in range(0, n, bin_frames)]
         self.index = {bin_: i for i, bin_ in enumerate(self.bins)}
@@ -21,6 +21,7 @@ class Distribution:
         ]
         self.exposure, self.failures = np.zeros(len(self.bins)), np.zeros(len(self.bins))
         self.bin_frames, self.uniform_ratio, self.half_life = bin_frames, uniform_ratio, half_life
+        self.max_ratio = max_ratio
         self.kernel = [kernel_decay**i for i in range(kernel_size)]
 
     def record(self, clips, frames, failed, active=None):
@@ -44,9 +45,16 @@ class Distribution:
             ]
             score = sum(self.kernel[j - i] * rates[j] for j in ahead) / sum(self.kernel[: len(ahead)])
             masses.append(self.base[i] * score)
-        return self.uniform_ratio * np.array(self.base) + (1 - self.uniform_ratio) * np.array(masses) / sum(
-            masses
-        )
+        base = np.array(self.base)
+        chances = self.uniform_ratio * base + (1 - self.uniform_ratio) * np.array(masses) / sum(masses)
+        if self.max_ratio == math.inf:
+            return chances
+        low, high = 1, 1e30  # Bisect for the factor at which the capped chances sum to 1.
+        for _ in range(200):
+            middle = math.sqrt(low * high)
+            enough = np.minimum(middle * chances, self.max_ratio * base).sum() >= 1
+            low, high = (low, middle) if enough else (middle, high)
+        return np.minimum(high * chances, self.max_ratio * base)
 
 
 def slerp(a, b, t):

@@ -16,11 +16,14 @@ from trajops import cli
 PACKAGE = Path(trajops.__file__).parent
 FAMILIES = {"rollout", "align", "motion", "batching"}
 CONTAINER_METHODS = {"__contains__", "__getitem__", "__iter__", "__len__", "__setitem__"}
-READING = "--angles --degrees --header --no-degrees --quat-order --skip --source-fps"
+READING = (
+    "--angles --degrees --header --no-degrees --plain --quat-order --rotation-vectors --skip --source-fps "
+    "--up"
+)
 FLAGS = {
     "trajops": "--version",
     "trajops check": "--backend --dtype --repeats",
-    "trajops convert": f"{READING} --bodies --fps --joints --model --out --with-world",
+    "trajops convert": f"{READING} --bodies --for --force --fps --joints --model --out --with-world",
     "trajops demo": f"{READING} --out --seed --updates",
     "trajops info": READING,
 }

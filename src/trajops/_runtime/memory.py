@@ -5,14 +5,16 @@ buffers that every training step frees and allocates again are recycled.
 """
 
 import ctypes
+import errno
 import math
 import mmap
 import os
+import re
 import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +29,15 @@ _LARGE = 4 << 20
 _KEPT_SCRATCH = 16 << 20
 _ALWAYS_FITS = 256 << 20
 _ROOT = Path("/")
+# Only a GPU's caching allocator raises torch.OutOfMemoryError. Others put these words in a RuntimeError.
+_SYMPTOMS = re.compile(
+    r"DefaultCPUAllocator|std::bad_alloc|out of memory|_ALLOC_FAILED"
+    r"|Failed to allocate \d+ bytes"  # Warp
+    r"|Invalid buffer size"  # MPS
+    # AOTInductor prints the cause and raises only this, so its other errors count too.
+    r"|(aoti_torch_empty_strided|run_func_?|AOTInductorModelContainerRun)\(.* API call failed",
+    re.DOTALL,
+)
 
 _thread = threading.local()
 # No lock: a finaliser may run at any moment on any thread, and each call on a deque is atomic.
@@ -108,6 +119,25 @@ def check_fits(what: str, size: int, device: torch.device) -> None:
     capacity = _capacity(device)
     if size > capacity:
         raise ValueError(f"{what} needs {size / 1e9:,.1f} GB, but {device} has {capacity / 1e9:,.1f} GB")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and bool(_SYMPTOMS.search(str(error)))
+    )
+
+
+@contextmanager
+def naming_out_of_memory(what: object) -> Iterator[None]:
+    """Turn a failed allocation into a `ValueError` that begins with `what`, such as a file."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise ValueError(f"{what}: the process ran out of memory") from None
+        raise
 
 
 def _capacity(device: torch.device) -> float:

@@ -1,38 +1,20 @@
-"""Tells a failed allocation from other errors, and finds the budget that memory allows."""
+"""Finds the budget that memory allows."""
 
-import errno
 import gc
 import math
 import numbers
-import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from trajops._runtime.checks import check_float, check_int, describe
+from trajops._runtime.memory import is_out_of_memory
 
 MemoryTest = Callable[[Exception], bool]
 
-# Only a GPU's caching allocator raises torch.OutOfMemoryError. Others put these words in a RuntimeError.
-_SYMPTOMS = re.compile(
-    r"DefaultCPUAllocator|std::bad_alloc|out of memory|_ALLOC_FAILED"
-    r"|Failed to allocate \d+ bytes"  # Warp
-    r"|Invalid buffer size"  # MPS
-    # AOTInductor prints the cause and raises only this, so its other errors count too.
-    r"|(aoti_torch_empty_strided|run_func_?|AOTInductorModelContainerRun)\(.* API call failed",
-    re.DOTALL,
-)
 _PRECISION = 1.05
 _SMALLEST_SHARE = 2**-20  # Of `start`, for budgets that are floats.
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    if isinstance(error, OSError):
-        return error.errno == errno.ENOMEM
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and bool(_SYMPTOMS.search(str(error)))
-    )
 
 
 def memory_test(own: MemoryTest | None) -> MemoryTest:

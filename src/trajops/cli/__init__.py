@@ -4,7 +4,9 @@ import argparse
 from collections.abc import Sequence
 
 from trajops import __version__
+from trajops._runtime.memory import is_out_of_memory
 from trajops.cli import _check, _convert, _demo, _info
+from trajops.cli._options import fail
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,3 +22,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return options.run(options)
     except KeyboardInterrupt:
         return 130
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return fail(
+            f"{' '.join(getattr(options, 'clips', [])[:1]) or 'the command'}: the process ran out of memory"
+        )

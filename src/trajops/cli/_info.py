@@ -37,7 +37,10 @@ def _lines(library: MotionLibrary) -> Iterator[str]:
     )
     clips = zip(library.names, map(str, lengths), (f"{each:.2f}" for each in seconds), strict=True)
     yield from _table(("clip", "frames", "seconds"), clips)
-    kinds = library.kinds | {name: f"quaternions, {order}" for name, order in library.quaternions.items()}
+    kinds = {
+        name: "quaternions of unknown order" if x == "quaternions" else x for name, x in library.kinds.items()
+    }
+    kinds |= {name: f"quaternions, {order}" for name, order in library.quaternions.items()}
     fields = (
         (
             name,

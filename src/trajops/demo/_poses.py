@@ -39,7 +39,7 @@ def as_poses(library: MotionLibrary) -> MotionLibrary:
     if not spread > 0:
         raise ValueError("nothing moves in these clips, so there is nothing to track")
     clips = (poses / spread).float().split(library.lengths.tolist())
-    return MotionLibrary([{"pose": clip} for clip in clips], fps=FPS, names=library.names)
+    return MotionLibrary([{"pose": clip} for clip in clips], fps=FPS, names=library.names, plain=["pose"])
 
 
 def _features(library: MotionLibrary) -> Tensor:
@@ -52,9 +52,10 @@ def _features(library: MotionLibrary) -> Tensor:
         raise ValueError("these clips have only markers, so there is nothing to track")
     angles: list[str] = [name for name in ("joint_pos", "dof_pos") if name in fields]
     parts = []
-    for name in angles or [name for name in library.quaternions if name in fields] or fields:
+    quaternions = [name for name in fields if library.kinds.get(name) in ("wxyz", "xyzw", "quaternions")]
+    for name in angles or quaternions or fields:
         values = fields[name]
-        if name in library.quaternions:
+        if name in quaternions:
             values = values[..., :, None] * values[..., None, :]  # The same for q and -q.
         parts.append(values.reshape(len(values), -1).float())
     features = torch.cat(parts, 1)

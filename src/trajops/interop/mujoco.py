@@ -1,5 +1,6 @@
 """A robot's body poses, from MuJoCo's forward kinematics."""
 
+import math
 import re
 from typing import Any
 
@@ -8,19 +9,16 @@ import torch
 from torch import Tensor
 
 from trajops import MotionLibrary
-from trajops._runtime.checks import describe
+from trajops._runtime.checks import check_bool, describe
 from trajops._runtime.memory import as_array
 from trajops._runtime.optional import require
+from trajops.motion.adapters import with_fields
+from trajops.motion.meaning import Role, match_joints, named, names_in
 
 mujoco = require("mujoco", "mujoco", __name__)
 
 __all__ = ["to_tracking", "with_bodies"]
 
-# The names that the formats of `MotionLibrary.load` give to the parts of qpos.
-_POSITIONS = ("root_pos", "root_trans_offset", "root_trans")
-_QUATERNIONS = ("root_quat", "root_quat_wxyz", "root_quat_xyzw", "root_rot", "root_rot_wxyz", "root_rot_xyzw")
-_JOINTS = ("joint_pos", "qpos", "dof_pos", "dof")
-_JOINT_NAMES = ("joint_names", "dof_names")
 _BODY_VELOCITIES = {"body_lin_vel_w": "body_pos_w", "body_ang_vel_w": "body_quat_w"}
 
 
@@ -32,26 +30,67 @@ def with_bodies(library: MotionLibrary, model: Any) -> MotionLibrary:
     `MjModel`. Body velocities that the library has are found again, so that they fit the new bodies.
     """
     bodies = _bodies(_qpos(library, model), model)
-    kept = {name: values for name, values in library.fields.items() if name not in _BODY_VELOCITIES}
-    posed = _library_like(library, kept | bodies, dict(library.metadata) | _body_names(model))
-    return posed.with_velocities({new: old for new, old in _BODY_VELOCITIES.items() if new in library.fields})
+    del bodies["centres"]
+    velocities = {new: old for new, old in _BODY_VELOCITIES.items() if new in library.fields}
+    posed = with_fields(library, bodies, drop=velocities, metadata=_body_names(model))
+    return posed.with_velocities(velocities)
 
 
-def to_tracking(library: MotionLibrary, model: Any) -> MotionLibrary:
+def to_tracking(
+    library: MotionLibrary, model: Any, *, fps: float | None = None, centres_of_mass: bool = False
+) -> MotionLibrary:
     """The clips that `with_bodies` takes, in the tracking format and in the model's order.
 
     The fields are `joint_pos`, `joint_vel`, `body_pos_w`, `body_quat_w`, `body_lin_vel_w` and
-    `body_ang_vel_w`, and the metadata `joint_names` and `body_names`.
+    `body_ang_vel_w`, and the metadata `joint_names` and `body_names`. Unlimited hinges that wrap are
+    unwrapped.
+
+    Args:
+        library, model: as for `with_bodies`.
+        fps: a rate to resample the joints to, before the bodies are placed.
+        centres_of_mass: take linear velocities at the bodies' centres of mass, and not at their origins.
     """
     qpos, joints = _qpos(library, model), _joints(model)
     if wide := [name for name, columns in joints if len(columns) > 1]:
         raise ValueError(
             f"the tracking format has one number a joint, but {wide[0]!r} is a ball or free joint"
         )
-    fields = {"joint_pos": qpos[:, model.nq - len(joints) :]} | _bodies(qpos, model)
-    metadata = _body_names(model) | ({"joint_names": [name for name, _ in joints]} if joints else {})
-    posed = _library_like(library, fields, metadata)
-    return posed.with_velocities({"joint_vel": "joint_pos"} | _BODY_VELOCITIES)
+    root = model.nq - len(joints)
+    parts = {"root_pos": qpos[:, :3], "root_quat_wxyz": _unit(qpos[:, 3:7])} if root else {}
+    parts["joint_pos"] = _unwrapped(library, qpos[:, root:], model)
+    posed = with_fields(library, parts, drop=library.fields, clear=True)
+    if fps is not None and fps != library.fps:
+        posed = posed.resample(fps)
+    bodies = _bodies(torch.cat([*posed.fields.values()], 1), model)
+    names = _body_names(model) | ({"joint_names": [name for name, _ in joints]} if joints else {})
+    posed = with_fields(posed, bodies, drop=parts.keys() - {"joint_pos"}, metadata=names)
+    point = {"body_lin_vel_w": "centres"} if check_bool("centres_of_mass", centres_of_mass) else {}
+    posed = posed.with_velocities({"joint_vel": "joint_pos"} | _BODY_VELOCITIES | point)
+    return with_fields(posed, {}, drop=["centres"])
+
+
+def _unit(quaternions: Tensor) -> Tensor:
+    length = quaternions.norm(dim=1, keepdim=True)
+    return torch.where((length - 1).abs() > 1e-6, quaternions / length, quaternions)
+
+
+def _unwrapped(library: MotionLibrary, joints: Tensor, model: Any) -> Tensor:
+    """A hinge that may turn for ever, yet stays within one turn in a clip, takes the shorter way."""
+    ids = range(_has_free_root(model), model.njnt)
+    stated = _find(library, Role.JOINTS, "joint_pos") in library.angles
+    may_wrap = [_is_hinge(model, i) and (stated or not model.jnt_limited[i]) for i in ids]
+    if not any(may_wrap):
+        return joints
+    clips, chosen = [], torch.tensor(may_wrap, device=joints.device)
+    for clip in joints.split(library.lengths.tolist()):
+        turns = (clip.diff(dim=0, prepend=clip[:1]) / math.tau).round().cumsum(0)
+        within_a_turn = stated or clip.amax(0) - clip.amin(0) <= math.tau + 0.02
+        clips.append(clip - math.tau * turns * (chosen & within_a_turn))
+    return torch.cat(clips)
+
+
+def _is_hinge(model: Any, joint: int) -> bool:
+    return bool(model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_HINGE)
 
 
 def _has_free_root(model: Any) -> bool:
@@ -76,9 +115,9 @@ def _qpos(library: MotionLibrary, model: Any) -> Tensor:
         raise TypeError(f"library must be a MotionLibrary, got {describe(library)}")
     if not isinstance(model, mujoco.MjModel):
         raise TypeError(f"model must be an MjModel, as from MjModel.from_xml_path, got {describe(model)}")
-    name = _find(library, _JOINTS, "the joints")
+    name = _find(library, Role.JOINTS, "joint_pos")
     joints, root = library.fields[name], list[Tensor]()
-    has_root = any(position in library.fields for position in _POSITIONS)
+    has_root = bool(named(library.fields, Role.ROOT_POSITION))
     if _has_free_root(model) and (
         library.kinds.get(name) == "qpos" or (joints.shape[1] == model.nq and not has_root)
     ):
@@ -90,30 +129,41 @@ def _qpos(library: MotionLibrary, model: Any) -> Tensor:
             )
     elif _has_free_root(model):
         root = [
-            library.fields[_find(library, _POSITIONS, "the root's position", 3)],
+            library.fields[_find(library, Role.ROOT_POSITION, "root_pos", 3)],
             _root_quaternion(library),
         ]
     elif has_root:
         raise ValueError("the clips have a root that moves, but the model's first joint is no free joint")
     if (wanted := model.nq - 7 * _has_free_root(model)) != joints.shape[1]:
         raise ValueError(f"{name!r} has {joints.shape[1]} joint columns, but the model has {wanted}")
+    if "loop_mode" in library.metadata or any("loop_mode" in own for own in library.clip_metadata):
+        _check_no_exponential_maps(model)
     qpos = torch.cat([*root, joints[:, _columns(library, model)]], 1).detach()
     return qpos if qpos.dtype == torch.float64 else qpos.float()
 
 
-def _find(library: MotionLibrary, names: tuple[str, ...], what: str, width: int | None = None) -> str:
-    for name in names:
-        shape = library.fields[name].shape if name in library.fields else ()
+def _check_no_exponential_maps(model: Any) -> None:
+    if bodies := [body for body in range(1, model.nbody) if model.body_jntnum[body] == 3]:
+        raise ValueError(
+            f"MimicKit stores the three hinges of a body such as {model.body(bodies[0]).name!r} as one "
+            "exponential map, which is not converted; if the clips hold the hinges' own angles, "
+            "pass skip=['loop_mode']"
+        )
+
+
+def _find(library: MotionLibrary, role: Role, usual: str, width: int | None = None) -> str:
+    for name in sorted(named(library.fields, role), key=lambda name: name != usual):
+        shape = library.fields[name].shape
         if len(shape) == 2 and width in (None, shape[1]):
             return name
     raise ValueError(
-        f"the clips need a field {' or '.join(names)} [T, {width or 'J'}] for {what}, "
-        f"but have {', '.join(library.fields)}"
+        f"the clips need a field {usual} or the like, [T, {width or 'J'}], but have "
+        f"{', '.join(library.fields)}"
     )
 
 
 def _root_quaternion(library: MotionLibrary) -> Tensor:
-    name = _find(library, _QUATERNIONS, "the root's quaternion", 4)
+    name = _find(library, Role.ROOT_ROTATION, "root_quat", 4)
     if name not in library.quaternions:
         raise ValueError(f"the order of {name!r} is unknown: give it in the library's quaternions")
     return library.fields[name].roll(int(library.quaternions[name] == "xyzw"), 1)
@@ -123,7 +173,7 @@ def _columns(library: MotionLibrary, model: Any) -> list[int]:
     """Where the clips hold each joint column of the model's qpos."""
     joints = _joints(model)
     own = [name for name, _ in joints]
-    key = next((key for key in _JOINT_NAMES if key in library.metadata), "")
+    key = next(iter(named(library.metadata, Role.JOINT_NAMES)), "")
     stated = library.metadata[key] if key else _in_header(library, own) or own
     stated = [stated] if isinstance(stated, str) else list(stated)
     if stated == own:
@@ -140,23 +190,33 @@ def _columns(library: MotionLibrary, model: Any) -> list[int]:
 
 
 def _in_header(library: MotionLibrary, joints: list[str]) -> list[str] | None:
-    """The model's joints in the order of a csv's header, or None if that has other names."""
-
-    def plain(name: str) -> str:
-        return re.sub(r"[(\[].*|joint|dof|[\W_]", "", name.lower())
-
-    header: list[str] = next(
-        (own["joint_columns"] for own in library.clip_metadata if "joint_columns" in own), []
+    """The model's joints in the order of a csv's header, or None if that names none of them."""
+    header = next(filter(None, (names_in(own, Role.COLUMN_NAMES) for own in library.clip_metadata)), [])
+    found = match_joints(header, joints)
+    if len(found) == len(joints) and set(found) == set(joints):
+        return [str(name) for name in found]
+    # Columns that are merely counted may share a number with a joint.
+    counted = len({re.sub(r"\d+", "", name) for name in header}) == 1 and header == sorted(
+        header, key=_natural
     )
-    by_plain = {plain(name): name for name in joints}
-    if len(by_plain) < len(joints) or sorted(map(plain, header)) != sorted(by_plain):
+    if counted or not any(found):
         return None
-    return [by_plain[plain(name)] for name in header]
+    odd = [name for i, name in enumerate(header) if found[i] is None or found[i] in found[:i]]
+    raise ValueError(
+        f"the header names only some of the model's joints: it has {odd[:3]}, and lacks "
+        f"{[name for name in joints if name not in found][:3]}; "
+        "if the columns are in the model's order, pass header='ignore'"
+    )
+
+
+def _natural(name: str) -> tuple[int, str]:
+    return len(name), name
 
 
 def _bodies(qpos: Tensor, model: Any) -> dict[str, Tensor]:
     data, rows = mujoco.MjData(model), as_array(qpos)
-    poses = {"body_pos_w": data.xpos[1:], "body_quat_w": data.xquat[1:]}  # Views, which MuJoCo writes to.
+    # Views, which MuJoCo writes to.
+    poses = {"body_pos_w": data.xpos[1:], "body_quat_w": data.xquat[1:], "centres": data.xipos[1:]}
     fields = {name: np.empty((len(rows), *pose.shape), rows.dtype) for name, pose in poses.items()}
     for frame, row in enumerate(rows):
         data.qpos = row
@@ -164,24 +224,3 @@ def _bodies(qpos: Tensor, model: Any) -> dict[str, Tensor]:
         for name, pose in poses.items():
             fields[name][frame] = pose
     return {name: torch.from_numpy(values).to(qpos.device) for name, values in fields.items()}
-
-
-def _library_like(
-    library: MotionLibrary, fields: dict[str, Tensor], metadata: dict[str, Any]
-) -> MotionLibrary:
-    """The same clips with these fields. Those that are the library's own keep their kind."""
-    own = {name for name, values in fields.items() if values is library.fields.get(name)}
-    wraps = _find(library, _JOINTS, "the joints") in library.angles
-    parts = zip(*(values.split(library.lengths.tolist()) for values in fields.values()), strict=True)
-    return MotionLibrary(
-        [dict(zip(fields, clip, strict=True)) for clip in parts],
-        fps=library.fps,
-        names=library.names,
-        quaternions={name: order for name, order in library.quaternions.items() if name in own}
-        | {"body_quat_w": "wxyz"},
-        rotation_vectors=[name for name in library.rotation_vectors if name in own],
-        angles=[name for name in fields if name in library.angles or (name == "joint_pos" and wraps)],
-        up=library.up,
-        metadata=metadata,
-        clip_metadata=library.clip_metadata,
-    )

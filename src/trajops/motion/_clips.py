@@ -1,7 +1,6 @@
 """What makes clips valid, wherever they come from."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,12 @@ ROTATION_VECTORS = "rotation vectors"
 ANGLES = "angles"
 QPOS = "qpos"  # MuJoCo's: a root position, a wxyz root quaternion, then joints.
 MARKERS = "markers"  # Plain numbers, with NaN where a marker was not seen.
-KINDS = (*ORDERS, ROTATION_VECTORS, ANGLES, QPOS, MARKERS)
+QUATERNIONS = "quaternions"  # Of unknown order.
+KINDS = (*ORDERS, ROTATION_VECTORS, ANGLES, QPOS, MARKERS, QUATERNIONS)
+# What a library also knows of its plain fields.
+PLAIN = "plain"  # It is plain numbers, whatever it looks like.
+WORLD_RATES = "world rates"  # It is the velocity of a field in the world's frame.
+WRAPS = "wraps"  # It jumps as angles do, so nothing is read between its frames.
 AXES = ("x", "y", "z")
 # Quaternions rounded to two decimals pass, and columns that hold something else seldom do.
 UNIT_TOLERANCE = 0.02
@@ -33,56 +37,29 @@ class Clips:
     lengths: list[int]
     names: list[str]
     fps: float
-    kinds: dict[str, str]  # One of KINDS for each field that is not plain numbers.
+    kinds: dict[str, str]  # For the fields that are not simply plain numbers.
     metadata: dict[str, Any]
     clip_metadata: list[dict[str, Any]]
     up: str  # One of AXES.
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle may have `quaternions` in place of the kinds, and lack what follows the metadata."""
-        self.kinds, self.up = state.pop("quaternions", {}), "z"
-        self.clip_metadata = [{} for _ in state["lengths"]]
-        self.__dict__.update(state)
+    # The clips that ended on their first pose until they were resampled.
+    cycles: tuple[int, ...] = ()
 
 
-def is_quaternion(name: str, values: Tensor) -> bool:
-    named = "quat" in name.lower() or "rot" in name.lower()
-    return named and values.ndim > 1 and values.shape[-1] == 4
+def unknown_order(name: str) -> ValueError:
+    return ValueError(
+        f"{name!r} has quaternions of unknown order: pass quaternions={{{name!r}: 'wxyz'}} or 'xyzw' to the "
+        "constructor or to map, or quat_order to load; or list it in plain if it holds something else"
+    )
 
 
-def order_of(name: str, quat_order: str | None) -> str | None:
-    """The order that a quaternion field's name states, else `quat_order`, else that of a known format."""
-    stated = next((order for order in ORDERS if name.lower().endswith(f"_{order}")), None)
-    return stated or quat_order or ("wxyz" if name == "body_quat_w" else None)
-
-
-def with_evident_kinds(
-    kinds: Mapping[str, str], fields: Mapping[str, Tensor], metadata: Mapping[str, Any]
-) -> dict[str, str]:
-    """`kinds`, with those that no argument states: markers by their name, and qpos by its layout."""
-    found = {name: kind for name, kind in kinds.items() if kind != QPOS}
-    joints = metadata.get("joint_names")
-    for name, values in fields.items():
-        if not values.is_floating_point() or values.is_meta:
-            continue
-        has_joints = isinstance(joints, list) and values.shape[1:] == (7 + len(joints),)
-        may_be_qpos = kinds.get(name) == QPOS or name == "qpos" or (name == "joint_pos" and has_joints)
-        # Without the joints' names to count, four joint angles must not pass for a quaternion.
-        if may_be_qpos and _root_quaternion_error(values) <= (NEARLY_UNIT if has_joints else 1e-4):
-            if found.setdefault(name, QPOS) != QPOS:
-                raise ValueError(
-                    f"{name!r} is MuJoCo's qpos, so not all {found[name]}: split it with map first"
-                )
-        elif "marker" in name.lower():
-            found.setdefault(name, MARKERS)
-    return found
-
-
-def _root_quaternion_error(values: Tensor) -> float:
-    """The median over the frames, so that a damaged one is reported, and does not make the field plain."""
-    if values.ndim != 2 or values.shape[1] < 7:
-        return math.inf
-    return float((values[:, 3:7].detach().float().norm(dim=1) - 1).abs().median())
+def check_blendable(names: Iterable[str], kinds: Mapping[str, str]) -> None:
+    """Refuse to interpolate or to difference numbers that wrap."""
+    for name in names:
+        if kinds.get(name) == WRAPS:
+            raise ValueError(
+                f"{name!r} jumps by a whole turn between two frames: say what it holds, with "
+                f"angles=[{name!r}], rotation_vectors=[{name!r}] or plain=[{name!r}]"
+            )
 
 
 def check_kinds(kinds: Mapping[str, str], fields: Mapping[str, Tensor]) -> None:
@@ -90,7 +67,9 @@ def check_kinds(kinds: Mapping[str, str], fields: Mapping[str, Tensor]) -> None:
     for name, kind in kinds.items():
         values = fields[name]
         last = values.shape[-1] if values.ndim > 1 else 1
-        if kind in ORDERS:
+        if kind == PLAIN:
+            continue
+        if kind in (*ORDERS, QUATERNIONS):
             fits, wanted = last == 4, "[T, ..., 4] to hold quaternions"
         elif kind == ROTATION_VECTORS:
             fits, wanted = last % 3 == 0, "[T, ..., a multiple of 3] to hold rotation vectors"
@@ -140,9 +119,9 @@ def check_values(
 
 def _first_fault(name: str, values: Tensor, kind: str | None) -> tuple[int, str] | None:
     """The first row whose finite values are no rotations, and what is wrong with it."""
-    if kind in ORDERS or kind == QPOS:
-        length = (values[:, 3:7] if kind == QPOS else values).norm(dim=-1)
-        wrong = (length - 1).abs() > (NEARLY_UNIT if kind == QPOS else UNIT_TOLERANCE)
+    if kind in (*ORDERS, QUATERNIONS, QPOS):
+        length = (values[:, 3:7] if kind == QPOS else values).float().norm(dim=-1)
+        wrong = (length - 1).abs() > (UNIT_TOLERANCE if kind in ORDERS else NEARLY_UNIT)
         if wrong.any():
             row, *rest = wrong.nonzero()[0].tolist()
             place = f"{name}{'[3:7]' if kind == QPOS else rest or ''}"

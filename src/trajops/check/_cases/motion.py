@@ -22,6 +22,9 @@ def _motion_sampler(given: Inputs) -> list[Tensor]:
     active = given.flags(2, envs)
     sampler.record(given.flags(4, envs), active)
     sampler.reset(sampler.advance(active))
+    capped = trajops.MotionSampler(lengths, envs, bin_frames=20, max_ratio=1.5, device=device)
+    capped.load_state_dict(sampler.state_dict())
+    results += [capped.probabilities(), *capped.sample(envs)]
     return [*results, sampler.clip, sampler.frame, sampler.probabilities()]
 
 
@@ -47,6 +50,9 @@ def _motion_library(given: Inputs) -> list[Tensor]:
     clip, ticks = given.integers(3, places), given.integers(400, places)
     moving = library.with_velocities({name: name for name in ("body_pos_w", "quat", "poses", "angles")})
     results = [*moving.fields.values()]
+    bodies = [{"body_pos_w": clip["body_pos_w"], "body_seen": clip["body_pos_w"] > 0} for clip in clips]
+    named = trajops.MotionLibrary(bodies, fps=32, metadata={"body_names": [*"abcde"]})
+    results += named.select(bodies=[*"dab"]).fields.values()
     for loop in False, True:
         results += library.frames(clip, ticks // 8, loop=loop).values()
         results += library.at(clip, ticks / 256, loop=loop).values()

@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 
 from trajops.motion.files._limits import Allowance
 
-_CHUNK = 1 << 24
+_CHUNK = 1 << 22
 _LONGEST_HEADER = 10_000
 
 
@@ -60,6 +60,8 @@ def read_arrays(
                 arrays[name] = _read_array(stream, member.file_size)
         except UnsupportedError as error:
             raise ValueError(f"{file}: {name!r} {error}; leave it out with skip=[{name!r}]") from None
+        except MemoryError:
+            raise
         except Exception as error:
             raise ValueError(f"{file}: the array {name!r} is cut short or damaged ({error!r})") from None
     return arrays
@@ -76,17 +78,18 @@ def read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 def _read_array(stream: IO[bytes], stream_size: int) -> np.ndarray | None:
-    shape, column_major, dtype = read_header(stream)
+    start = io.BytesIO(stream.read(min(_CHUNK, stream_size)))  # Each read of an archive is slow.
+    shape, column_major, dtype = read_header(start)
     if dtype.hasobject:
         return None
     if dtype.kind not in "biufUS" or not dtype.itemsize:
         raise UnsupportedError(f"has dtype {dtype}, which is neither real numbers nor text")
-    size, held = math.prod(shape) * dtype.itemsize, stream_size - stream.tell()
+    size, held = math.prod(shape) * dtype.itemsize, stream_size - start.tell()
     if size != held:
         raise ValueError(f"shape {list(shape)} needs {size:,} bytes, and it has {held:,}")
     content = np.empty(size, np.uint8)
-    for start in range(0, size, _CHUNK):
-        content[start : start + _CHUNK].data[:] = stream.read(min(_CHUNK, size - start))
+    for done in range(start.readinto(content.data), size, _CHUNK):
+        content[done : done + _CHUNK].data[:] = stream.read(min(_CHUNK, size - done))
     array = content.view(dtype).reshape(shape, order="F" if column_major else "C")
     return array.astype(dtype.newbyteorder("="), order="C", copy=False)
 

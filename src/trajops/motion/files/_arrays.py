@@ -1,4 +1,4 @@
-"""One clip from named arrays: which of them are per frame, and which is the rate."""
+"""One clip from named arrays: which of them are per frame, and what the others state."""
 
 import math
 import re
@@ -11,27 +11,26 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.checks import describe
-from trajops.motion.files._source import Source
-
-_RATE_NAMES = ("fps", "frame_rate", "framerate", "mocap_frame_rate", "mocap_framerate")
-# These are per frame, so one of another length is damaged and not metadata.
-_MOTION = re.compile(r"(joint|dof|body|root|local|global)_(\w+_)?(pos|vel|quat|rot)(_w|_wxyz|_xyzw)?")
-# These describe the body, even if it has as many joints as the clip has frames.
-BODY = re.compile(r"parents|parent_(ids|indices)|kintree_table|\w*(offsets|limits)|betas|markers_latent")
+from trajops.motion import meaning
+from trajops.motion.files._source import NoClipError, Request, Source
+from trajops.motion.meaning import CONSTANT, PER_FRAME, Role, named, role_of
 
 
-def as_clip(origin: str, arrays: dict[str, Any], per_frame: Collection[str] = ()) -> Source:
+def as_clip(origin: str, arrays: dict[str, Any], request: Request, per_frame: Collection[str] = ()) -> Source:
     """`arrays` may also hold text, as strings and lists of them."""
-    rate_name = next((name for name in _RATE_NAMES if name in arrays), None)
-    fps = None if rate_name is None else _read_rate(origin, rate_name, arrays[rate_name])
+    rate_name = _rate_name(arrays)
     values = {name: convert(origin, name, array) for name, array in arrays.items() if name != rate_name}
     series = {
-        name: x for name, x in values.items() if isinstance(x, Tensor) and x.ndim and not BODY.fullmatch(name)
+        name: x
+        for name, x in values.items()
+        if isinstance(x, Tensor) and x.ndim and not CONSTANT.fullmatch(name)
     }
     if not series:
-        raise ValueError(f"{origin}: it holds no array of frames, only {sorted(values)[:20]}")
+        raise NoClipError(f"{origin}: it holds no array of frames, only {sorted(values)[:20]}")
     motion = {
-        name: x for name, x in series.items() if (name in per_frame or _MOTION.fullmatch(name)) and x.ndim > 1
+        name: x
+        for name, x in series.items()
+        if (name in per_frame or PER_FRAME.fullmatch(name)) and x.ndim > 1
     }
     votes = Counter[int]()
     for x in (motion or series).values():
@@ -45,21 +44,86 @@ def as_clip(origin: str, arrays: dict[str, Any], per_frame: Collection[str] = ()
         )
     if not any(x.numel() for x in fields.values()):
         raise ValueError(f"{origin}: the clip has no frames")
-    metadata = {name: x for name, x in values.items() if name not in fields}
-    return Source(origin, fields, [frames], fps, metadata)
+    source = Source(
+        origin, fields, [frames], metadata={name: x for name, x in values.items() if name not in fields}
+    )
+    if "fps" not in request.skip:
+        source.fps = (
+            _read_rate(origin, rate_name, arrays[rate_name]) if rate_name else _rate_of_times(arrays, fields)
+        )
+    _use_statements(source, request)
+    return source
+
+
+def _rate_name(arrays: dict[str, Any]) -> str | None:
+    """The first that states a rate. `fps` ranks above the rate of a capture that the clip was made from."""
+    rates = sorted(
+        named(arrays, Role.RATE), key=lambda name: (name.lower() != "fps", "mocap" in name.lower())
+    )
+    others = (name for name in named(arrays, Role.FREQUENCY, Role.PERIOD) if np.size(arrays[name]) == 1)
+    return rates[0] if rates else next(others, None)
+
+
+def _rate_of_times(arrays: dict[str, Any], fields: dict[str, Tensor]) -> float | None:
+    clocks = (name for name in named(fields, Role.CLOCK) if fields[name].numel() == len(fields[name]))
+    if (name := next(clocks, None)) is None:
+        return None
+    return meaning.rate_of_clock(arrays[name].ravel().astype(float), meaning.clock_unit(name))
+
+
+def _use_statements(source: Source, request: Request) -> None:
+    """Take the up axis, the quaternions' order and the units out of the metadata, and apply them."""
+    for name in [name for name in source.metadata if role_of(name) in (Role.UP, Role.ORDER, Role.UNITS)]:
+        value, role = source.metadata[name], role_of(name)
+        text = (
+            " ".join(map(str, value)) if isinstance(value, list) else value if isinstance(value, str) else ""
+        )
+        if role is Role.UP and not (isinstance(value, Tensor) and value.numel() > 1):
+            if not (up := request.up or meaning.axis_in(text)):
+                raise ValueError(
+                    f"{source.origin}: {name!r} must be 'x', 'y' or 'z', got {describe(value)}; pass up"
+                )
+            source.up = up
+        elif role is Role.ORDER and (order := meaning.order_in(text)):
+            if request.quat_order not in (None, order):
+                raise ValueError(
+                    f"{source.origin}: it states the order {order}, but quat_order is "
+                    f"{request.quat_order!r}; if the file is wrong, pass skip=[{name!r}]"
+                )
+            source.quat_order = order
+        elif role is Role.UNITS and None not in (
+            units := [*map(meaning.unit_in, re.split(r"[\s,;]+", text))]
+        ):
+            _convert_units(source, name, {str(unit) for unit in units}, request.degrees)
+        else:
+            continue
+        del source.metadata[name]
+
+
+def _convert_units(source: Source, name: str, units: set[str], degrees: bool | None) -> None:
+    advice = f"to keep the numbers, pass skip=[{name!r}]"
+    if len(units & meaning.METRES.keys()) > 1 or {"deg", "rad"} <= units:
+        raise ValueError(f"{source.origin}: {name!r} does not say which field is in which unit; {advice}")
+    for unit in units - {"m", "rad"} - ({"deg"} if degrees is False else set()):
+        try:
+            source.fields = meaning.in_metres_and_radians(source.fields, source.metadata, unit)
+        except ValueError as error:
+            raise ValueError(f"{source.origin}: {error}; {advice}") from None
+        if unit != "deg" and isinstance(offsets := source.metadata.get("offsets"), Tensor):
+            source.metadata["offsets"] = offsets * meaning.METRES[unit]
 
 
 def _read_rate(origin: str, name: str, array: Any) -> float:
     if not isinstance(array, np.ndarray) or array.size != 1 or array.dtype.kind not in "iuf":
         raise ValueError(f"{origin}: {name!r} must be one number, got {describe(array)}")
     rate = float(str(array.reshape(-1)[0]))  # Through text, so that a float32 29.97 is 29.97.
-    if not 0 < rate < math.inf:
+    if not 1e-300 < rate < math.inf:
         raise ValueError(f"{origin}: {name!r} must be positive and finite, got {rate}")
-    return rate
+    return meaning.rate_of_period(rate) if role_of(name) is Role.PERIOD else rate
 
 
 def convert(origin: str, name: str, array: Any) -> Any:
-    """Numbers as a tensor, with floats in float32, and text as strings and lists of them."""
+    """Numbers as a tensor, with floats narrowed, and text as strings and lists of them."""
     if not isinstance(array, np.ndarray):
         return array
     if array.dtype.kind in "US":
@@ -70,8 +134,7 @@ def convert(origin: str, name: str, array: Any) -> Any:
         except (ValueError, SystemError) as error:
             raise ValueError(f"{origin}: {name!r} is not valid text ({error})") from None
     if array.dtype.kind == "f":
-        with np.errstate(over="ignore", invalid="ignore"):  # What does not fit is reported with its place.
-            array = array.astype(np.float32, copy=False)
+        array = meaning.narrowed(array)
     elif array.dtype.kind == "u" and array.itemsize > 1:  # Torch has few ops for these.
         if array.max(initial=0) >= 2**63:
             raise ValueError(f"{origin}: {name!r} holds {array.max()}, which is past int64")

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 
 from trajops.motion.files._limits import Budget
-from trajops.motion.files._source import Request, Source, whole_rate
+from trajops.motion.files._source import Request, Source
 from trajops.motion.files._table import NUMBER, parse_cells, read_lines
+from trajops.motion.meaning import narrowed, rate_of_period, up_of_skeleton
 
 _DEEPEST = 1000
+_PROBED_FRAMES = 33
 _WORD = re.compile(r"[{}]|[^\s{}]+")
 _TIMING = re.compile(r"(?i)^\s*(frames|frame\s+time)\s*:")
 _CHANNEL = re.compile(r"[xyz](position|rotation)")
@@ -28,6 +30,7 @@ class _Joint:
     # Each channel's axis and column, in the file's order.
     positions: list[tuple[int, int]] = field(default_factory=list)
     rotations: list[tuple[int, int]] = field(default_factory=list)
+    end_sites: list[list[float]] = field(default_factory=list)  # Their offsets.
 
 
 class _Words:
@@ -72,30 +75,37 @@ class _Words:
 
 
 def read(file: Path, request: Request) -> list[Source]:
-    request.allowance.spend(size := file.stat().st_size, file)
-    words = _Words(file, [(n, line) for n, line in read_lines(file) if line and not line.isspace()])
+    lines = read_lines(file, request.allowance)
+    words = _Words(file, [(n, line) for n, line in lines if line and not line.isspace()])
     joints, width = _read_joints(words)
     frames, fps = _read_timing(words)
     rows = list(words.lines)
-    if len(rows) != frames:
+    if len(rows) - frames not in (0, 1):  # Some exporters count the intervals.
         place = f"{file}, line {rows[min(frames, len(rows) - 1)][0]}" if rows else file
         raise ValueError(f"{place}: it has {len(rows):,} rows of frames, but says Frames: {frames}")
     values = _read_rows(file, rows, width)
 
     placed = joints if any(joint.positions for joint in joints[1:]) else joints[:1]
-    Budget(file, request.allowance, size).reach(4 * frames * (4 * len(joints) + 3 * len(placed)))
+    Budget(file, request.allowance, file.stat().st_size).reach(
+        4 * len(rows) * (4 * len(joints) + 3 * len(placed))
+    )
     with np.errstate(over="ignore", invalid="ignore"):  # What does not fit is reported with its line.
         positions = _positions(placed, values)
         arrays = {"root_pos": positions[:, 0].copy(), "local_quat_wxyz": _quaternions(joints, values)}
+        up = request.up or _up_axis(joints, positions, arrays["local_quat_wxyz"])
     arrays |= {"local_pos": positions} if len(placed) > 1 else {}
     fields = {name: torch.from_numpy(array) for name, array in arrays.items() if name not in request.skip}
+    ends = [(index, offset) for index, joint in enumerate(joints) for offset in joint.end_sites]
     skeleton = {
         "joint_names": [joint.name for joint in joints],
         "parents": torch.tensor([joint.parent for joint in joints], device="cpu"),
         "offsets": torch.tensor([joint.offset for joint in joints], dtype=torch.float32, device="cpu"),
+        "end_parents": torch.tensor([i for i, _ in ends], dtype=torch.int64, device="cpu"),
+        "end_offsets": torch.tensor([x for _, x in ends], dtype=torch.float32, device="cpu").view(-1, 3),
     }
     metadata = {name: value for name, value in skeleton.items() if name not in request.skip}
-    return [Source(str(file), fields, [frames], fps, metadata, up="y", lines=[number for number, _ in rows])]
+    stated, numbers = None if "fps" in request.skip else fps, [number for number, _ in rows]
+    return [Source(str(file), fields, [len(rows)], stated, metadata, up=up, lines=numbers)]
 
 
 def _read_joints(words: _Words) -> tuple[list[_Joint], int]:
@@ -113,6 +123,7 @@ def _read_joints(words: _Words) -> tuple[list[_Joint], int]:
         joint = _Joint(name, above[-1] if above else -1, [words.number() for _ in range(3)])
         if word == "end":
             words.take("}")
+            joints[above[-1]].end_sites.append(joint.offset)
             continue
         if len(above) == _DEEPEST:
             raise words.error(f"the joints are nested more than {_DEEPEST} deep")
@@ -148,7 +159,7 @@ def _read_timing(words: _Words) -> tuple[int, float]:
         raise words.error(f"the frame time must be positive, got {seconds}")
     if rest := words.name():
         raise words.error(f"expected the end of the line, got {rest[:40]!r}")
-    return frames, whole_rate(1 / seconds)
+    return frames, rate_of_period(seconds)
 
 
 def _read_rows(file: Path, rows: list[tuple[int, str]], width: int) -> np.ndarray:
@@ -166,11 +177,29 @@ def _read_rows(file: Path, rows: list[tuple[int, str]], width: int) -> np.ndarra
 
 
 def _positions(joints: list[_Joint], values: np.ndarray) -> np.ndarray:
-    positions = np.tile(np.array([joint.offset for joint in joints], np.float32), (len(values), 1, 1))
+    positions = np.tile(np.array([joint.offset for joint in joints]), (len(values), 1, 1))
     for index, joint in enumerate(joints):
         for axis, column in joint.positions:
             positions[:, index, axis] = values[:, column]
-    return positions
+    return narrowed(positions)
+
+
+def _up_axis(joints: list[_Joint], positions: np.ndarray, quaternions: np.ndarray) -> str:
+    """From the skeleton's poses in a few frames. `positions` are those of the root, or of all joints."""
+    frames = np.linspace(0, len(positions) - 1, min(len(positions), _PROBED_FRAMES)).astype(int)
+    w, x, y, z = quaternions[frames].T
+    rows = (y * y + z * z, w * z - x * y, -w * y - x * z, -w * z - x * y, x * x + z * z, w * x - y * z)
+    turns = np.eye(3) - 2 * np.stack([*rows, w * y - x * z, -w * x - y * z, x * x + y * y], -1).reshape(
+        *w.shape, 3, 3
+    )
+    points = [np.zeros((len(frames), 3))]
+    for index, joint in enumerate(joints[1:], 1):
+        offset = positions[frames, index] if positions.shape[1] > 1 else np.array(joint.offset)
+        points.append(points[joint.parent] + (turns[joint.parent] @ offset[..., None])[..., 0])
+        turns[index] = turns[joint.parent] @ turns[index]
+    # A root that stays where it is only marks the origin.
+    is_fixed = len(points) > 2 and (positions[:, 0] == positions[0, 0]).all()
+    return up_of_skeleton(np.stack(points[int(is_fixed) :], 1))
 
 
 def _quaternions(joints: list[_Joint], values: np.ndarray) -> np.ndarray:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from trajops.motion.files import _bvh, _csv, _npz, _pickled
 from trajops.motion.files._archive import open_archive
-from trajops.motion.files._source import Request, Source
+from trajops.motion.files._source import NoClipError, Request, Source
+from trajops.motion.files._table import is_table
 
 Reader = Callable[[Path, Request], list[Source]]
 
@@ -16,10 +17,16 @@ READERS: dict[str, Reader] = {
     ".bvh": _bvh.read,
     ".npy": _pickled.read_npy,
     **dict.fromkeys((".pkl", ".pickle", ".joblib", ".pt", ".pth", ".motion"), _pickled.read_pickle),
-    **dict.fromkeys((".z", ".gz", ".bz2", ".xz", ".lzma"), _pickled.read_pickle),  # joblib compresses these.
+    **dict.fromkeys(_pickled.COMPRESSED, _pickled.read_pickle),
 }
-# A folder gives its files of the first group that it has: clips often lie beside their sources or a model.
-IN_FOLDERS = (".npz", ".csv"), (".bvh", ".pkl", ".pickle", ".joblib", ".npy", ".pt", ".motion")
+# Of a folder's files with one stem, those of the first group count: clips often lie beside their sources.
+IN_FOLDERS = (
+    (".npz", ".csv"),
+    (".bvh", ".pkl", ".pickle", ".joblib", ".npy", ".pt", ".motion"),
+    (".tsv", ".pth"),
+    _pickled.COMPRESSED,
+    (".txt",),
+)
 # How other files begin that turn up among clips.
 _FOREIGN = {
     rb"version https://git-lfs": "a Git LFS pointer, not the file itself; fetch that with `git lfs pull`",
@@ -29,21 +36,37 @@ _FOREIGN = {
 }
 
 
-def read_file(file: Path, request: Request) -> list[Source]:
+def read_file(file: Path, request: Request, may_be_no_clip: bool) -> list[Source]:
+    """With `may_be_no_clip`, as for a folder's files, one that is plainly something else is left out."""
     if not file.is_file():
         raise FileNotFoundError(f"{file}: no such file")
     with file.open("rb") as stream:
         head = stream.read(256)
+    if may_be_no_clip and file.suffix.lower() == ".txt":
+        if (what := _foreign(head)) and what.startswith("JSON"):
+            request.left_out[f"the file, which is {what}"].append(file)
+            return []
+        if not (what or is_table(file)):
+            return []
     try:
         sources = _reader_of(file, head)(file, request)
-    except ValueError:  # Only now, since a table's title may begin in any way.
-        for start, what in _FOREIGN.items():
-            if re.match(start, head.removeprefix(b"\xef\xbb\xbf").lstrip()):
-                raise ValueError(f"{file}: it is {what}") from None
-        raise
+    except ValueError as error:
+        if what := _foreign(head):  # Only now, since a table's title may begin in any way.
+            raise ValueError(f"{file}: it is {what}") from None
+        if not (may_be_no_clip and isinstance(error, NoClipError)):
+            raise
+        request.left_out["the file, which holds no clip, but something like a model or a bare array"].append(
+            file
+        )
+        return []
     if not all(source.fields for source in sources):
         raise ValueError(f"{file}: skip leaves none of its fields")
     return sources
+
+
+def _foreign(head: bytes) -> str | None:
+    head = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    return next((what for start, what in _FOREIGN.items() if re.match(start, head)), None)
 
 
 def _reader_of(file: Path, head: bytes) -> Reader:

@@ -1,5 +1,6 @@
-"""What the lines above a table say of its columns. Those are read by position, so a conflict is refused."""
+"""What the lines above a table say: of its columns, which are read by position, and of units and rate."""
 
+import math
 import re
 from pathlib import Path
 
@@ -7,13 +8,21 @@ import numpy as np
 
 from trajops.motion._clips import ORDERS
 from trajops.motion.files._table import DELIMITERS, Table, is_data, split
+from trajops.motion.meaning import (
+    METRES,
+    SECONDS,
+    UNIT_WORDS,
+    Role,
+    clock_unit,
+    rate_of_period,
+    role_of,
+    unit_in,
+)
 
 LAYOUT = "a row must be a root position (3), a root quaternion (4) and joint angles"
 _FRAME = r"frames?(.?(id|idx|index|no|nr|num|number))?"
 COUNTER = re.compile(rf"(?i)|{_FRAME}|index|idx|id|step|unnamed: 0")
-_NO_JOINT = re.compile(
-    rf"(?i){_FRAME}|([a-z]+[_ ])?time(.?(stamps?|step))?(.?([mnu]?s|sec|seconds))?|unnamed: 0"
-)
+_NO_JOINT = re.compile(rf"(?i){_FRAME}|{Role.CLOCK.value}|unnamed: 0")
 # These may also name joints, such as a finger, or a robot arm's T axis.
 _PERHAPS_NO_JOINT = re.compile(r"(?i)t|seconds?|index|idx|id|step")
 _UNIT = re.compile(r"\W*([(\[].*)?$")
@@ -21,6 +30,25 @@ _DEGREES = re.compile(r"(?i:(?<![a-z])deg(ree)?s?(?![a-z]))|[a-z]Deg(rees)?\b|°
 _RADIANS = re.compile(r"(?i)(?<![a-z])rad(ian)?s?(?![a-z])")
 # In a remark, unlike a title such as "turn 90 degrees".
 _SAYS_DEGREES = re.compile(r"(?i)(\bin |[(\[]|(units?|angles|joints)\W{1,3})deg(ree)?s?\b(?!/|.of.freedom)")
+_LENGTH = "|".join(UNIT_WORDS[unit] for unit in METRES)
+_SAYS_LENGTH = re.compile(
+    rf"(?i)(?:\b(?:pos\w*|root|lengths?|xyz|units?|all|translations?)\W{{1,3}}(?:(?:are|is) )?(?:in )?"
+    rf"|^\W*in )({_LENGTH})\b(?!/)"
+)
+_NUMBER = r"(\d*[.,]?\d+(?:e-?\d+)?(?: ?/ ?\d+)?)"
+_CLAUSE = r"(?:^|[#,;|(])\W*"
+# In the order in which they count. A frequency or a time step with another word before it is something
+# else's.
+_SAYS_RATE = [
+    re.compile(rf"(?i)(?<![a-z_])(?:{Role.RATE.value}|frame rate)[\s:=,;\"']{{1,6}}{_NUMBER}()"),
+    re.compile(rf"(?i)(?<![\w.]){_NUMBER}\s?fps\b()"),
+    re.compile(
+        rf"(?i){_CLAUSE}(?:(?:sampl\w+|frame).)?(?:{Role.FREQUENCY.value})[\s:=,;\"']{{1,6}}{_NUMBER}()"
+    ),
+    re.compile(rf"(?i){_CLAUSE}(?:{Role.PERIOD.value}|frame time)[\s:=,;\"']{{1,6}}{_NUMBER}\s?(ms\b|)"),
+]
+_EARLIER_RATE = re.compile(r"(?i)\b(from|source|original\w*|was)\W+(fps\W+[\d.]+|[\d.]+\s?fps)")
+_SAYS_UP = re.compile(rf"(?i)(?<!from )\b([xyz])[ _-]up\b|{_CLAUSE}up(?:[ _]?axis)?\s*[:=,;]\W*([xyz])\b")
 _FROM = re.compile(r"(?i)\bfrom\W+(wxyz|xyzw)")  # What a file was converted from.
 _SAYS_ORDER = re.compile(r"(?i)(?:quat|(?<![a-z])rot|orient).{0,24}?(?<![a-z])(?:wxyz|xyzw)(?![a-z])")
 _IF_WRONG = "; if the header is wrong, pass header='ignore'"
@@ -74,7 +102,7 @@ def _order_in_remark(remark: str) -> str | None:
     return found[0] if len(found) == 1 and (found[0] in spelled or _SAYS_ORDER.search(remark)) else None
 
 
-def check_joints(file: Path, table: Table, degrees: bool | None) -> None:
+def check_joints(file: Path, table: Table) -> None:
     for names in table.headers:
         for column, name in enumerate(map(_without_unit, names)):
             counts = _PERHAPS_NO_JOINT.fullmatch(name) and (column == 0 or _rises_evenly(table, column))
@@ -83,17 +111,87 @@ def check_joints(file: Path, table: Table, degrees: bool | None) -> None:
                     f"{file}: {LAYOUT}, but its header has the column {names[column]!r}, which is none of "
                     f"them; remove that column{_IF_WRONG}"
                 )
-    joints = [name for names in table.headers for name in names[7:]]
-    said = [*filter(_DEGREES.search, joints), *filter(_says_degrees, table.remarks)]
-    if degrees is None and said:
+
+
+def joint_scales(file: Path, table: Table, degrees: bool | None) -> list[float]:
+    """What makes each joint's column radians, or metres."""
+    units = [_unit_of(table, column) for column in range(7, table.values.shape[1])]
+    remarks = [remark for remark in table.remarks if _says_degrees(remark)]
+    if "rad" in units and "deg" not in units and degrees:
+        raise ValueError(f"{file}: its header says radians, but degrees is True{_IF_WRONG}")
+    in_doubt = ("deg" in units and not remarks) or any(map(_RADIANS.search, remarks))
+    if degrees is None and None in units and in_doubt:
         raise ValueError(
-            f"{file}: its header says that the joints are in degrees ({said[0][:60]!r}); pass degrees=True "
-            "to convert them to radians, or degrees=False to keep the numbers"
+            f"{file}: its header says that some angles are in degrees, but not whether all joints are; "
+            "pass degrees=True to convert them to radians, or degrees=False to keep the numbers"
         )
-    if degrees and (said := list(filter(_RADIANS.search, joints))):
+    scales = METRES | {"rad": 1.0, "deg": 1.0 if degrees is False else math.pi / 180}
+    return [scales[unit or ("deg" if degrees or remarks else "rad")] for unit in units]
+
+
+def metres(file: Path, table: Table) -> float:
+    """What makes the root's position metres."""
+    units = {_unit_of(table, column) for column in range(3)} & METRES.keys()
+    units = units or {
+        unit_in(word) for remark in table.remarks for word in _SAYS_LENGTH.findall(remark[:1000])
+    }
+    if len(units) > 1:
         raise ValueError(
-            f"{file}: its header says radians ({said[0][:60]!r}), but degrees is True{_IF_WRONG}"
+            f"{file}: its header has the position in both {' and '.join(sorted(map(str, units)))}{_IF_WRONG}"
         )
+    return METRES[next(iter(units), None) or "m"]
+
+
+def _unit_of(table: Table, column: int) -> str | None:
+    """From "knee (deg)", "x_mm", or a row of units."""
+    for name in (names[column][:200] for names in table.headers if column < len(names)):
+        if _DEGREES.search(name) or _RADIANS.search(name):
+            return "deg" if _DEGREES.search(name) else "rad"
+        found = re.search(r"(?i)(?:^|[(\[/]|[_ ](?!(?:m|ft)$))\s*([a-z]+)\W*$", name)
+        if found and (unit := "in" if name.endswith(("(in)", "[in]")) else unit_in(found[1])):
+            return unit
+    return None
+
+
+def rate(file: Path, table: Table) -> float | None:
+    """From a remark such as "fps: 120", "30 fps" or "dt = 0.02". Two that differ state none."""
+    remarks = [_EARLIER_RATE.sub("", remark[:1000]) for remark in table.remarks]
+    said = [[x for remark in remarks for x in pattern.findall(remark)] for pattern in _SAYS_RATE]
+    for found, is_period in (said[0] + said[1], False), (said[2], False), (said[3], True):
+        rates = set()
+        for text, unit in found:
+            number, _, divisor = text.replace(",", ".").partition("/")
+            value = float(
+                f"{float(number) * SECONDS.get(unit.lower(), 1) / (float(divisor or 1) or math.nan):.15g}"
+            )
+            if not 1e-30 < value < 1e30:
+                raise ValueError(
+                    f"{file}: a remark gives {text!r} for the rate; pass source_fps and skip=['fps']"
+                )
+            rates.add(rate_of_period(value) if is_period else value)
+        if rates:
+            return rates.pop() if len(rates) == 1 else None
+    return None
+
+
+def clock(table: Table) -> tuple[int, str | None] | None:
+    """The column that the header names as the time, and its unit."""
+    for names in table.headers:
+        for column, name in enumerate(map(_without_unit, names[: table.values.shape[1]])):
+            is_clock = role_of(name) is Role.CLOCK or (not column and name.lower() in ("t", "seconds"))
+            if is_clock and not 0 < column < 7:
+                cells = (f" {cells[column]}" for cells in table.headers if column < len(cells))
+                return column, next(filter(None, map(clock_unit, cells)), None)
+    return None
+
+
+def up_axis(file: Path, table: Table) -> str | None:
+    axes = {"".join(found).lower() for remark in table.remarks for found in _SAYS_UP.findall(remark[:1000])}
+    if len(axes) > 1:
+        raise ValueError(
+            f"{file}: its remarks name both {' and '.join(sorted(axes))} as the vertical axis; pass up"
+        )
+    return next(iter(axes), None)
 
 
 def _rises_evenly(table: Table, column: int) -> bool:

@@ -1,7 +1,7 @@
 """The clips in what a pickle held: named arrays, a dict of such clips, MimicKit's rows or poselib's."""
 
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -10,30 +10,40 @@ from torch import Tensor
 from trajops._runtime.checks import describe
 from trajops.motion import _rotations
 from trajops.motion.files._arrays import as_clip, convert
-from trajops.motion.files._source import Request, Source, whole_rate
+from trajops.motion.files._source import NoClipError, Request, Source
+from trajops.motion.meaning import whole_rate
 
 
 def as_clips(file: Path, content: Any, request: Request) -> list[Source]:
     if not isinstance(content, dict):
-        raise ValueError(f"{file}: it must hold a dict of arrays or of clips, got {type(content).__name__}")
+        raise NoClipError(f"{file}: it must hold a dict of arrays or of clips, got {type(content).__name__}")
     clips = {str(key): x for key, x in content.items() if x is not None and str(key) not in request.skip}
     if not clips or "skeleton_tree" in content or not all(isinstance(clip, dict) for clip in clips.values()):
-        return [_read_clip(str(file), content, request.skip)]
-    sources = [_read_clip(f"{file}, clip {key!r}", clip, request.skip) for key, clip in clips.items()]
+        return [_read_clip(str(file), content, request)]
+    sources = []
+    for key, clip in clips.items():
+        try:
+            sources.append(_read_clip(f"{file}, clip {key!r}", clip, request))
+        except NoClipError as error:  # A folder must not leave out the file's other clips with it.
+            raise ValueError(str(error)) from None
     for source, key in zip(sources, clips, strict=True):
-        source.names = [key]
+        # Some tools use the path that the clip had on its author's machine.
+        is_path = len(clips) == 1 and (key.startswith("/") or PureWindowsPath(key).is_absolute())
+        source.names = None if is_path else [key]
     return sources
 
 
-def _read_clip(origin: str, clip: dict[Any, Any], skip: set[str]) -> Source:
+def _read_clip(origin: str, clip: dict[Any, Any], request: Request) -> Source:
     if "length_starts" in clip:  # As one clip, it would play across their ends.
         raise ValueError(f"{origin}: it packs many of ProtoMotions' clips; load their .motion files")
     if is_poselib := "skeleton_tree" in clip:
         clip = _from_poselib(origin, clip)
     elif {"frames", "loop_mode"} <= clip.keys():
         clip = _from_mimickit(origin, clip)
-    kept = {str(name): value for name, value in clip.items() if value is not None and name not in skip}
-    source = as_clip(origin, {name: _plain(origin, name, value) for name, value in kept.items()})
+    kept = {
+        str(name): value for name, value in clip.items() if value is not None and name not in request.skip
+    }
+    source = as_clip(origin, {name: _plain(origin, name, value) for name, value in kept.items()}, request)
     source.fps, source.normalise = source.fps and whole_rate(source.fps), not is_poselib
     return source
 
@@ -45,7 +55,9 @@ def _from_mimickit(origin: str, clip: dict[Any, Any]) -> dict[Any, Any]:
             f"{origin}: 'frames' must be rows of a position (3), a rotation vector (3) and joints, "
             f"got {describe(rows)}"
         )
-    rotation = _rotations.from_wxyz(_rotations.from_rotation_vector(rows[:, 3:6].double()), "xyzw")
+    rotation = _rotations.from_wxyz(
+        _rotations.from_rotation_vector(rows[:, 3:6].float().double()), "xyzw"
+    ).float()
     fields = {"root_pos": rows[:, :3], "root_quat_xyzw": rotation, "joint_pos": rows[:, 6:]}
     rest = {name: value for name, value in clip.items() if name != "frames"}
     return rest | {name: values.numpy() for name, values in fields.items()}

@@ -10,24 +10,37 @@ from trajops._runtime.memory import check_fits
 _FREE_BYTES, _GROWTH = 1 << 24, 100
 
 
+# A pickle may have _FREE_OPCODES, and _OPCODES for each byte on the disk. Each takes microseconds.
+_FREE_OPCODES, _OPCODES = 1 << 18, 4
+_UNCHECKED = 1 << 26
+
+
 class LimitError(ValueError):
     """A refusal for size, which a reader must not take for damage."""
 
 
 class Allowance:
-    """The bytes that the files of one load may still unpack to."""
+    """The bytes that the files of one load may still take."""
 
     def __init__(self, limit: int) -> None:
-        self._limit, self._spent = limit, 0
+        self._limit, self._spent, self._fits = limit, 0, 0
 
     def spend(self, size: int, file: Path) -> None:
+        self.check(size, file, "unpacking it")
         self._spent += size
-        if self._spent > self._limit:
+
+    def check(self, size: int, file: Path, what: str) -> None:
+        """Refuse `size` bytes on top of those spent."""
+        total = self._spent + size
+        if total > self._limit:
             raise LimitError(
-                f"{file}: with it the clips unpack to {self._spent:,} bytes, past max_bytes = {self._limit:,}"
+                f"{file}: {what} takes the clips to {total:,} bytes, past max_bytes = {self._limit:,}"
             )
+        if total < self._fits:
+            return
+        self._fits = total + _UNCHECKED  # Asking the system for its memory takes longer than reading a clip.
         try:
-            check_fits(f"{file}: unpacking the clips", self._spent, torch.device("cpu"))
+            check_fits(f"{file}: {what}, with the other clips,", total, torch.device("cpu"))
         except ValueError as error:
             raise LimitError(str(error)) from None
 
@@ -38,6 +51,17 @@ class Budget:
     def __init__(self, file: Path, allowance: Allowance, size: int) -> None:
         self.file, self._allowance, self._size = file, allowance, size
         self._built, self._spent = 0, size
+        self._opcodes_left = _FREE_OPCODES + _OPCODES * file.stat().st_size
+
+    def parse(self, opcodes: int, size: int) -> None:
+        """Count opcodes of a pickle, and the `size` of what they may have built."""
+        self._opcodes_left -= opcodes
+        if self._opcodes_left < 0:
+            raise LimitError(
+                f"{self.file}: it unpacks to far more Python objects than a clip of its size has; "
+                "if it is one, save it with arrays in place of lists"
+            )
+        self.build(size)
 
     def build(self, size: int) -> None:
         self._built += size

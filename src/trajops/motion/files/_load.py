@@ -1,42 +1,78 @@
 """Reads many files, checks that they agree, and lays their clips end to end at one rate."""
 
+import math
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from trajops._runtime.checks import check_bool, check_choice, check_float, check_int, describe
+from trajops._runtime.memory import naming_out_of_memory
 from trajops._runtime.progress import progress_bar
+from trajops.motion import _metadata, meaning
 from trajops.motion._clips import (
     ANGLES,
     AXES,
+    NEARLY_UNIT,
     ORDERS,
+    PLAIN,
+    QUATERNIONS,
     ROTATION_VECTORS,
     Clips,
     check_kinds,
     check_values,
     locate,
-    with_evident_kinds,
 )
 from trajops.motion.files import _agreement, _csv
 from trajops.motion.files._formats import IN_FOLDERS, READERS, read_file
-from trajops.motion.files._kinds import settle_kinds
 from trajops.motion.files._limits import Allowance
-from trajops.motion.files._paths import PathLike, clip_names, find_files
+from trajops.motion.files._paths import Found, PathLike, clip_names, find_files
 from trajops.motion.files._source import Request, Source
-from trajops.motion.library._resample import resample
+from trajops.motion.library._resample import resample, resampled_bytes
 
 _MANY_FILES = 100
+_ROUNDING = 1e-6
 
 
-def load_clips(
+@dataclass
+class Loaded:
+    """Clips that are still at the rates of their files."""
+
+    clips: Clips  # Its `fps` is the highest rate.
+    rates: list[float]
+    files: list[Path]  # For each clip.
+    request: Request
+
+    def check_size(self, fps: float) -> None:
+        """Refuse a rate at which the clips would pass `max_bytes`."""
+        sizes = resampled_bytes(self.clips, self.rates, fps)
+        clip = sizes.index(max(sizes))
+        what = f"resampling it from {self.rates[clip]:g} to {fps:g} fps"
+        self.request.allowance.check(sum(sizes), self.files[clip], what)
+
+
+def load_clips(paths: PathLike | Iterable[PathLike], *, fps: float | None, **options: Any) -> Clips:
+    fps = None if fps is None else check_float("fps", fps, positive=True)
+    loaded = read_clips(paths, **options)
+    clips, fps = loaded.clips, fps or loaded.clips.fps
+    if set(loaded.rates) != {fps}:
+        loaded.check_size(fps)
+        with naming_out_of_memory(f"{_and_more(loaded.files)}, resampled to {fps:g} fps"):
+            clips = resample(clips, loaded.rates, fps)
+    warn_of_left_out(loaded.request)
+    return clips
+
+
+def read_clips(
     paths: PathLike | Iterable[PathLike],
     *,
-    fps: float | None,
     source_fps: float | None,
     quat_order: str | None,
     skip: Iterable[str],
@@ -44,69 +80,115 @@ def load_clips(
     progress: bool | None,
     rotation_vectors: Iterable[str] | None,
     angles: Iterable[str],
+    plain: Iterable[str],
     up: str | None,
     degrees: bool | None,
     header: str,
-) -> Clips:
-    fps = None if fps is None else check_float("fps", fps, positive=True)
+) -> Loaded:
     source_fps = None if source_fps is None else check_float("source_fps", source_fps, positive=True)
-    up = None if up is None else check_choice("up", up, AXES)
-    given = _given_kinds(() if rotation_vectors is None else rotation_vectors, angles)
+    given = _given_kinds(() if rotation_vectors is None else rotation_vectors, angles, plain)
     request = Request(
         quat_order=None if quat_order is None else check_choice("quat_order", quat_order, ORDERS),
         skip=set(_check_names("skip", skip)),
         degrees=None if degrees is None else check_bool("degrees", degrees),
+        up=None if up is None else check_choice("up", up, AXES),
         check_header=check_choice("header", header, ("check", "ignore")) == "check",
         allowance=Allowance(check_int("max_bytes", max_bytes, minimum=0)),
     )
-    files = find_files(paths, IN_FOLDERS)
-    if degrees and all(READERS.get(file.suffix.lower()) is not _csv.read for file in files):
-        raise ValueError(f"{files[0]}: degrees=True converts the joints of a csv, and no file is one")
+    found = find_files(paths, IN_FOLDERS)
+    if degrees and all(READERS.get(file.suffix.lower()) is not _csv.read for file, _ in found):
+        raise ValueError(f"{found[0].file}: degrees=True converts the joints of a csv, and no file is one")
+    read = _read_files(found, request, source_fps, progress)
+    sources = [source for _, sources in read for source in sources]
+    files = [file for file, sources in read for source in sources for _ in source.lengths]
+    rates = _rates(sources, source_fps)
 
-    sources, names, stems, rates = [], [], [], []
-    if progress is None:
-        progress = len(files) >= _MANY_FILES and sys.stderr is not None and sys.stderr.isatty()
-    with progress_bar(check_bool("progress", progress), len(files), "file") as advance:
-        for file, stem in zip(files, clip_names(files), strict=True):
-            for source in read_file(file, request):
-                if (rate := source.fps or source_fps) is None:
-                    raise ValueError(f"{source.origin}: it states no frame rate; pass source_fps")
-                settle_kinds(source, given, request.quat_order, know_smpl=rotation_vectors is None)
-                sources.append(source)
-                names += source.names or [stem]
-                # A saved library's names stay as they are, even if they repeat.
-                is_keyed = source.names is not None and source.clip_metadata is None
-                stems += [stem if is_keyed else None] * len(source.lengths)
-                rates += [rate] * len(source.lengths)
-            advance(1)
-    if not sources:
-        raise ValueError(f"{files[0]}: it holds a body's shape, and no array of frames")
     _agreement.settle_coincidences(sources)
     _agreement.drop_unlike_markers(sources, request)
     _agreement.check_agreement(sources, check_up=up is None)
     for name, kind in given.items():
         check_choice(f"a name in {kind.replace(' ', '_')}", name, sources[0].fields)
-
-    metadata, clip_metadata = _agreement.split_metadata(sources)
-    kinds = _agreement.shared_kinds(sources)
-    fields = {name: _join(sources, name) for name in list(sources[0].fields)}
-    check_kinds(kinds, fields)
-    kinds |= with_evident_kinds(kinds, fields, metadata)
-    check_values(fields, kinds, lambda row: _place_of(sources, row))
-
+    metadata, clip_metadata = _metadata.split([(x.metadata, _own_metadata(x)) for x in sources])
+    starts = accumulate((len(source.lengths) for source in sources), initial=0)
+    cycles = tuple(start + clip for start, x in zip(starts, sources, strict=False) for clip in x.cycles)
     lengths = [length for source in sources for length in source.lengths]
-    fps = fps or max(rates)
-    if set(rates) != {fps}:
-        timing = torch.tensor(lengths, device="cpu"), torch.tensor(rates, dtype=torch.float64, device="cpu")
-        fields, counts = resample(fields, kinds, *timing, fps)
-        lengths = counts.tolist()
-    uses = Counter(names)
-    names = [
-        f"{stem}/{name}" if stem and uses[name] > 1 else name for name, stem in zip(names, stems, strict=True)
-    ]
+    with naming_out_of_memory(_and_more(files)):
+        fields = {name: _join(sources, name) for name in list(sources[0].fields)}
+        kinds = _agreement.shared_kinds(sources, given) | given
+        kinds |= _named_kinds(sources, fields, kinds, know_smpl=rotation_vectors is None)
+        check_kinds(kinds, fields)
+        kinds = meaning.with_evident_kinds(kinds, fields, lengths, metadata)
+        for name in [name for name, kind in kinds.items() if kind == QUATERNIONS]:
+            kinds[name], fields[name] = _with_order(sources, name, fields[name], request.quat_order)
+        check_values(fields, kinds, lambda row: _place_of(sources, row))
+    up = up or sources[0].up
+    clips = Clips(fields, lengths, _names(read), max(rates), kinds, metadata, clip_metadata, up, cycles)
+    return Loaded(clips, rates, files, request)
+
+
+def warn_of_left_out(request: Request) -> None:
     for what, places in request.left_out.items():
-        _warn(what, places)
-    return Clips(fields, lengths, names, fps, kinds, metadata, clip_metadata, up or sources[0].up)
+        warnings.warn(f"{_and_more(places)}: left out {what}", stacklevel=4)  # At the caller of `load`.
+
+
+def _read_files(
+    found: list[Found], request: Request, source_fps: float | None, progress: bool | None
+) -> list[tuple[Path, list[Source]]]:
+    if progress is None:
+        progress = len(found) >= _MANY_FILES and sys.stderr is not None and sys.stderr.isatty()
+    read, first_of_its_sort = [], dict[tuple[Path | None, bool], Path]()
+    with progress_bar(check_bool("progress", progress), len(found), "file") as advance:
+        for file, search in found:
+            with naming_out_of_memory(file):
+                sources = read_file(file, request, may_be_no_clip=search is not None and len(found) > 1)
+            for source in sources:
+                if source.fps is None and source_fps is None:
+                    stated = (
+                        "its own frame rate is skipped"
+                        if "fps" in request.skip
+                        else "it states no frame rate"
+                    )
+                    raise ValueError(f"{source.origin}: {stated}; pass source_fps")
+                first_of_its_sort.setdefault((search, source.is_library), file)
+                if search is not None and (search, not source.is_library) in first_of_its_sort:
+                    raise ValueError(
+                        f"{first_of_its_sort[search, True]}: it is a saved library among loose clips, such "
+                        f"as {first_of_its_sort[search, False].name}, and may repeat them; move it, or list "
+                        "the files"
+                    )
+            read += [(file, sources)] if sources else []
+            advance(1)
+    if not read:
+        what = next(iter(request.left_out), "the file, which is no table").partition(", which ")[2]
+        raise ValueError(f"{found[0].file}: it {what}; no file holds a clip")
+    return read
+
+
+def _rates(sources: list[Source], source_fps: float | None) -> list[float]:
+    """Each clip's rate."""
+    if source_fps is not None and all(source.fps for source in sources):
+        for source in sources:
+            if not math.isclose(source.fps or 0, source_fps, rel_tol=2e-4):
+                raise ValueError(
+                    f"{source.origin}: it states {source.fps:g} fps, but source_fps is {source_fps:g}, and "
+                    "no file lacks a rate; to set the stated one aside, pass skip=['fps']"
+                )
+    return [source.fps or source_fps or math.nan for source in sources for _ in source.lengths]
+
+
+def _names(read: list[tuple[Path, list[Source]]]) -> list[str]:
+    names, stems = [], []
+    for (_, sources), stem in zip(read, clip_names([file for file, _ in read]), strict=True):
+        for source in sources:
+            names += source.names or [stem]
+            # A saved library's names stay as they are, even if they repeat.
+            stems += [stem if source.names and not source.is_library else None] * len(source.lengths)
+    uses = Counter(names)
+    return [f"{stem}/{x}" if stem and uses[x] > 1 else x for x, stem in zip(names, stems, strict=True)]
+
+
+def _own_metadata(source: Source) -> list[dict[str, Any]]:
+    return source.clip_metadata or [{"joint_columns": source.joint_columns} if source.joint_columns else {}]
 
 
 def _check_names(option: str, names: Iterable[str]) -> list[str]:
@@ -115,12 +197,53 @@ def _check_names(option: str, names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _given_kinds(rotation_vectors: Iterable[str], angles: Iterable[str]) -> dict[str, str]:
-    kinds = dict.fromkeys(_check_names("rotation_vectors", rotation_vectors), ROTATION_VECTORS)
-    for name in _check_names("angles", angles):
-        if kinds.setdefault(name, ANGLES) != ANGLES:
-            raise ValueError(f"{name!r} is in both rotation_vectors and angles")
+def _given_kinds(*lists: Iterable[str]) -> dict[str, str]:
+    kinds: dict[str, str] = {}
+    for kind, names in zip((ROTATION_VECTORS, ANGLES, PLAIN), lists, strict=True):
+        for name in _check_names(kind.replace(" ", "_"), names):
+            if kinds.setdefault(name, kind) != kind:
+                raise ValueError(f"{name!r} is in both {kinds[name].replace(' ', '_')} and {kind}")
     return kinds
+
+
+def _named_kinds(
+    sources: list[Source], fields: dict[str, Tensor], known: Mapping[str, str], know_smpl: bool
+) -> dict[str, str]:
+    """The kinds that the names of loose clips' fields give. It makes integers that are quaternions floats."""
+    kinds = {}
+    for name in () if all(source.is_library for source in sources) else fields.keys() - known.keys():
+        if meaning.is_named_quaternion(name, values := fields[name]):
+            kinds[name], fields[name] = QUATERNIONS, values if values.is_floating_point() else values.float()
+        elif know_smpl and meaning.holds_smpl_vectors(name, values):
+            kinds[name] = ROTATION_VECTORS
+    return {name: kinds[name] for name in fields if name in kinds}
+
+
+def _with_order(sources: list[Source], name: str, values: Tensor, given: str | None) -> tuple[str, Tensor]:
+    """A quaternion field's kind and values. Those that may be a little off unit length are normalised."""
+    is_named = name in sources[0].kinds or meaning.is_named_quaternion(name, values)
+    first = None
+    for source in sources:
+        stated = source.kinds[name] if source.kinds.get(name) in ORDERS else source.quat_order
+        order = meaning.order_of(name, stated or given) if not source.is_library else stated or given
+        if order is None and is_named and not source.is_library:
+            raise ValueError(
+                f"{source.origin}: it does not say whether {name!r} is wxyz or xyzw; pass quat_order"
+            )
+        first = first or order or QUATERNIONS
+        what = f"the kind of {name!r}"
+        _metadata.check_same(what, source.origin, order or QUATERNIONS, sources[0].origin, first)
+    lenient = [x.normalise or (first in ORDERS and (not is_named or x.is_library)) for x in sources]
+    if any(lenient):
+        frames = torch.tensor([sum(source.lengths) for source in sources], device="cpu")
+        rows = (
+            torch.tensor(lenient, device="cpu").repeat_interleave(frames).view(-1, *[1] * (values.ndim - 1))
+        )
+        length = values.norm(dim=-1, keepdim=True)
+        # Unit quaternions keep their bits. So do those far from unit length, which a later check refuses.
+        error = (length - 1).abs()
+        values = torch.where(rows & (error > _ROUNDING) & (error <= NEARLY_UNIT), values / length, values)
+    return first or QUATERNIONS, values
 
 
 def _join(sources: list[Source], name: str) -> Tensor:
@@ -134,6 +257,6 @@ def _place_of(sources: list[Source], row: int) -> str:
     return sources[index].place_of(row)
 
 
-def _warn(what: str, places: list[Path | str]) -> None:
-    others = f" and {len(places) - 1:,} more" if len(places) > 1 else ""
-    warnings.warn(f"{places[0]}{others}: left out {what}", stacklevel=4)  # At the caller of `load`.
+def _and_more(places: Iterable[Path | str]) -> str:
+    first, *others = dict.fromkeys(places)
+    return f"{first} and {len(others):,} more" if others else str(first)

@@ -12,11 +12,12 @@ from typing import Any
 from trajops.motion.files._archive import open_archive, open_member, read_header
 from trajops.motion.files._layouts import as_clips
 from trajops.motion.files._limits import Allowance, Budget
-from trajops.motion.files._source import Request, Source
+from trajops.motion.files._source import NoClipError, Request, Source
 from trajops.motion.files._unpickle import unpickle
 
 _PROTOCOLS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _CHUNK = 1 << 20
+COMPRESSED = ".z", ".gz", ".bz2", ".xz", ".lzma"  # joblib compresses the files that end in these.
 # How each of joblib's compressed files begins.
 _DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
     b"\x78": zlib.decompressobj,
@@ -47,7 +48,7 @@ def read_npy(file: Path, request: Request) -> list[Source]:
     except Exception as error:  # Damage surfaces as errors of many kinds.
         raise ValueError(f"{file}: its header is cut short, damaged or not NumPy's ({error!r})") from None
     if not dtype.hasobject:
-        raise ValueError(
+        raise NoClipError(
             f"{file}: it holds one array of shape {list(shape)}, and does not say what that means; "
             "an .npy must hold a dict, as poselib's do"
         )
@@ -71,6 +72,8 @@ def read_torch(file: Path, request: Request) -> list[Source]:
                 member = archive.getinfo(f"{folder}{name}")
                 with open_member(archive, member) as stream:
                     return stream.read(member.file_size)
+            except MemoryError:
+                raise
             except Exception as error:
                 raise ValueError(f"{file}: the record {name!r} is missing or damaged ({error!r})") from None
 
@@ -83,7 +86,8 @@ def read_torch(file: Path, request: Request) -> list[Source]:
 
 def _check_protocol(file: Path, content: bytes) -> None:
     if not content.startswith(_PROTOCOLS):
-        raise ValueError(f"{file}: it is not a pickle of protocol 2 to 5; it begins with {content[:16]!r}")
+        kind = NoClipError if file.suffix.lower() in COMPRESSED else ValueError
+        raise kind(f"{file}: it is not a pickle of protocol 2 to 5; it begins with {content[:16]!r}")
 
 
 def _decompress(file: Path, content: bytes, decompressor: Any, allowance: Allowance) -> bytes:

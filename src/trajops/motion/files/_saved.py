@@ -9,20 +9,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import check_choice, check_float
+from trajops._runtime.checks import check_choice, check_float, check_int
 from trajops._runtime.memory import as_array
 from trajops._runtime.npz import write_npz
-from trajops.motion._clips import AXES, KINDS, Clips, check_kinds
+from trajops.motion._clips import (
+    AXES,
+    KINDS,
+    PLAIN,
+    WORLD_RATES,
+    WRAPS,
+    Clips,
+    check_kinds,
+    check_values,
+    locate,
+)
 from trajops.motion.files._paths import PathLike, as_path
 from trajops.motion.files._source import Source
 from trajops.motion.library._arguments import check_names
 
 HEADER = "trajops_motion_library"
-_VERSION = 2
+_VERSION = 3
 
 
 def save_clips(clips: Clips, file: PathLike) -> None:
-    arrays: dict[str, Any] = {}
+    def place_of(row: int) -> str:
+        clip, frame = locate(row, clips.lengths)
+        return f"cannot save {clips.names[clip]!r}, frame {frame}"
+
+    path, arrays = as_path("file", file), dict[str, Any]()
+    check_values(clips.fields, clips.kinds, place_of)  # `load` would refuse the file.
 
     def entry(value: Any) -> dict[str, Any]:
         if not isinstance(value, Tensor):
@@ -40,13 +55,14 @@ def save_clips(clips: Clips, file: PathLike) -> None:
         "names": clips.names,
         "lengths": clips.lengths,
         "up": clips.up,
-        "kinds": clips.kinds,
+        "kinds": {name: kind for name, kind in clips.kinds.items() if kind != WRAPS},
+        "cycles": clips.cycles,
         "fields": entries(clips.fields),
         "metadata": entries(clips.metadata),
         "clip_metadata": [entries(own) for own in clips.clip_metadata],
     }
     arrays[HEADER] = np.frombuffer(json.dumps(header).encode(), np.uint8)
-    write_npz(as_path("file", file), arrays)
+    write_npz(path, arrays)
 
 
 def read_library(file: Path, arrays: dict[str, np.ndarray], skip: Collection[str]) -> Source:
@@ -55,6 +71,8 @@ def read_library(file: Path, arrays: dict[str, np.ndarray], skip: Collection[str
         if header["version"] == 1:
             own: list[dict[str, Any]] = [{} for _ in header["lengths"]]
             header |= {"version": 2, "up": "z", "kinds": header["quaternions"], "clip_metadata": own}
+        if header["version"] == 2:
+            header |= {"version": 3, "cycles": []}
         if header["version"] == _VERSION:
             return _restore(file, header, arrays, skip)
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
@@ -86,9 +104,15 @@ def _restore(
     if len(clip_metadata) != len(lengths):
         raise ValueError("it does not have metadata for each clip")
     kinds = {
-        name: check_choice(name, kind, KINDS) for name, kind in header["kinds"].items() if name not in skip
+        name: check_choice(name, kind, (*KINDS, PLAIN, WORLD_RATES))
+        for name, kind in header["kinds"].items()
+        if name not in skip
     }
     check_kinds(kinds, fields)
     fps, up = check_float("fps", header["fps"], positive=True), check_choice("up", header["up"], AXES)
     names = check_names(header["names"], len(lengths))
-    return Source(str(file), fields, lengths, fps, metadata, names, kinds, up, clip_metadata)
+    cycles = tuple(
+        check_int("a cycle", clip, minimum=0, maximum=len(lengths) - 1) for clip in header["cycles"]
+    )
+    stated = None if "fps" in skip else fps
+    return Source(str(file), fields, lengths, stated, metadata, names, kinds, up, None, clip_metadata, cycles)

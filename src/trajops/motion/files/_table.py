@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from trajops.motion.files._limits import Allowance
+
 # Only titles and names go beyond ASCII, so one code page that takes any byte serves for all the others.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be", "latin-1"]
 DELIMITERS = (",", ";", "\t", "|", " ")
@@ -19,6 +21,7 @@ _ERROR_VALUE = re.compile(r"#[^\s\d,;|.+\-a-z][^\s,;|a-z]*")
 # A code fence or a remark, but not a row that begins with an error value.
 _COMMENT = re.compile(rf"\s*(```|(?!{_ERROR_VALUE.pattern}[\s,;|\"]+[-+.#\d])#(?![A-Z/0]+[!?]|N/A))")
 _DECIMAL = re.compile(r"\W*\d+[.,]\d")
+_CELL_BYTES, _LINE_BYTES = 160, 400
 _MISSING = ("NA", "N/A", "NULL", "NONE")
 _STAND_INS = {
     "\N{MINUS SIGN}": "-",
@@ -36,8 +39,8 @@ class Table:
     remarks: list[str]  # the titles and comments above them
 
 
-def read_table(file: Path, check_header: bool) -> Table:
-    filled = [(number, line) for number, line in read_lines(file) if line.strip(' \t,;|"')]
+def read_table(file: Path, allowance: Allowance, check_header: bool) -> Table:
+    filled = [(number, line) for number, line in read_lines(file, allowance) if line.strip(' \t,;|"')]
     lines = [(number, line) for number, line in filled if not _COMMENT.match(line)]
     if not lines:
         raise ValueError(f"{file}: it holds no rows")
@@ -76,9 +79,24 @@ def read_table(file: Path, check_header: bool) -> Table:
     )
 
 
-def read_lines(file: Path) -> Iterable[tuple[int, str]]:
+def is_table(file: Path) -> bool:
+    """Whether a row near its start has as many numbers as a clip's must, and little else."""
+    with file.open("rb") as stream:
+        lines = stream.read(1 << 20).replace(b"\0", b"").decode("latin-1").splitlines()
+    rows = (re.findall(r'[^\s,;|"]+', line) for line in lines)
+    return any(len(cells) >= 7 and is_data(cells) for cells in rows)
+
+
+def read_lines(file: Path, allowance: Allowance) -> Iterable[tuple[int, str]]:
     """Each line with its number, from 1."""
-    text = io.IncrementalNewlineDecoder(None, translate=True).decode(_decode(file), final=True)
+    allowance.spend(file.stat().st_size, file)
+    content = file.read_bytes()
+    # Python's strings take far more memory than the text of short cells and lines does.
+    sample = content[len(content) // 2 :][: 1 << 16]
+    cells, lines = (max(sample.count(x.encode()) for x in marks) for marks in (DELIMITERS, "\n\r"))
+    growth = 4 + (_CELL_BYTES * cells + _LINE_BYTES * lines) / max(len(sample), 1)
+    allowance.check(int(growth * len(content)), file, "parsing it")
+    text = io.IncrementalNewlineDecoder(None, translate=True).decode(_decode(file, content), final=True)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"{file}, line {line}: it is not text, or is cut short")
@@ -87,10 +105,9 @@ def read_lines(file: Path) -> Iterable[tuple[int, str]]:
     return enumerate(text.rstrip("\x1a").split("\n"), 1)
 
 
-def _decode(file: Path) -> str:
+def _decode(file: Path, content: bytes) -> str:
     import chardet
 
-    content = file.read_bytes()
     found = chardet.detect(
         content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, no_match_encoding="latin-1"
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from trajops.motion.files._limits import Budget, LimitError
 from trajops.motion.files._rebuild import GLOBALS, Storage, Unbuilt, array, check_sizes
+from trajops.motion.files._source import NoClipError
 
 _DEEPEST = 32
 _OBJECT_BYTES, _POINTER_BYTES = 64, 8
@@ -25,17 +26,21 @@ _COUNTS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2}
 
 
 class _RefusedError(Exception):
-    pass
+    kind: type[ValueError] = ValueError
+
+
+class _ModelError(_RefusedError):
+    kind = NoClipError
 
 
 def unpickle(stream: io.BytesIO, budget: Budget, read_storage: Callable[[str], bytes] | None = None) -> Any:
     """Dicts, lists, tuples, numbers, text and arrays, which fit the budget even if nothing were shared."""
     try:
         value = _Machine(stream, budget, depth=0).load(read_storage)
-    except LimitError:
+    except (LimitError, MemoryError):
         raise
     except _RefusedError as error:
-        raise ValueError(f"{budget.file}, byte {stream.tell():,}: {error}") from None
+        raise error.kind(f"{budget.file}, byte {stream.tell():,}: {error}") from None
     except Exception as error:  # Damage surfaces as errors of many kinds.
         cause = " ".join(str(error)[:200].split())
         raise ValueError(
@@ -101,7 +106,7 @@ class _Machine:
             else:
                 self._step(opcode.name, argument)
             if not count % 1024:
-                self._budget.build(1024 * _OBJECT_BYTES)
+                self._budget.parse(1024, 1024 * _OBJECT_BYTES)
         (value,) = self._stack
         return value
 
@@ -170,7 +175,7 @@ class _Machine:
     def _build(self, state: Any) -> None:
         target = self._stack[-1]
         if isinstance(target, dict):
-            raise _RefusedError("it holds a dict with attributes, such as a model's state_dict, and no clip")
+            raise _ModelError("it holds a dict with attributes, such as a model's state_dict, and no clip")
         if not isinstance(target, Unbuilt):
             raise ValueError("state is given to a value that takes none")
         self._stack[-1] = value = target.build(state)

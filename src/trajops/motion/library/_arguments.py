@@ -1,6 +1,7 @@
 """Checks a library's arguments: the clips that it is built from, and the places at which it is read."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,15 +11,17 @@ from trajops._runtime.checks import TensorLike, as_integers, as_tensor, check_ch
 from trajops.motion._clips import (
     ANGLES,
     ORDERS,
+    PLAIN,
     ROTATION_VECTORS,
+    WRAPS,
+    Clips,
     check_alike,
     check_kinds,
     check_values,
-    is_quaternion,
     locate,
-    order_of,
-    with_evident_kinds,
+    unknown_order,
 )
+from trajops.motion.meaning import is_named_quaternion, order_of, with_evident_kinds, wraps
 
 _DTYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -74,6 +77,7 @@ def stated_kinds(
     quaternions: Mapping[str, str] | None,
     rotation_vectors: Iterable[str] = (),
     angles: Iterable[str] = (),
+    plain: Iterable[str] = (),
     known: Collection[str] = (),
 ) -> dict[str, str]:
     """The kinds that the arguments give. Without `quaternions`, those of fields not `known` go by name."""
@@ -86,17 +90,20 @@ def stated_kinds(
     for label, kind, names in (
         ("rotation_vectors", ROTATION_VECTORS, rotation_vectors),
         ("angles", ANGLES, angles),
+        ("plain", PLAIN, plain),
     ):
         for name in field_names(label, names, fields):
             if kinds.setdefault(name, kind) != kind:
                 raise ValueError(f"{name!r} is in {label}, but is also given as {kinds[name]}")
     for name, values in fields.items():
-        if quaternions is None and name not in kinds and name not in known and is_quaternion(name, values):
+        if (
+            quaternions is None
+            and name not in kinds
+            and name not in known
+            and is_named_quaternion(name, values)
+        ):
             if (by_name := order_of(name, None)) is None:
-                raise ValueError(
-                    f"{name!r} has quaternions of unknown order: pass quaternions={{{name!r}: 'wxyz'}} "
-                    "or 'xyzw', or quaternions={} if it holds something else"
-                )
+                raise unknown_order(name)
             kinds[name] = by_name
     return kinds
 
@@ -110,10 +117,20 @@ def checked_kinds(
     kinds: Mapping[str, str], fields: Mapping[str, Tensor], lengths: list[int], metadata: Mapping[str, Any]
 ) -> dict[str, str]:
     """`kinds` and the evident ones, once the fields are shown to hold them."""
-    kinds = with_evident_kinds(kinds, fields, metadata)
+    kinds = with_evident_kinds(kinds, fields, lengths, metadata)
     check_kinds(kinds, fields)
     check_values(fields, kinds, lambda row: "clips[{}], frame {}".format(*locate(row, lengths)))
     return kinds
+
+
+def without_false_wraps(clips: Clips) -> Clips:
+    """For a part of a library, which may lack the clips or the columns that wrapped."""
+    kinds = {
+        name: kind
+        for name, kind in clips.kinds.items()
+        if kind != WRAPS or clips.fields[name].is_meta or wraps(clips.fields[name], clips.lengths)
+    }
+    return replace(clips, kinds=kinds)
 
 
 def check_clip_metadata(

@@ -9,14 +9,14 @@ from typing import Any, Self, overload
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, check_bool, check_choice, check_float
+from trajops._runtime.checks import TensorLike, check_bool, check_choice, check_float, describe
 from trajops._runtime.dtypes import wide_dtype
 from trajops._runtime.values import checked_indices
-from trajops.motion._clips import ANGLES, AXES, ORDERS, ROTATION_VECTORS, Clips
+from trajops.motion._clips import ANGLES, AXES, KINDS, ORDERS, ROTATION_VECTORS, Clips, check_blendable
 from trajops.motion.files._paths import PathLike
-from trajops.motion.library import _arguments, _derived, _selection
+from trajops.motion.library import _arguments, _axes, _derived, _selection, _up
 from trajops.motion.library._lookup import Lookup, codes_of
-from trajops.motion.library._loops import moving_points, root_of
+from trajops.motion.library._loops import NO_LOOP, cycles_passed, plan_loop
 from trajops.motion.library._op import lookup_op
 from trajops.motion.library._resample import resample
 
@@ -34,6 +34,7 @@ class MotionLibrary:
         quaternions: `{field: "wxyz" or "xyzw"}`. By default, the fields whose names state an order.
         rotation_vectors: the fields whose last axis holds one or more axis-angle vectors of three numbers.
         angles: the fields that hold radians which wrap around. They are interpolated along the shorter arc.
+        plain: the fields that are plain numbers, whatever they look like.
         up: the vertical axis, `"x"`, `"y"` or `"z"`.
         metadata: a dict of text or arrays that apply to all clips, such as `joint_names`.
         clip_metadata: one such dict for each clip.
@@ -54,6 +55,7 @@ class MotionLibrary:
         quaternions: Mapping[str, str] | None = None,
         rotation_vectors: Iterable[str] = (),
         angles: Iterable[str] = (),
+        plain: Iterable[str] = (),
         up: str = "z",
         metadata: Mapping[str, Any] | None = None,
         clip_metadata: Sequence[Mapping[str, Any]] | None = None,
@@ -61,7 +63,7 @@ class MotionLibrary:
         fps, up = check_float("fps", fps, positive=True), check_choice("up", up, AXES)
         fields, lengths = _arguments.join_clips(clips)
         shared = _arguments.check_metadata("metadata", metadata)
-        stated = _arguments.stated_kinds(fields, quaternions, rotation_vectors, angles)
+        stated = _arguments.stated_kinds(fields, quaternions, rotation_vectors, angles, plain)
         kinds = _arguments.checked_kinds(stated, fields, lengths, shared)
         names = _arguments.check_names(names, len(lengths))
         own = _arguments.check_clip_metadata(clip_metadata, len(lengths))
@@ -76,6 +78,7 @@ class MotionLibrary:
             self._first, self._last = lengths.cumsum(0) - lengths, lengths - 1
             self._fps = torch.tensor(clips.fps, dtype=wide_dtype(self._device), device=self._device)
             self._rows = [0, *accumulate(clips.lengths)]
+            self._loop = plan_loop(self._clips, self._first, self._last)
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -100,13 +103,16 @@ class MotionLibrary:
         progress: bool | None = None,
         rotation_vectors: Iterable[str] | None = None,
         angles: Iterable[str] = (),
+        plain: Iterable[str] = (),
         up: str | None = None,
         degrees: bool | None = None,
         header: str = "check",
     ) -> Self:
-        """Read npz, csv, BVH or pickled clips, or a saved library. Clips' floats become float32.
+        """Read npz, csv, BVH or pickled clips, or a saved library.
 
-        A pickle is read as data: nothing that it names is imported or called.
+        The rate, up axis, quaternion order and units that a file states are used. Floats become float32,
+        unless they need float64's digits. A pickle is read as data: nothing that it names is imported or
+        called.
 
         Args:
             paths: a file, a folder, a glob, or a list of them.
@@ -114,13 +120,15 @@ class MotionLibrary:
             source_fps: the rate of files that state none.
             quat_order: `"wxyz"` or `"xyzw"`, for quaternion fields whose name states none.
             device: where the fields go.
-            skip: the names of arrays to leave out, or of clips in a file that holds several.
-            max_bytes: the limit on the total unpacked size of the files.
+            skip: the names of arrays to leave out, or of clips in a file that holds several. `"fps"` sets
+                aside the rate that a file of any format states.
+            max_bytes: the limit on the memory for unpacking, parsing and resampling the files.
             progress: whether to show a bar; by default, on a terminal for 100 files or more.
             rotation_vectors: as for the constructor; by default SMPL's, such as `poses` and `root_orient`.
-            angles: as for the constructor.
-            up: the vertical axis; by default `"y"` for BVH, and else `"z"`.
-            degrees: whether a csv's joints are in degrees. With None, a header that says so is an error.
+            angles, plain: as for the constructor.
+            up: the vertical axis; by default what the files state or a BVH's skeleton shows, and else `"z"`.
+            degrees: whether a csv's joints are in degrees; by default, if the file says so. False also keeps
+                the degrees that another format states.
             header: `"check"` a csv's header against the expected columns, or `"ignore"` one that is wrong.
         """
         from trajops.motion.files._load import load_clips  # The readers would double the time to import.
@@ -135,6 +143,7 @@ class MotionLibrary:
             progress=progress,
             rotation_vectors=rotation_vectors,
             angles=angles,
+            plain=plain,
             up=up,
             degrees=degrees,
             header=header,
@@ -144,6 +153,18 @@ class MotionLibrary:
             return library.to(device)
         default = torch.get_default_device()
         return library if default.type == "meta" else library.to(default)  # "meta" would lose the values.
+
+    @classmethod
+    def cat(cls, libraries: Iterable["MotionLibrary"]) -> Self:
+        """One library with copies of the clips of several.
+
+        They must agree in fields, kinds, rate, up, device, and the names and parents of joints and bodies,
+        and no two may have a clip of the same name. Other metadata that differs goes to `clip_metadata`.
+        """
+        listed = list(libraries) if isinstance(libraries, Iterable) else []
+        if not listed or not all(isinstance(library, MotionLibrary) for library in listed):
+            raise TypeError(f"libraries must be a list of one or more libraries, got {describe(libraries)}")
+        return cls._of(_selection.cat([library._clips for library in listed]))
 
     def save(self, file: PathLike) -> None:
         """Write one pickle-free file that `load` restores in full. If interrupted, the old file remains."""
@@ -225,8 +246,12 @@ class MotionLibrary:
 
     @property
     def kinds(self) -> dict[str, str]:
-        """Each special field's kind: "wxyz", "xyzw", "rotation vectors", "angles", "qpos" or "markers"."""
-        return dict(self._clips.kinds)
+        """The kind of each field that is not plain.
+
+        That is "wxyz", "xyzw", "quaternions" (of unknown order), "rotation vectors", "angles", "qpos" or
+        "markers".
+        """
+        return {name: kind for name, kind in self._clips.kinds.items() if kind in KINDS}
 
     @property
     def up(self) -> str:
@@ -292,14 +317,43 @@ class MotionLibrary:
         self,
         function: Callable[[dict[str, Tensor]], Mapping[str, TensorLike]],
         *,
+        names: Sequence[str] | None = None,
         quaternions: Mapping[str, str] | None = None,
+        rotation_vectors: Iterable[str] = (),
+        angles: Iterable[str] = (),
+        plain: Iterable[str] = (),
     ) -> Self:
         """A new library, made by calling `function` on a copy of each clip, `{field: [T, ...]}`.
 
-        The function may add, drop or shorten fields. Those that remain keep their kind. `quaternions` gives
-        the order of new quaternion fields, as in the constructor.
+        The function may add, drop or shorten fields. The other arguments are the constructor's; by default
+        the clips keep their names, and the fields that remain their kinds. Names and parents of joints or
+        bodies are dropped if their number changes.
         """
-        return self._of(_derived.mapped(self._clips, self, function, quaternions))
+        names = self.names if names is None else _arguments.check_names(names, len(self))
+        clips = _derived.mapped(self._clips, self, function, quaternions, rotation_vectors, angles, plain)
+        return self._of(replace(clips, names=names))
+
+    def select(self, *, joints: Iterable[str] | None = None, bodies: Iterable[str] | None = None) -> Self:
+        """A new library with these joints and bodies, by name and in this order, in fields and metadata.
+
+        A qpos keeps its root. `parents` is dropped if a joint's parent is left out.
+
+        >>> library = MotionLibrary([{"dof": [[1, 2, 3]]}], fps=1, metadata={"joint_names": ["a", "b", "c"]})
+        >>> library.select(joints=["c", "a"]).fields["dof"]
+        tensor([[3, 1]])
+        """
+        return self._of(_axes.select(self._clips, {"joints": joints, "bodies": bodies}))
+
+    def with_up(self, up: str) -> Self:
+        """A new library whose world is turned about x, so that `up`, `"y"` or `"z"`, is its vertical axis.
+
+        Positions, velocities and orientations in the world turn, and so does the root of a skeleton or a
+        qpos. It raises for a vector or rotation whose frame it cannot tell, and for SMPL's `trans`.
+
+        >>> MotionLibrary([{"root_pos": [[1, 2, 3]]}], fps=1, up="y").with_up("z").fields["root_pos"]
+        tensor([[ 1, -3,  2]])
+        """
+        return self._of(_up.with_up(self._clips, check_choice("up", up, AXES)))
 
     def with_velocities(self, fields: Mapping[str, str]) -> Self:
         """A new library that also has velocities, per second. `fields` is `{new field: source field}`.
@@ -323,11 +377,8 @@ class MotionLibrary:
 
     def resample(self, fps: float) -> Self:
         """A new library at another frame rate. Each clip keeps its start, and never gets longer in time."""
-        fps, clips = check_float("fps", fps, positive=True), self._clips
-        lengths = torch.tensor(clips.lengths, device="cpu")
-        rates = torch.full_like(lengths, self.fps, dtype=torch.float64)
-        fields, lengths = resample(clips.fields, clips.kinds, lengths, rates, fps)
-        return self._of(replace(clips, fields=fields, lengths=lengths.tolist(), fps=fps))
+        fps = check_float("fps", fps, positive=True)
+        return self._of(resample(self._clips, [self.fps] * len(self), fps))
 
     def to(self, device: torch.device | str) -> Self:
         """The same clips on `device`. This library stays where it is."""
@@ -355,7 +406,11 @@ class MotionLibrary:
         clips = _arguments.placed(clips, clip, self._first)
         clips, position = _arguments.broadcast(clips, position, "frame" if fps is None else "seconds")
         chosen, kinds = self._select(fields), self._clips.kinds
-        root, column = root_of(self._clips) if check_bool("loop", loop) else (None, 0)
+        plan = self._loop if check_bool("loop", loop) else NO_LOOP
+        if plan.refusal:
+            raise ValueError(f"these clips cannot loop: {plan.refusal}")
+        if fps is not None:
+            check_blendable(chosen, kinds)
         job = Lookup(
             clip=clips,
             position=position,
@@ -364,11 +419,20 @@ class MotionLibrary:
             last=self._last,
             fields=list(chosen.values()),
             kinds=codes_of(chosen, kinds),
-            points=tuple(0 if root is None else moving_points(*field, kinds) for field in chosen.items()),
+            points=tuple(plan.points.get(name, 0) for name in chosen),
             loop=bool(loop),
-            root=root,
-            column=column,
+            root=plan.root,
+            column=plan.column,
             up=AXES.index(self.up),
         )
         found = zip(chosen, lookup_op(job), strict=True)
-        return {name: values.reshape((*clips.shape, *values.shape[1:])) for name, values in found}
+        results = {name: values.reshape((*clips.shape, *values.shape[1:])) for name, values in found}
+        for name, shifts in plan.shifts.items():
+            if name in results:
+                clips = clips.clamp(0, len(self) - 1)
+                cycles = cycles_passed(
+                    position if fps is None else position.to(fps.dtype) * fps, self._last[clips]
+                )
+                moved = shifts[clips] * cycles.reshape((*clips.shape, *[1] * (shifts.ndim - 1)))
+                results[name] = (results[name] + moved).to(results[name].dtype)
+        return results

@@ -6,12 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trajops.motion._clips import KINDS
+from trajops.motion._clips import ANGLES, MARKERS, ORDERS, PLAIN, QPOS, QUATERNIONS, ROTATION_VECTORS
 from trajops.motion.library import _places, _torch
 from trajops.motion.library._places import Locate, Places
-from trajops.motion.library._torch import PLAIN, Blend, Gather
+from trajops.motion.library._torch import Blend, Gather
 
-CODES = (PLAIN, *KINDS)  # Jobs and kernels give a field's kind as its place here.
+# Jobs and kernels give a field's kind as its place here.
+CODES = (PLAIN, *ORDERS, ROTATION_VECTORS, ANGLES, QPOS, MARKERS)
+_CODE_OF = {kind: code for code, kind in enumerate(CODES)} | {QUATERNIONS: 1}  # Slerp needs no order.
 
 
 class Lookup(NamedTuple):
@@ -41,7 +43,7 @@ class Steps(NamedTuple):
 
 
 def codes_of(names: Iterable[str], kinds: Mapping[str, str]) -> tuple[int, ...]:
-    return tuple(CODES.index(kinds.get(name, PLAIN)) for name in names)
+    return tuple(_CODE_OF.get(kinds.get(name, PLAIN), 0) for name in names)
 
 
 def read(job: Lookup) -> list[Tensor]:

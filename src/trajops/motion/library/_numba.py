@@ -1,4 +1,4 @@
-"""The CPU bodies that read a field: at rows, between rows, and its velocity."""
+"""The CPU bodies that read a field: at rows, between rows, at columns, and its velocity."""
 
 import math
 from typing import NamedTuple
@@ -41,6 +41,7 @@ from trajops.motion.library._torch import NEAR_A_FRAME, SMALLEST_SQUARE
 
 _PLAIN, _WXYZ, _XYZW, _ROTATION_VECTORS, _ANGLES, _QPOS, _MARKERS = range(len(CODES))
 _ROWS_PER_TASK = 256
+_BITS = {1: torch.uint8, 4: torch.float32, 8: torch.int64}  # What a copy takes values of each size for.
 _ROWS_AHEAD, _PREFETCHED_REGISTERS = 4, 32
 
 
@@ -64,6 +65,15 @@ class _Move(NamedTuple):
     rows: int
     width: int
     points: int  # The triples at a row's start that move.
+
+
+class _Columns(NamedTuple):
+    values: Span
+    columns: Span
+    result: Span
+    rows: int
+    width: int  # Of the values.
+    count: int  # Of the columns.
 
 
 class _Velocity(NamedTuple):
@@ -115,6 +125,31 @@ def _move_rows(task: int, worker: int, job: _Move) -> None:
         x, y, z = shift[0], shift[1], shift[2]
         for i in range(0, 3 * job.points, 3):
             target[i], target[i + 1], target[i + 2] = target[i] + x, target[i + 1] + y, target[i + 2] + z
+
+
+def take_columns(job: _torch.Columns) -> Tensor:
+    if job.values.itemsize not in _BITS:
+        return _torch.take_columns(job)
+    (rows, width), count, bits = job.values.shape, len(job.columns), _BITS[job.values.itemsize]
+    result, pointers = empty((rows, count), job.values.dtype), Pointers()
+    values, target = (pointers.to(x.detach().view(bits)) for x in (job.values, result))
+    _columns(
+        team_for(rows * count * 5e-4), _Columns(values, pointers.to(job.columns), target, rows, width, count)
+    )
+    return result
+
+
+@kernel
+def _columns(team: Team, arguments: _Columns) -> None:
+    parallel_for(team, _columns_of_rows, ceil_div(arguments.rows, _ROWS_PER_TASK), (spans(arguments),))
+
+
+@routine
+def _columns_of_rows(task: int, worker: int, job: _Columns) -> None:
+    for row in range(task * _ROWS_PER_TASK, min((task + 1) * _ROWS_PER_TASK, job.rows)):
+        source, target = job.values + row * job.width, job.result + row * job.count
+        for i in range(job.count):
+            target[i] = source[job.columns[i]]
 
 
 def blend(job: _torch.Blend) -> Tensor:

@@ -1,10 +1,10 @@
-"""The library's ops: a lookup of all fields, and the velocity of one."""
+"""The library's ops: a lookup of all fields, and the velocity or some columns of one."""
 
 from torch import Tensor
 
 from trajops._runtime.ops import define_op
 from trajops.motion.library._lookup import Lookup, read
-from trajops.motion.library._torch import Velocity, velocity
+from trajops.motion.library._torch import Columns, Velocity, take_columns, velocity
 
 lookup_op = define_op(
     "read_frames",
@@ -24,5 +24,13 @@ velocity_op = define_op(
     results=Tensor,
     bodies={"torch": velocity, "numba": "trajops.motion.library._numba:velocity"},
     fake=lambda job: job.values.new_empty(job.shape),
+    differentiable=True,
+)
+columns_op = define_op(
+    "take_columns",
+    Columns,
+    results=Tensor,
+    bodies={"torch": take_columns, "numba": "trajops.motion.library._numba:take_columns"},
+    fake=lambda job: job.values.new_empty((job.values.shape[0], job.columns.shape[0])),
     differentiable=True,
 )

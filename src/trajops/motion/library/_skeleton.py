@@ -1,5 +1,6 @@
 """Forward kinematics of the skeleton that a BVH or poselib file describes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,24 +10,39 @@ from trajops._runtime.checks import describe
 from trajops._runtime.dtypes import compute_dtype
 from trajops.motion import _rotations as rotations
 from trajops.motion._clips import ORDERS, Clips
+from trajops.motion.meaning import Role, named
 
-_LOCAL_ROTATIONS = ("local_quat_wxyz", "local_rot_xyzw")
+
+def root_joint(metadata: Mapping[str, Any]) -> int | None:
+    """Where a skeleton's root is among its joints. None if a selection has left them no skeleton."""
+    parents = metadata.get("parents")
+    if isinstance(parents, Tensor) and parents.ndim == 1 and len(parents):
+        return int(parents.argmin())
+    return None if "joint_names" in metadata else 0
+
+
+def local_rotations(clips: Clips, rows: slice) -> Tensor:
+    """Unit wxyz quaternions `[frames, J, 4]`: each joint's rotation in its parent's frame."""
+    name = next((x for x in named(clips.fields, Role.SKELETON_ROTATIONS) if x in clips.kinds), "")
+    if clips.kinds.get(name) not in ORDERS or clips.fields[name].ndim != 3:
+        raise _no_skeleton("a field local_quat_wxyz or local_rot_xyzw of quaternions [T, J, 4]")
+    stored = clips.fields[name][rows]
+    return rotations.normalise(rotations.to_wxyz(stored.to(compute_dtype(stored.dtype)), clips.kinds[name]))
 
 
 def body_poses(clips: Clips) -> tuple[Tensor, Tensor]:
     """Each joint's position `[all frames, J, 3]` and wxyz quaternion `[all frames, J, 4]` in the world."""
-    name = next((name for name in _LOCAL_ROTATIONS if clips.kinds.get(name) in ORDERS), None)
-    if name is None or clips.fields[name].ndim != 3:
-        raise _no_skeleton(f"a field {' or '.join(_LOCAL_ROTATIONS)} of quaternions [T, J, 4]")
-    stored = clips.fields[name]
-    dtype, joints = compute_dtype(stored.dtype), stored.shape[1]
-    local = rotations.normalise(rotations.to_wxyz(stored.to(dtype), clips.kinds[name]))
-    positions, quaternions = [_field(clips, "root_pos", (3,)).to(dtype)], [local[:, 0]]
-    parents, offsets = _parents(clips, joints), _offsets(clips, joints).to(local)
+    local = local_rotations(clips, slice(None))
+    root, joints = _field(clips, "root_pos", (3,)), local.shape[1]
+    stored = clips.fields[named(clips.fields, Role.SKELETON_ROTATIONS)[0]].dtype
+    dtype = torch.float64 if root.dtype == torch.float64 else stored  # A root far away needs its digits.
+    local = local.to(compute_dtype(dtype))
+    positions, quaternions = [root.to(local)], [local[:, 0]]
+    parents, offsets = parents_of(clips, joints), _offsets(clips, joints).to(local)
     for joint, parent in enumerate(parents[1:], 1):
         positions.append(positions[parent] + rotations.rotate(quaternions[parent], offsets[:, joint]))
         quaternions.append(rotations.multiply(quaternions[parent], local[:, joint]))
-    return torch.stack(positions, 1).to(stored.dtype), torch.stack(quaternions, 1).to(stored.dtype)
+    return torch.stack(positions, 1).to(dtype), torch.stack(quaternions, 1).to(stored)
 
 
 def _field(clips: Clips, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -35,7 +51,7 @@ def _field(clips: Clips, name: str, shape: tuple[int, ...]) -> Tensor:
     return clips.fields[name]
 
 
-def _parents(clips: Clips, joints: int) -> list[int]:
+def parents_of(clips: Clips, joints: int) -> list[int]:
     parents = clips.metadata.get("parents")
     if not isinstance(parents, Tensor) or parents.shape != (joints,) or parents.is_floating_point():
         raise _no_skeleton(f"the metadata parents, {joints} integers")

@@ -11,7 +11,6 @@ from trajops._runtime.rows import take_rows
 from trajops.motion import _rotations as rotations
 from trajops.motion._clips import ANGLES, MARKERS, ORDERS, QPOS, ROTATION_VECTORS
 
-PLAIN = "plain"  # The kind of a field that has none.
 # A time this near a frame, in frames, keeps the markers that were seen in it. It covers float32's rounding.
 NEAR_A_FRAME = 1e-3
 SMALLEST_SQUARE = 1e-12  # A rotation vector with a smaller squared length has no axis to speak of.
@@ -34,6 +33,11 @@ class Blend(NamedTuple):
     points: int = 0
 
 
+class Columns(NamedTuple):
+    values: Tensor  # [all frames, width]
+    columns: Tensor  # int64 [n], in range
+
+
 class Velocity(NamedTuple):
     values: Tensor  # floats [all frames, ...]
     first: Tensor  # int64 [clips]: the row at which each begins
@@ -45,6 +49,10 @@ class Velocity(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         """The result's shape."""
         return (*self.values.shape[:-1], 3) if self.kind in ORDERS else tuple(self.values.shape)
+
+
+def take_columns(job: Columns) -> Tensor:
+    return job.values.index_select(1, job.columns)
 
 
 def gather(job: Gather) -> Tensor:

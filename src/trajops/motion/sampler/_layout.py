@@ -25,7 +25,10 @@ def check_lengths(clip_lengths: TensorLike) -> Tensor:
     return lengths
 
 
-def check_weights(clip_weights: TensorLike, clips: int) -> Tensor:
+def check_weights(clip_weights: TensorLike | None, clips: int) -> Tensor | None:
+    """A float64 copy on the CPU."""
+    if clip_weights is None:
+        return None
     weights = as_tensor("clip_weights", clip_weights, _CPU)
     if weights.shape != (clips,) or weights.is_complex():
         raise ValueError(f"clip_weights must be {clips} numbers, one a clip, got {describe(weights)}")
@@ -33,7 +36,7 @@ def check_weights(clip_weights: TensorLike, clips: int) -> Tensor:
     weights = (
         torch.tensor(clip_weights, dtype=torch.float64, device=_CPU)
         if isinstance(clip_weights, list | tuple)
-        else weights.detach().double()
+        else weights.detach().to(torch.float64, copy=True)
     )
     wrong = ~(weights.isfinite() & (weights >= 0))
     if wrong.any():
@@ -43,7 +46,7 @@ def check_weights(clip_weights: TensorLike, clips: int) -> Tensor:
         )
     if not weights.any():
         raise ValueError("clip_weights must hold a positive weight, got only zeros")
-    return weights / weights.max()
+    return weights
 
 
 def build_tables(
@@ -61,12 +64,8 @@ def build_tables(
     check_fits(what, bins * _BYTES_PER_BIN + envs * _BYTES_PER_ENV, device)
     clips = torch.stack([lengths, bins_of.cumsum(0) - bins_of, lengths.cumsum(0) - lengths], 1)
     bin_clip = torch.repeat_interleave(bins_of)
-    starts = (lengths - integers[t.MIN_REMAINING]).clamp(min=1)
-    mass = (starts[bin_clip] - bin_starts(clips, bin_clip, bin_frames)).clamp(0, bin_frames).double()
-    if weights is not None:
-        mass *= (weights / starts)[bin_clip]
     cumulative, counts = (empty((2, bins + 1), torch.float64).zero_() for _ in range(2))
-    cumulative[t.BASE, 1:] = mass.cumsum(0)
+    cumulative[t.BASE, 1:] = base_sums(clips, bin_clip, weights, bin_frames, integers[t.MIN_REMAINING])
     clip, frame, global_frame, draws = (torch.zeros(envs, dtype=torch.int64, device=device) for _ in range(4))
     return Tables(
         clip=clip,
@@ -80,6 +79,18 @@ def build_tables(
         integers=torch.tensor([integers[i] for i in sorted(integers)], dtype=torch.int64, device=device),
         reals=torch.tensor([reals[i] for i in sorted(reals)], dtype=torch.float64, device=device),
     )
+
+
+def base_sums(
+    clips: Tensor, bin_clip: Tensor, weights: Tensor | None, bin_frames: int, min_remaining: int
+) -> Tensor:
+    """The running sums of the base distribution, `[bins]`. On the CPU, so that all devices get the same."""
+    clips, bin_clip = clips.cpu(), bin_clip.cpu()
+    starts = (clips[:, t.LENGTH] - min_remaining).clamp(min=1)
+    mass = (starts[bin_clip] - bin_starts(clips, bin_clip, bin_frames)).clamp(0, bin_frames).double()
+    if weights is not None:
+        mass *= (weights / weights.max() / starts)[bin_clip]
+    return mass.cumsum(0)
 
 
 def bin_starts(clips: Tensor, bin_clip: Tensor, bin_frames: int) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.lanes import sum_lanes
 from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.moves import prefetch
 from trajops._runtime.cpu.parallel import parallel_for
@@ -19,9 +20,10 @@ from trajops._runtime.cpu.span import (
     span,
     span_at,
     splat,
+    store,
     store_first,
 )
-from trajops._runtime.cpu.vector import Vector, select
+from trajops._runtime.cpu.vector import Vector, fma, maximum, minimum, select
 from trajops._runtime.memory import empty
 from trajops._runtime.threads import Team, team_for
 from trajops.motion.sampler import _tables as t
@@ -29,6 +31,10 @@ from trajops.motion.sampler._tables import Refresh, Tables, Update
 
 _BLOCK = 8192  # The bins of one task of a refresh.
 _RUN, _AHEAD = 64, 256  # A refresh sums `_RUN` bins at a time, and prefetches `_AHEAD` bins further on.
+# To apply `max_ratio`, each `_PART` bins have a row of sums: the base of the capped bins, and of the others
+# their base, their base x score and their top score. A register's worth of room follows.
+_PART, _ROW = 512, 16
+_CAPPED_BASE, _FREE_BASE, _FREE_MASS, _TOP = range(4)
 _SEARCHES = 32  # The draws whose searches are interleaved, so that their cache misses overlap.
 
 
@@ -297,13 +303,22 @@ class _Scores(NamedTuple):
     sums: Span  # Those of the adaptive one, without the 0.
 
 
+class _Cap(NamedTuple):
+    """Makes a bin's mass base x min(offset + slope x score, ceiling). Its score is then stored in `sums`."""
+
+    applies: bool
+    offset: float
+    slope: float
+    ceiling: float
+
+
 def refresh(job: Refresh) -> None:
     team = team_for(job.tables.bin_clip.numel() * job.kernel_size * 1e-3)
-    _refresh(team, _addresses(job.tables), job.kernel_size, job.only_if_due)
+    _refresh(team, _addresses(job.tables), job.kernel_size, job.capped, job.only_if_due)
 
 
 @kernel
-def _refresh(team: Team, addresses: Any, kernel_size: int, only_if_due: bool) -> None:
+def _refresh(team: Team, addresses: Any, kernel_size: int, capped: bool, only_if_due: bool) -> None:
     state = _state_at(addresses)
     if only_if_due and state.integers[t.STEPS] % state.integers[t.REFRESH_EVERY]:
         return
@@ -321,7 +336,8 @@ def _refresh(team: Team, addresses: Any, kernel_size: int, only_if_due: bool) ->
         sums=state.cumulative + t.ADAPTIVE * (bins + 1) + 1,
     )
     offsets = np.empty(ceil_div(bins, _BLOCK))
-    parallel_for(team, _sum_block, offsets.size, (scores,))
+    cap = _find_cap(team, scores, state.reals) if capped else _Cap(False, 0.0, 1.0, np.inf)
+    parallel_for(team, _sum_block, offsets.size, (scores, cap))
     offsets[0] = 0
     for block in range(1, offsets.size):
         offsets[block] = offsets[block - 1] + scores.sums[block * _BLOCK - 1]
@@ -353,18 +369,78 @@ def _score(scores: _Scores, first: int) -> Vector:
     return score / shares
 
 
+@inline
+def _find_cap(team: Team, scores: _Scores, reals: Span) -> _Cap:
+    """Newton's method for the c of `_tables`. The capped bins only grow in number, and it ends exactly."""
+    uniform, most, whole = reals[t.UNIFORM_RATIO], reals[t.MAX_RATIO], scores.base[scores.bins]
+    memory = np.empty(ceil_div(scores.bins, _PART) * _ROW)
+    rows, limit, scale, slope = span(memory), np.inf, 1.0, 0.0
+    while True:
+        parallel_for(team, _cap_block, ceil_div(scores.bins, _BLOCK), (scores, limit, rows))
+        capped_base = free_base = free_mass = top = 0.0
+        for row in range(0, memory.size, _ROW):
+            capped_base += rows[row + _CAPPED_BASE]
+            free_base += rows[row + _FREE_BASE]
+            free_mass += rows[row + _FREE_MASS]
+            top = max(top, rows[row + _TOP])
+        if limit == np.inf:
+            if free_mass <= t.SMALLEST_MASS:
+                break
+            slope = (1 - uniform) * whole / free_mass
+        elif free_mass > 0:
+            scale = max(scale, (whole - most * capped_base) / (uniform * free_base + slope * free_mass))
+        limit = min(max(most / scale - uniform, 0.0) / slope, 2.0)  # No score is above 1.
+        if not top > limit:
+            break
+    keep_alive(memory)
+    return _Cap(True, (scale - 1) * uniform, scale * slope, most - uniform)
+
+
 @routine
-def _sum_block(block: int, worker: int, scores: _Scores) -> None:
+def _cap_block(block: int, worker: int, scores: _Scores, limit: float, rows: Span) -> None:
+    """The rows of the parts that have a new score above `limit`. An infinite one first stores the scores."""
+    base, stored, zero = scores.base, scores.sums, splat(scores.base, 0)
+    for first in range(block * _BLOCK, min((block + 1) * _BLOCK, scores.bins), _PART):
+        row, end = rows + first // _PART * _ROW, min(first + _PART, scores.bins)
+        if limit == np.inf:
+            for i in range(first, end, lanes_of(base)):
+                for stream in scores.exposure, scores.failures, base, stored:
+                    prefetch(stream + (i + _AHEAD))
+                store_first(stored, i, _score(scores, i), end - i)
+        elif row[_TOP] <= limit:
+            continue
+        capped_base = free_base = free_mass = top = zero
+        for i in range(first, end, lanes_of(base)):
+            score = load_first(stored, i, end - i)
+            mass = load_first(base, i + 1, end - i) - load_first(base, i, end - i)
+            free, score = select(score <= limit, mass, 0), select(score <= limit, score, 0)
+            capped_base, free_base = capped_base + (mass - free), free_base + free
+            free_mass, top = fma(free, score, free_mass), maximum(top, score)
+        row[_CAPPED_BASE], row[_FREE_BASE] = sum_lanes(capped_base), sum_lanes(free_base)
+        row[_FREE_MASS] = sum_lanes(free_mass)
+        store(row, _TOP, top)
+        for lane in range(1, lanes_of(base)):
+            row[_TOP] = max(row[_TOP], row[_TOP + lane])
+
+
+@routine
+def _sum_block(block: int, worker: int, scores: _Scores, cap: _Cap) -> None:
     """The running sums of base x score, from the block's start."""
     base, sums = scores.base, scores.sums
     begin, end, total = block * _BLOCK, min((block + 1) * _BLOCK, scores.bins), 0.0
     for first in range(begin, end, _RUN):
         stop = min(first + _RUN, end)
         for i in range(first, stop, lanes_of(sums)):
-            for stream in scores.exposure, scores.failures, base, sums:
-                prefetch(stream + (i + _AHEAD))
+            prefetch(base + (i + _AHEAD))
+            prefetch(sums + (i + _AHEAD))
+            if cap.applies:
+                score = minimum(cap.slope * load_first(sums, i, end - i) + cap.offset, cap.ceiling)
+            else:
+                prefetch(scores.exposure + (i + _AHEAD))
+                prefetch(scores.failures + (i + _AHEAD))
+                score = _score(scores, i)
             mass = load_first(base, i + 1, end - i) - load_first(base, i, end - i)
-            store_first(sums, i, mass * _score(scores, i), end - i)
+            store_first(sums, i, mass * score, end - i)
         total = _accumulate(sums + first, stop - first, total)
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from trajops._runtime.checks import (
     TensorLike,
@@ -16,19 +17,25 @@ from trajops._runtime.checks import (
     describe,
     seed_or_initial,
 )
-from trajops._runtime.distributed import key_for, present_rank, process_group_place
+from trajops._runtime.distributed import digest_of, key_for, present_rank, process_group_place
+from trajops._runtime.memory import check_fits
 from trajops._runtime.modes import check_not_replayed, in_fake_mode, in_onnx_export, is_recorded
-from trajops._runtime.state import check_state, fingerprint, seal_state
+from trajops._runtime.state import fingerprint, seal_state
 from trajops._runtime.values import as_flags, check_envs, mask_of
 from trajops.motion.sampler import _tables as t
 from trajops.motion.sampler._envs import Placement, as_numbers
-from trajops.motion.sampler._layout import MOST_FRAMES, bin_starts, build_tables, check_lengths, check_weights
+from trajops.motion.sampler._layout import (
+    MOST_FRAMES,
+    base_sums,
+    bin_starts,
+    build_tables,
+    check_lengths,
+    check_weights,
+)
 from trajops.motion.sampler._op import place_op, refresh_op, rekey_op, update_op
-from trajops.motion.sampler._ranks import pool
-from trajops.motion.sampler._state import FIELDS, check_fields
+from trajops.motion.sampler._ranks import Counts, pool
+from trajops.motion.sampler._state import VERSION, read_state
 from trajops.motion.sampler._tables import Refresh, Rekey, Update
-
-_VERSION = 1
 
 
 class MotionSampler:
@@ -49,6 +56,8 @@ class MotionSampler:
         kernel_size: a bin's score is the mean rate of this many bins of its clip, from itself on.
         kernel_decay: the weight of each of those bins beside the one before it.
         clip_weights: `[clips]`, each clip's share of the base. By default every frame has the same.
+        max_ratio: at least 1. No bin is drawn more than this many times as often as under the base. What it
+            loses goes to the other bins, in proportion to their probabilities.
         refresh_every: the recorded steps between updates of the distribution.
         seed: by default `torch.initial_seed()`. It is mixed with the rank that the process has when it draws.
         device: where all state lives. By default that of `clip_lengths`.
@@ -58,6 +67,13 @@ class MotionSampler:
     >>> sampler.advance(), sampler.frame
     (tensor([False,  True]), tensor([2, 2]))
     """
+
+    # No other attribute can be set, so assigning to an option that is fixed raises.
+    __slots__ = (
+        "__weakref__", "_bin_frames", "_capped", "_device", "_half_life", "_is_unused", "_kernel_size",
+        "_layout", "_loaded", "_min_remaining", "_num_envs", "_rank", "_refresh_every", "_scoring", "_seed",
+        "_steps", "_synced", "_tables", "_training", "_weights",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -72,6 +88,7 @@ class MotionSampler:
         kernel_size: int = 1,
         kernel_decay: float = 0.8,
         clip_weights: TensorLike | None = None,
+        max_ratio: float | None = None,
         refresh_every: int = 24,
         seed: int | None = None,
         device: torch.device | str | None = None,
@@ -81,13 +98,15 @@ class MotionSampler:
         if torch.device(device).type == "mps":
             raise ValueError("device must have float64, which mps lacks: pass device='cpu'")
         lengths = check_lengths(clip_lengths)
-        weights = None if clip_weights is None else check_weights(clip_weights, len(lengths))
+        self._weights = check_weights(clip_weights, len(lengths))
         self._num_envs = check_int("num_envs", num_envs, minimum=1)
         self._bin_frames = check_int("bin_frames", bin_frames, minimum=1, maximum=MOST_FRAMES)
         self._half_life = check_float("half_life", half_life, minimum=0.01, finite=False)
         most_bins = (int(lengths.max()) - 1) // self._bin_frames + 1
         self._kernel_size = min(check_int("kernel_size", kernel_size, minimum=1), most_bins)
         self._refresh_every = check_int("refresh_every", refresh_every, minimum=1, maximum=2**63 - 1)
+        self._min_remaining = check_int("min_remaining", min_remaining, minimum=0, maximum=2**63 - 1)
+        most = math.inf if max_ratio is None else check_float("max_ratio", max_ratio, minimum=1, finite=False)
         self._seed, self._rank = seed_or_initial(seed), present_rank()
         integers = {
             t.STEPS: 0,
@@ -95,7 +114,8 @@ class MotionSampler:
             t.BIN_FRAMES: self._bin_frames,
             t.KERNEL_SIZE: self._kernel_size,
             t.REFRESH_EVERY: self._refresh_every,
-            t.MIN_REMAINING: check_int("min_remaining", min_remaining, minimum=0, maximum=2**63 - 1),
+            t.MIN_REMAINING: self._min_remaining,
+            t.SAMPLES: 0,
         }
         reals = {
             t.WEIGHT: 1.0,
@@ -103,23 +123,21 @@ class MotionSampler:
             t.UNIFORM_RATIO: check_float("uniform_ratio", uniform_ratio, minimum=0, maximum=1),
             t.START_RATIO: check_float("start_ratio", start_ratio, minimum=0, maximum=1),
             t.KERNEL_DECAY: check_float("kernel_decay", kernel_decay, minimum=0, maximum=1),
+            t.MAX_RATIO: most,
         }
+        self._capped = most < math.inf and reals[t.UNIFORM_RATIO] < 1
         self._layout = {"clip_lengths": fingerprint(lengths), "bin_frames": self._bin_frames}
-        self._scoring = [
-            None if weights is None else fingerprint(weights),
-            self._kernel_size,
-            reals[t.KERNEL_DECAY],
-            *([integers[t.MIN_REMAINING]] if min_remaining else []),  # States without it must still match.
-        ]
+        cap = [most, reals[t.UNIFORM_RATIO]] if self._capped else None
+        self._scoring = self._kernel_size, reals[t.KERNEL_DECAY], self._min_remaining, cap
         self._training = True
         # The device counts recorded steps. This copy spares the launches of a refresh that is not due,
         # and is None once a compiled or captured step may have run without Python.
         self._steps: int | None = 0
-        self._pooled: Tensor | None = None
-        self._steps_at_sync = 0
+        self._synced: Counts | None = None
+        self._loaded: Counts | None = None
         with torch.inference_mode(False):
             self._tables = build_tables(
-                lengths, weights, self._num_envs, integers, reals, torch.device(device)
+                lengths, self._weights, self._num_envs, integers, reals, torch.device(device)
             )
         self._device = self._tables.clip.device
         self._is_unused = False
@@ -155,6 +173,20 @@ class MotionSampler:
     def clip_lengths(self) -> Tensor:
         """Each clip's frames: int64 `[clips]`."""
         return self._tables.clips[:, t.LENGTH].clone()
+
+    @property
+    def clip_weights(self) -> Tensor | None:
+        """A copy of each clip's share of the base: float64 `[clips]`, or None. Assign to it to change them.
+
+        New weights apply from the next draw on, and move no environment.
+        """
+        return None if self._weights is None else self._weights.to(self._device, copy=True)
+
+    @clip_weights.setter
+    def clip_weights(self, clip_weights: TensorLike | None) -> None:
+        _check_not_replayed()
+        self._set_weights(check_weights(clip_weights, len(self._in_use().clips)))
+        self.refresh()
 
     @property
     def bin_clip(self) -> Tensor:
@@ -216,6 +248,30 @@ class MotionSampler:
             key = torch.randint(2**63 - 1, (), generator=generator, device=self._device)
         self._update(Update(self._tables, t.RESET, mask, key=key))
 
+    def sample(self, count: int) -> tuple[Tensor, Tensor]:
+        """Draw `count` starts as `reset` would, and move no environment, nor change its later draws.
+
+        Returns:
+            `clip` and `frame`, each int64 `[count]`.
+
+        >>> clip, frame = MotionSampler([3, 1], num_envs=1, clip_weights=[0, 1]).sample(2)
+        >>> clip, frame
+        (tensor([1, 1]), tensor([0, 0]))
+        """
+        count, worker = check_int("count", count, minimum=0), get_worker_info()
+        check_fits(f"a sample of {count:,} starts", 48 * count, self._device)
+        _check_not_replayed()
+        self._follow_rank()
+        integers = self._tables.integers
+        key = integers[t.KEY] + integers[t.SAMPLES].add_(1) * t.FIRST_MIXER
+        if worker is not None:  # Its seed differs from its siblings', and from epoch to epoch.
+            key = key ^ key_for(worker.seed, "worker")
+        # Environments of their own, which are reset once.
+        clip, frame, global_frame, draws = (integers.new_zeros(count) for _ in range(4))
+        tables = self._tables._replace(clip=clip, frame=frame, global_frame=global_frame, draws=draws)
+        update_op(Update(tables, t.RESET, torch.ones_like(draws, dtype=torch.bool), key=key & (2**63 - 1)))
+        return clip, frame
+
     def step(self, failed: TensorLike) -> Tensor:
         """`record`, `advance`, and then `reset` of the environments that failed or reached their clip's end.
 
@@ -242,7 +298,7 @@ class MotionSampler:
     def refresh(self) -> None:
         """Bring the distribution up to date now."""
         _check_not_replayed()
-        refresh_op(Refresh(self._tables, self._kernel_size, only_if_due=False))
+        refresh_op(Refresh(self._tables, self._kernel_size, self._capped, only_if_due=False))
 
     def probabilities(self) -> Tensor:
         """Each bin's chance as of the last refresh, before `start_ratio`: float64 `[bins]`."""
@@ -277,60 +333,83 @@ class MotionSampler:
     def sync(self, group: Any = None) -> None:
         """Pool what the ranks of `group` have recorded since the last sync, and refresh. All must call it."""
         if process_group_place() is not None:
-            tables, steps = self._tables, int(self._tables.integers[t.STEPS])
-            present = tables.counts / tables.reals[t.WEIGHT]
-            since = steps - self._steps_at_sync
-            self._pooled = pool(present, self._pooled, since, self._half_life, str(self._layout), group)
-            self._steps_at_sync = steps
-            tables.counts.copy_(self._pooled)
-            tables.reals[t.WEIGHT] = 1
+            present = self._present()
+            pooled = pool(present, self._synced, self._loaded, self._half_life, str(self._layout), group)
+            self._synced, self._loaded = Counts(pooled, present.steps), None
+            self._tables.counts.copy_(pooled)
+            self._tables.reals[t.WEIGHT] = 1
         self.refresh()
 
     def state_dict(self) -> dict[str, Any]:
-        """The counts, the distribution, the environments' places and the random state."""
-        tables = self._in_use()
+        """The counts, the weights, the distribution, the environments' places and the random state."""
+        tables, synced = self._in_use(), self._synced
         return seal_state(
             "MotionSampler",
-            _VERSION,
+            VERSION,
             self._layout | {"num_envs": self._num_envs},
             seed=self._seed,
+            rank=present_rank(),
             steps=int(tables.integers[t.STEPS]),
-            steps_at_sync=self._steps_at_sync,
+            steps_at_sync=0 if synced is None else synced.steps,
+            samples=int(tables.integers[t.SAMPLES]),
             weight=float(tables.reals[t.WEIGHT]),
-            scoring=list(self._scoring),
+            clip_weights=self.clip_weights,
+            scoring=self._scored_with(),
             clip=tables.clip.clone(),
             frame=tables.frame.clone(),
             draws=tables.draws.clone(),
             counts=tables.counts.clone(),
             cumulative=tables.cumulative[t.ADAPTIVE].clone(),
-            pooled=None if self._pooled is None else self._pooled.clone(),
+            pooled=None if synced is None else synced.values.clone(),
         )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from `state`, with this sampler's settings, and the saved seed mixed with its rank."""
+        """Continue from `state`, with its `clip_weights`, and its seed mixed with this process's rank.
+
+        The other settings stay. If it was saved with another `num_envs`, the environments start afresh.
+        """
         tables = self._tables
-        state = check_state(
-            state, "MotionSampler", _VERSION, self._layout | {"num_envs": self._num_envs}, FIELDS
-        )
-        check_fields(state, tables)
-        self.place(None, state["clip"], state["frame"])
-        self._seed, self._steps_at_sync = state["seed"], state["steps_at_sync"]
-        self._steps = None if self._steps is None else state["steps"]
-        self._pooled = None if state["pooled"] is None else state["pooled"].to(self._device, copy=True)
-        tables.draws.copy_(state["draws"])
+        state = read_state(state, self._layout, tables, self._weights)
+        same_envs = len(state["draws"]) == self._num_envs
+        if same_envs:
+            self.place(None, state["clip"], state["frame"])
+        self._seed, self._steps = state["seed"], None if self._steps is None else state["steps"]
+        self._set_weights(state["clip_weights"])
+        tables.draws.copy_(state["draws"] if same_envs else state["draws"].max())  # No draw comes again.
         tables.counts.copy_(state["counts"])
         tables.cumulative[t.ADAPTIVE] = state["cumulative"]
         tables.reals[t.WEIGHT] = state["weight"]
-        tables.integers[t.STEPS] = state["steps"]
+        tables.integers[t.STEPS], tables.integers[t.SAMPLES] = state["steps"], state["samples"]
         tables.integers[t.KEY] = key_for(self._seed, self._rank)
-        if state["scoring"] != self._scoring:
+        pooled = None if state["pooled"] is None else state["pooled"].to(self._device, copy=True)
+        self._synced = None if pooled is None else Counts(pooled, state["steps_at_sync"])
+        origin = f"{state['rank']} {fingerprint(state['counts'])} {fingerprint(state['frame'])}"
+        self._loaded = self._present()._replace(origin=digest_of(origin, 7))
+        if state["scoring"] != self._scored_with():
             self.refresh()
+        if not same_envs:
+            self._is_unused = False
+            self.reset()
 
     def __repr__(self) -> str:
         clips, bins = len(self._tables.clips), len(self._tables.bin_clip)
         return (
             f"MotionSampler({clips} clips, {bins} bins, num_envs={self._num_envs}, device='{self._device}')"
         )
+
+    def _present(self) -> Counts:
+        tables = self._tables
+        return Counts(tables.counts / tables.reals[t.WEIGHT], int(tables.integers[t.STEPS]))
+
+    def _set_weights(self, weights: Tensor | None) -> None:
+        tables, self._weights = self._tables, weights
+        sums = base_sums(tables.clips, tables.bin_clip, weights, self._bin_frames, self._min_remaining)
+        tables.cumulative[t.BASE, 1:] = sums
+
+    def _scored_with(self) -> list[Any]:
+        """All but the counts that the adaptive distribution depends on."""
+        weights = self._weights
+        return [None if weights is None else fingerprint(weights / weights.max()), *self._scoring]
 
     def _flags(self, name: str, value: TensorLike) -> Tensor:
         return as_flags(name, value, self._device, (self._num_envs,))
@@ -365,7 +444,7 @@ class MotionSampler:
             self._steps = None
         if self._steps is None or (self._steps + 1) % self._refresh_every == 0:
             ended = update_op(job._replace(stages=t.RECORD))
-            refresh_op(Refresh(job.tables, self._kernel_size, only_if_due=True))
+            refresh_op(Refresh(job.tables, self._kernel_size, self._capped, only_if_due=True))
             if job.stages != t.RECORD:
                 ended = update_op(job._replace(stages=job.stages & ~t.RECORD))
         else:

@@ -5,6 +5,10 @@ and a count's present value is its entry over that weight.
 
 Random numbers are SplitMix64 (Steele, Lea and Flood 2014) of a key, the environment and its number of
 draws so far. They are the same on every backend, and no environment's draws depend on another's.
+
+A bin's probability over its base is r = u + (1 - u) score / mean score, where u is `uniform_ratio`. With
+`max_ratio` R it becomes min(R, c r), for the c >= 1 at which the probabilities sum to 1. Draws still take the
+share u from the base, so the adaptive distribution holds base x (min(R, c r) - u).
 """
 
 from typing import Any, NamedTuple
@@ -25,9 +29,9 @@ EXPOSURE, FAILURES = range(2)
 # The rows of `cumulative`.
 BASE, ADAPTIVE = range(2)
 # The entries of `integers` and of `reals`.
-INTEGERS, REALS = 6, 5
-STEPS, KEY, BIN_FRAMES, KERNEL_SIZE, REFRESH_EVERY, MIN_REMAINING = range(INTEGERS)
-WEIGHT, GROWTH, UNIFORM_RATIO, START_RATIO, KERNEL_DECAY = range(REALS)
+INTEGERS, REALS = 7, 6
+STEPS, KEY, BIN_FRAMES, KERNEL_SIZE, REFRESH_EVERY, MIN_REMAINING, SAMPLES = range(INTEGERS)
+WEIGHT, GROWTH, UNIFORM_RATIO, START_RATIO, KERNEL_DECAY, MAX_RATIO = range(REALS)
 
 # A weight past this is divided by it, with all counts. A power of two, so nothing is rounded.
 LARGEST_WEIGHT = 2.0**100
@@ -51,8 +55,8 @@ class Tables(NamedTuple):
     bin_clip: Tensor  # int64 [bins]
     counts: Tensor  # float64 [2, bins + 1]; the last column holds the totals
     cumulative: Tensor  # float64 [2, bins + 1]: running sums of the bins' masses from 0, not normalised
-    integers: Tensor  # int64 [6]
-    reals: Tensor  # float64 [5]
+    integers: Tensor  # int64 [INTEGERS]
+    reals: Tensor  # float64 [REALS]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Arrays, since multiprocessing would share a tensor's memory with the other process.
@@ -83,4 +87,5 @@ class Rekey(NamedTuple):
 class Refresh(NamedTuple):
     tables: Tables
     kernel_size: int
+    capped: bool  # Whether `reals[MAX_RATIO]` applies.
     only_if_due: bool  # By the count of steps on the device.

@@ -97,6 +97,19 @@ def refresh(job: Refresh) -> None:
         share = (bin_clip[ahead:] == bin_clip[:-ahead]) * tables.reals[t.KERNEL_DECAY] ** ahead
         score[:-ahead] += share * rate[ahead:]
         shares[:-ahead] += share
-    sums = (tables.cumulative[t.BASE].diff() * score / shares).cumsum(0)
+    base = tables.cumulative[t.BASE].diff()
+    sums = (base * (_capped(score / shares, base, tables.reals) if job.capped else score / shares)).cumsum(0)
     adaptive = tables.cumulative[t.ADAPTIVE, 1:]
     adaptive.copy_(torch.where(due, sums, adaptive) if only_if_due else sums)
+
+
+def _capped(score: Tensor, base: Tensor, reals: Tensor) -> Tensor:
+    """min(R, c r) - u, as in `_tables`. Each count of capped bins bounds c from below, and one bound is c."""
+    uniform, most, total = reals[t.UNIFORM_RATIO], reals[t.MAX_RATIO], base.dot(score)
+    adaptive = torch.where(total > t.SMALLEST_MASS, (1 - uniform) * base.sum() * (score / total), 0)
+    rising, order = (uniform + adaptive).sort()
+    sorted_base = base[order]
+    free_base, free_mass = sorted_base.cumsum(0), (sorted_base * rising).cumsum(0)
+    bounds = (free_base[-1] - most * (free_base[-1] - free_base)) / free_mass
+    scale = torch.where(free_mass > 0, bounds, 1).max().clamp(min=1)
+    return ((scale - 1) * uniform + scale * adaptive).minimum(most - uniform) * (total > t.SMALLEST_MASS)

@@ -1,4 +1,4 @@
-"""The GPU body: one launch for an update, one more to close a recorded step, and two for a refresh."""
+"""The GPU body: one launch for an update, another to close a recorded step, and two to four for a refresh."""
 
 import torch
 import triton
@@ -31,6 +31,7 @@ GROWTH = tl.constexpr(t.GROWTH)
 UNIFORM_RATIO = tl.constexpr(t.UNIFORM_RATIO)
 START_RATIO = tl.constexpr(t.START_RATIO)
 KERNEL_DECAY = tl.constexpr(t.KERNEL_DECAY)
+MAX_RATIO = tl.constexpr(t.MAX_RATIO)
 LARGEST_WEIGHT = tl.constexpr(t.LARGEST_WEIGHT)
 SMALLEST_MASS = tl.constexpr(t.SMALLEST_MASS)
 NUMBERS_PER_DRAW = tl.constexpr(t.NUMBERS_PER_DRAW)
@@ -263,7 +264,12 @@ def refresh(job: Refresh) -> None:
         "only_if_due": int(job.only_if_due),
         "BLOCK": BLOCK,
     }
-    launch(_sum_block, blocks, counts=tables.counts, bin_clip=tables.bin_clip, reals=tables.reals, **shared)
+    scoring = {"counts": tables.counts, "bin_clip": tables.bin_clip, "reals": tables.reals}
+    scores, cap = (tables.reals.new_empty(size) if job.capped else None for size in (bins, 2))
+    launch(_sum_block, blocks, scores=scores, cap=None, **scoring, **shared)
+    if job.capped:
+        launch(_find_cap, 1, scores=scores, cap=cap, reals=tables.reals, **shared)
+        launch(_sum_block, blocks, scores=None, cap=cap, **scoring, **shared)
     launch(_offset_block, blocks if blocks > 1 else 0, **shared)
 
 
@@ -277,6 +283,8 @@ def _sum_block(
     counts: tl.tensor,
     bin_clip: tl.tensor,
     reals: tl.tensor,
+    scores: tl.tensor,
+    cap: tl.tensor,
     cumulative: tl.tensor,
     block_totals: tl.tensor,
     integers: tl.tensor,
@@ -284,7 +292,10 @@ def _sum_block(
     only_if_due: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The running sums of base x score, from the block's start."""
+    """The running sums of base x score, from the block's start. Given `scores`, it stores them too.
+
+    Given `cap`, a bin's mass is base x min(cap[0] + cap[1] x score, max_ratio - uniform_ratio).
+    """
     if _is_wanted(integers, only_if_due):
         bin_ = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
         exposure, failures = counts + EXPOSURE * (bins + 1), counts + FAILURES * (bins + 1)
@@ -305,9 +316,69 @@ def _sum_block(
             share *= tl.load(reals + KERNEL_DECAY)
         base = cumulative + BASE * (bins + 1) + bin_
         mass = tl.load(base + 1, bin_ < bins, other=0) - tl.load(base, bin_ < bins, other=0)
-        mass *= score / tl.maximum(shares, 1)
+        score /= tl.maximum(shares, 1)
+        if scores is not None:
+            tl.store(scores + bin_, score, bin_ < bins)
+        if cap is not None:
+            ceiling = tl.load(reals + MAX_RATIO) - tl.load(reals + UNIFORM_RATIO)
+            score = tl.minimum(tl.load(cap) + tl.load(cap + 1) * score, ceiling)
+        mass *= score
         tl.store(cumulative + ADAPTIVE * (bins + 1) + bin_ + 1, tl.cumsum(mass, 0), bin_ < bins)
         tl.store(block_totals + tl.program_id(0), tl.sum(mass))
+
+
+@triton.jit
+def _sum_to(block_totals: tl.tensor, blocks: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    first, total = tl.zeros([], tl.int64), tl.zeros([BLOCK], tl.float64)
+    while first < blocks:
+        block = first + tl.arange(0, BLOCK)
+        total += tl.load(block_totals + block, block < blocks, other=0)
+        first += BLOCK
+    return tl.sum(total)
+
+
+@kernel
+def _find_cap(
+    scores: tl.tensor,
+    cap: tl.tensor,
+    reals: tl.tensor,
+    cumulative: tl.tensor,
+    block_totals: tl.tensor,
+    integers: tl.tensor,
+    bins: tl.int64,
+    only_if_due: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Newton's method for the c of `_tables`, in one program, as only the device knows when it is done."""
+    if _is_wanted(integers, only_if_due):
+        base = cumulative + BASE * (bins + 1)
+        uniform, most, whole = (
+            tl.load(reals + UNIFORM_RATIO),
+            tl.load(reals + MAX_RATIO),
+            tl.load(base + bins),
+        )
+        total = _sum_to(block_totals, (bins + BLOCK - 1) // BLOCK, BLOCK)
+        grows = total > SMALLEST_MASS
+        slope = tl.where(grows, (1 - uniform) * whole / total, 0)
+        scale, capped_before = tl.full([], 1, tl.float64), tl.zeros([], tl.float64)
+        while grows:
+            capped, free = tl.zeros([BLOCK], tl.float64), tl.zeros([BLOCK], tl.float64)
+            first = tl.zeros([], tl.int64)
+            while first < bins:
+                bin_ = first + tl.arange(0, BLOCK)
+                mass = tl.load(base + bin_ + 1, bin_ < bins, other=0) - tl.load(
+                    base + bin_, bin_ < bins, other=0
+                )
+                ratio = uniform + slope * tl.load(scores + bin_, bin_ < bins, other=0)
+                capped += tl.where(scale * ratio > most, mass, 0)
+                free += tl.where(scale * ratio > most, 0, mass * ratio)
+                first += BLOCK
+            capped_base, free_mass = tl.sum(capped), tl.sum(free)
+            grows = (capped_base > capped_before) & (free_mass > 0)
+            scale = tl.where(grows, tl.maximum(scale, (whole - most * capped_base) / free_mass), scale)
+            capped_before = capped_base
+        tl.store(cap, (scale - 1) * uniform)
+        tl.store(cap + 1, scale * slope)
 
 
 @kernel
@@ -321,11 +392,6 @@ def _offset_block(
 ) -> None:
     if _is_wanted(integers, only_if_due):
         block = tl.program_id(0).to(tl.int64)
-        first, earlier = tl.zeros([], tl.int64), tl.zeros([BLOCK], tl.float64)
-        while first < block:
-            other = first + tl.arange(0, BLOCK)
-            earlier += tl.load(block_totals + other, other < block, other=0)
-            first += BLOCK
         bin_ = block * BLOCK + tl.arange(0, BLOCK)
         sums = cumulative + ADAPTIVE * (bins + 1) + bin_ + 1
-        tl.store(sums, tl.load(sums, bin_ < bins) + tl.sum(earlier), bin_ < bins)
+        tl.store(sums, tl.load(sums, bin_ < bins) + _sum_to(block_totals, block, BLOCK), bin_ < bins)
