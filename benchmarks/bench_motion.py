@@ -97,6 +97,43 @@ def sampler_rows():
         yield f"{bins:,}", shown.get("UniLab", "not installed"), shown["trajops"], shown["portable"], gain
 
 
+def refresh_rows():
+    """Rates of failure that spread over orders of magnitude, so that a low cap takes many rounds to find."""
+    state = MotionSampler(clip_lengths(10**6), 1).state_dict()
+    counts = state["counts"]
+    counts[0], counts[1] = 1000, 1000 * (1.5 * torch.randn(10**6 + 1) - 6).exp().clamp(max=1)
+    counts[:, -1] = counts[:, :-1].sum(1)
+    samplers = {
+        most: MotionSampler(clip_lengths(10**6), 1, max_ratio=most) for most in (None, 200, 50, 5, 1.5)
+    }
+    for most, sampler in samplers.items():
+        sampler.load_state_dict(state)
+        sampler.refresh()
+        assert most is None or sampler.probabilities().max() * 10**6 < most * 1.0001
+    times = race({most: sampler.refresh for most, sampler in samplers.items()})
+    for most, each in times.items():
+        yield most or "none", duration(each), f"{each / times[None]:.1f}"
+
+
+def editing_rows():
+    joints, bodies = ([f"{part}{index}" for index in range(count)] for part, count in (("j", 29), ("b", 30)))
+    clips = [make_clip(500, 30) for _ in range(100)]
+    library = MotionLibrary(clips, fps=50, metadata={"joint_names": joints, "body_names": bodies})
+    halves = library[:50], library[50:]
+    calls = {
+        "a copy": lambda: {name: values.clone() for name, values in library.fields.items()},
+        "`cat`": lambda: dict(MotionLibrary.cat(halves).fields),
+        "`select`, all in reverse": lambda: library.select(joints=joints[::-1], bodies=bodies[::-1]).fields,
+    }
+    copied, joined, selected = (call() for call in calls.values())
+    assert all(
+        torch.equal(x, joined[name]) and torch.equal(x.flip(1), selected[name]) for name, x in copied.items()
+    )
+    times = race(calls)
+    for name, each in times.items():
+        yield name, duration(each), f"{each / times['a copy']:.1f}"
+
+
 def make_clip(frames, bodies):
     """The tracking format of a humanoid with 29 joints."""
     clip = {name: torch.randn(frames, 29) for name in ("joint_pos", "joint_vel")}
@@ -182,6 +219,7 @@ if __name__ == "__main__":
     if "sampler" in chosen:
         header = ["bins", "UniLab", "`step`", "`step`, portable", "gain"]
         print_table("One sampler step: 4,096 environments, 1% failing", header, sampler_rows())
+        print_table("A refresh of 1,000,000 bins", ["`max_ratio`", "time", "over none"], refresh_rows())
     if "at" in chosen:
         header = [
             "window",
@@ -193,6 +231,7 @@ if __name__ == "__main__":
             "gain of `at`",
         ]
         print_table("Reading 4,096 environments' frames of 448 floats", header, at_rows())
+        print_table("Editing 50,000 frames", ["work", "time", "over a copy"], editing_rows())
     if "kinematics" in chosen:
         print_kinematics_table()
     if "load" in chosen:

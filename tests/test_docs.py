@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from scipy.spatial.transform import Rotation
 
 import trajops
 import trajops.plot
@@ -76,3 +77,38 @@ def test_docstring_examples():
     results = [doctest.testmod(module, extraglobs={"torch": torch}) for module in modules]
     assert sum(result.attempted for result in results) > 0
     assert sum(result.failed for result in results) == 0
+
+
+def test_the_anchor_recipe_turns_by_the_yaw_of_the_relative_rotation(tmp_path, monkeypatch):
+    pytest.importorskip("mujoco")
+    monkeypatch.chdir(tmp_path)
+    on_robot = run_page(ROOT / "docs" / "kinematics.md")["on_robot"]
+    body, reference, robot = (Rotation.random(50, rng=seed) for seed in range(3))
+    pos, ref_pos, robot_pos = torch.randn(3, 50, 3).double()
+    quat, ref_quat, robot_quat = (
+        torch.tensor(x.as_quat(scalar_first=True)) for x in (body, reference, robot)
+    )
+    found = on_robot(pos[:, None], quat[:, None], ref_pos, ref_quat, robot_pos, robot_quat)
+    yaw = Rotation.from_euler("z", (robot * reference.inv()).as_euler("ZYX")[:, :1])
+    origin = torch.cat([robot_pos[:, :2], ref_pos[:, 2:]], 1)
+    torch.testing.assert_close(found[0][:, 0], origin + torch.tensor(yaw.apply((pos - ref_pos).numpy())))
+    assert Rotation.from_quat(found[1][:, 0], scalar_first=True).approx_equal(yaw * body).all()
+
+
+def test_the_mirror_recipe_mirrors_the_g1s_bodies(data, tmp_path, monkeypatch):
+    mujoco = pytest.importorskip("mujoco")
+    from trajops.interop.mujoco import with_bodies
+
+    monkeypatch.chdir(tmp_path)
+    model, recipe = (
+        mujoco.MjModel.from_xml_path(str(data / "robots/g1.xml")),
+        run_page(ROOT / "docs/motion.md"),
+    )
+    clips = trajops.MotionLibrary.load(data / "motion/g1", source_fps=30, quat_order="wxyz")
+    clips = clips.map(lambda clip: {"root_quat_wxyz": clip.pop("root_quat")} | clip)
+    names = [model.joint(joint).name for joint in range(1, model.njnt)]
+    mirrored = recipe["mirrored"](clips, names)
+    ours, theirs = with_bodies(mirrored, model), with_bodies(clips, model)
+    swapped = theirs.select(bodies=[*map(recipe["other_side"], theirs.metadata["body_names"])])
+    expected = swapped.fields["body_pos_w"] * torch.tensor([1, -1, 1])
+    torch.testing.assert_close(ours.fields["body_pos_w"], expected, atol=1e-3, rtol=0)

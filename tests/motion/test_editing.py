@@ -170,3 +170,24 @@ def test_with_up_refuses_what_it_cannot_place(name, message):
     assert colours.with_up("y").fields["rgb"].min() == 1
     with pytest.raises(ValueError, match="between y and z"):
         colours.with_up("x")
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.int64])
+@pytest.mark.parametrize("shape", [(), (3,), (2, 17), (0,)])
+def test_select_copies_any_dtype_and_shape(backend, threads, dtype, shape):
+    threads(2)
+    for frames in 1, 7, 700:
+        values = torch.randint(-3, 4, (frames, 5, *shape)).to(dtype)
+        library = MotionLibrary([{"body_x": values}], fps=1, metadata={"body_names": [*"abcde"]})
+        for names, places in ("e", [4]), ("ebadc", [4, 1, 0, 3, 2]):
+            assert torch.equal(library.select(bodies=[*names]).fields["body_x"], values[:, places])
+
+
+def test_edits_pass_gradients_on():
+    def edit(positions):
+        library = MotionLibrary([{"body_pos_w": positions}], fps=1, metadata={"body_names": BODIES})
+        both = MotionLibrary.cat([library, library.map(dict, names=["again"])])
+        return both.select(bodies=["foot", "pelvis"]).with_up("y").fields["body_pos_w"]
+
+    assert torch.autograd.gradcheck(edit, torch.randn(2, 3, 3).double().requires_grad_())

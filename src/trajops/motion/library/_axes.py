@@ -96,17 +96,9 @@ def select(clips: Clips, wanted: Mapping[str, Iterable[str] | None]) -> Clips:
             )
         starts = (columns.before + columns.each * place for place in chosen[axes[0]])
         index = [*range(columns.before), *(start + i for start in starts for i in range(columns.each))]
-        fields[name] = _take(values, index)
+        fields[name] = columns_op(Columns(values, torch.tensor(index, device=values.device)))
     entries = [_select_entries(entry, names, chosen) for entry in (clips.metadata, *clips.clip_metadata)]
     return without_false_wraps(replace(clips, fields=fields, metadata=entries[0], clip_metadata=entries[1:]))
-
-
-def _take(values: Tensor, index: list[int]) -> Tensor:
-    inner = values.shape[2:].numel()
-    columns = torch.tensor(index, dtype=torch.int64, device=values.device)[:, None] * inner
-    columns = (columns + torch.arange(inner, device=values.device)).flatten()
-    taken = columns_op(Columns(values.flatten(1), columns))
-    return taken.view(len(values), len(index), *values.shape[2:])
 
 
 def _places(axis: str, given: Iterable[str], names: Mapping[str, list[str]]) -> list[int]:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.loops import ceil_div
-from trajops._runtime.cpu.moves import prefetch
+from trajops._runtime.cpu.moves import copy, prefetch
 from trajops._runtime.cpu.parallel import parallel_for
 from trajops._runtime.cpu.pointers import Pointers, spans
-from trajops._runtime.cpu.span import Span, lanes_of, load_first, splat, store_first
+from trajops._runtime.cpu.span import Span, lanes_of, load, load_first, splat, store, store_first
 from trajops._runtime.cpu.vector import Vector, fma, select, sqrt
 from trajops._runtime.memory import empty
 from trajops._runtime.threads import Team, team_for
@@ -41,7 +41,6 @@ from trajops.motion.library._torch import NEAR_A_FRAME, SMALLEST_SQUARE
 
 _PLAIN, _WXYZ, _XYZW, _ROTATION_VECTORS, _ANGLES, _QPOS, _MARKERS = range(len(CODES))
 _ROWS_PER_TASK = 256
-_BITS = {1: torch.uint8, 4: torch.float32, 8: torch.int64}  # What a copy takes values of each size for.
 _ROWS_AHEAD, _PREFETCHED_REGISTERS = 4, 32
 
 
@@ -74,6 +73,7 @@ class _Columns(NamedTuple):
     rows: int
     width: int  # Of the values.
     count: int  # Of the columns.
+    size: int  # The bytes of a column in one row.
 
 
 class _Velocity(NamedTuple):
@@ -128,14 +128,12 @@ def _move_rows(task: int, worker: int, job: _Move) -> None:
 
 
 def take_columns(job: _torch.Columns) -> Tensor:
-    if job.values.itemsize not in _BITS:
-        return _torch.take_columns(job)
-    (rows, width), count, bits = job.values.shape, len(job.columns), _BITS[job.values.itemsize]
-    result, pointers = empty((rows, count), job.values.dtype), Pointers()
-    values, target = (pointers.to(x.detach().view(bits)) for x in (job.values, result))
-    _columns(
-        team_for(rows * count * 5e-4), _Columns(values, pointers.to(job.columns), target, rows, width, count)
-    )
+    values, pointers = job.values.detach().contiguous(), Pointers()
+    result = empty(job.shape, values.dtype)
+    source, target = (pointers.to(x.view(-1).view(torch.uint8)) for x in (values, result))
+    size = values.shape[2:].numel() * values.itemsize
+    arguments = _Columns(source, pointers.to(job.columns), target, *values.shape[:2], len(job.columns), size)
+    _columns(team_for(result.numel() * 5e-4), arguments)
     return result
 
 
@@ -146,10 +144,17 @@ def _columns(team: Team, arguments: _Columns) -> None:
 
 @routine
 def _columns_of_rows(task: int, worker: int, job: _Columns) -> None:
-    for row in range(task * _ROWS_PER_TASK, min((task + 1) * _ROWS_PER_TASK, job.rows)):
-        source, target = job.values + row * job.width, job.result + row * job.count
-        for i in range(job.count):
-            target[i] = source[job.columns[i]]
+    first, end = task * _ROWS_PER_TASK, min((task + 1) * _ROWS_PER_TASK, job.rows)
+    size, lanes = job.size, lanes_of(job.values)
+    for row in range(first, end):
+        source, target = job.values + row * job.width * size, job.result + row * job.count * size
+        # A whole register is quicker than a few bytes. The columns that follow overwrite its excess.
+        if size <= lanes <= (end - row - 1) * min(job.width, job.count) * size:
+            for i in range(job.count):
+                store(target, i * size, load(source, job.columns[i] * size))
+        else:
+            for i in range(job.count):
+                copy(target + i * size, source + job.columns[i] * size, size)
 
 
 def blend(job: _torch.Blend) -> Tensor:

@@ -31,6 +31,6 @@ columns_op = define_op(
     Columns,
     results=Tensor,
     bodies={"torch": take_columns, "numba": "trajops.motion.library._numba:take_columns"},
-    fake=lambda job: job.values.new_empty((job.values.shape[0], job.columns.shape[0])),
+    fake=lambda job: job.values.new_empty(job.shape),
     differentiable=True,
 )

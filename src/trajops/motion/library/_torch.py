@@ -34,8 +34,13 @@ class Blend(NamedTuple):
 
 
 class Columns(NamedTuple):
-    values: Tensor  # [all frames, width]
+    values: Tensor  # [all frames, width, ...]
     columns: Tensor  # int64 [n], in range
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The result's shape."""
+        return self.values.shape[0], self.columns.shape[0], *self.values.shape[2:]
 
 
 class Velocity(NamedTuple):

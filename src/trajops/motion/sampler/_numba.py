@@ -31,10 +31,10 @@ from trajops.motion.sampler._tables import Refresh, Tables, Update
 
 _BLOCK = 8192  # The bins of one task of a refresh.
 _RUN, _AHEAD = 64, 256  # A refresh sums `_RUN` bins at a time, and prefetches `_AHEAD` bins further on.
-# To apply `max_ratio`, each `_PART` bins have a row of sums: the base of the capped bins, and of the others
-# their base, their base x score and their top score. A register's worth of room follows.
+# To apply `max_ratio`, each `_PART` bins have a row: the base and the lowest score of the capped bins, and of
+# the others the base, base x score and the top score. A register's worth of room follows.
 _PART, _ROW = 512, 16
-_CAPPED_BASE, _FREE_BASE, _FREE_MASS, _TOP = range(4)
+_CAPPED_BASE, _FREE_BASE, _FREE_MASS, _TOP, _BOTTOM = range(5)
 _SEARCHES = 32  # The draws whose searches are interleaved, so that their cache misses overlap.
 
 
@@ -371,56 +371,75 @@ def _score(scores: _Scores, first: int) -> Vector:
 
 @inline
 def _find_cap(team: Team, scores: _Scores, reals: Span) -> _Cap:
-    """Newton's method for the c of `_tables`. The capped bins only grow in number, and it ends exactly."""
-    uniform, most, whole = reals[t.UNIFORM_RATIO], reals[t.MAX_RATIO], scores.base[scores.bins]
+    """Newton's method for the c of `_tables`: first on one part of each block, and from there on all.
+
+    Any set of capped bins gives a c that is not too large. From then on the set only grows, so it ends
+    exactly.
+    """
+    uniform, most, blocks = reals[t.UNIFORM_RATIO], reals[t.MAX_RATIO], ceil_div(scores.bins, _BLOCK)
     memory = np.empty(ceil_div(scores.bins, _PART) * _ROW)
     rows, limit, scale, slope = span(memory), np.inf, 1.0, 0.0
-    while True:
-        parallel_for(team, _cap_block, ceil_div(scores.bins, _BLOCK), (scores, limit, rows))
-        capped_base = free_base = free_mass = top = 0.0
-        for row in range(0, memory.size, _ROW):
-            capped_base += rows[row + _CAPPED_BASE]
-            free_base += rows[row + _FREE_BASE]
-            free_mass += rows[row + _FREE_MASS]
-            top = max(top, rows[row + _TOP])
-        if limit == np.inf:
-            if free_mass <= t.SMALLEST_MASS:
+    for stride in _PART, _BLOCK, _PART:  # The first round only finds the mean score.
+        scale = 1.0
+        while True:
+            parallel_for(team, _cap_block, blocks, (scores, limit, stride, rows))
+            capped_base = free_base = free_mass = top = 0.0
+            bottom = np.inf
+            for row in range(0, memory.size, stride // _PART * _ROW):
+                capped_base += rows[row + _CAPPED_BASE]
+                free_base += rows[row + _FREE_BASE]
+                free_mass += rows[row + _FREE_MASS]
+                top, bottom = max(top, rows[row + _TOP]), min(bottom, rows[row + _BOTTOM])
+            whole, is_first = capped_base + free_base, limit == np.inf
+            if is_first:
+                slope = (1 - uniform) * whole / free_mass if free_mass > t.SMALLEST_MASS else 0.0
+            elif free_mass > 0 and slope > 0:
+                scale = max(scale, (whole - most * capped_base) / (uniform * free_base + slope * free_mass))
+            # No score is above 1.
+            limit = min(max(most / scale - uniform, 0.0) / slope, 2.0) if slope > 0 else 2.0
+            if is_first or not (top > limit or bottom <= limit):
                 break
-            slope = (1 - uniform) * whole / free_mass
-        elif free_mass > 0:
-            scale = max(scale, (whole - most * capped_base) / (uniform * free_base + slope * free_mass))
-        limit = min(max(most / scale - uniform, 0.0) / slope, 2.0)  # No score is above 1.
-        if not top > limit:
-            break
     keep_alive(memory)
     return _Cap(True, (scale - 1) * uniform, scale * slope, most - uniform)
 
 
 @routine
-def _cap_block(block: int, worker: int, scores: _Scores, limit: float, rows: Span) -> None:
-    """The rows of the parts that have a new score above `limit`. An infinite one first stores the scores."""
+def _cap_block(block: int, worker: int, scores: _Scores, limit: float, stride: int, rows: Span) -> None:
+    """Cap the scores above `limit`, in the parts where that changes any. With no limit, store the scores."""
     base, stored, zero = scores.base, scores.sums, splat(scores.base, 0)
-    for first in range(block * _BLOCK, min((block + 1) * _BLOCK, scores.bins), _PART):
+    for first in range(block * _BLOCK, min((block + 1) * _BLOCK, scores.bins), stride):
         row, end = rows + first // _PART * _ROW, min(first + _PART, scores.bins)
         if limit == np.inf:
             for i in range(first, end, lanes_of(base)):
-                for stream in scores.exposure, scores.failures, base, stored:
-                    prefetch(stream + (i + _AHEAD))
+                prefetch(scores.exposure + (i + _AHEAD))
+                prefetch(scores.failures + (i + _AHEAD))
                 store_first(stored, i, _score(scores, i), end - i)
-        elif row[_TOP] <= limit:
+        elif row[_TOP] <= limit < row[_BOTTOM]:
             continue
         capped_base = free_base = free_mass = top = zero
+        bottom = splat(base, np.inf)
         for i in range(first, end, lanes_of(base)):
+            prefetch(base + (i + _AHEAD))
+            prefetch(stored + (i + _AHEAD))
             score = load_first(stored, i, end - i)
             mass = load_first(base, i + 1, end - i) - load_first(base, i, end - i)
-            free, score = select(score <= limit, mass, 0), select(score <= limit, score, 0)
+            is_free = score <= limit
+            free, bottom = select(is_free, mass, 0), minimum(bottom, select(is_free, bottom, score))
             capped_base, free_base = capped_base + (mass - free), free_base + free
-            free_mass, top = fma(free, score, free_mass), maximum(top, score)
+            free_mass, top = fma(free, score, free_mass), maximum(top, select(is_free, score, 0))
         row[_CAPPED_BASE], row[_FREE_BASE] = sum_lanes(capped_base), sum_lanes(free_base)
         row[_FREE_MASS] = sum_lanes(free_mass)
-        store(row, _TOP, top)
-        for lane in range(1, lanes_of(base)):
-            row[_TOP] = max(row[_TOP], row[_TOP + lane])
+        row[_TOP] = _largest(top, row + _BOTTOM)
+        row[_BOTTOM] = -_largest(-bottom, row + _BOTTOM)
+
+
+@inline
+def _largest(vector: Vector, room: Span) -> float:
+    store(room, 0, vector)
+    largest = room[0]
+    for lane in range(1, lanes_of(room)):
+        largest = max(largest, room[lane])
+    return largest
 
 
 @routine

@@ -258,7 +258,8 @@ class MotionSampler:
         >>> clip, frame
         (tensor([1, 1]), tensor([0, 0]))
         """
-        count, worker = check_int("count", count, minimum=0), get_worker_info()
+        count = check_int("count", count, minimum=0)
+        worker = None if torch.compiler.is_compiling() else get_worker_info()
         check_fits(f"a sample of {count:,} starts", 48 * count, self._device)
         _check_not_replayed()
         self._follow_rank()
