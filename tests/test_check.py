@@ -10,9 +10,9 @@ import trajops
 from tests.gpu_watch import watched
 from trajops import check
 from trajops._runtime.backend import chosen_backend
-from trajops.check import _run
+from trajops.check import run as check_run
 from trajops.cli import main
-from trajops.rollout.returns import _estimators
+from trajops.rollout.returns import api
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,7 @@ def test_no_public_op_is_left_out():
 
 def plant(monkeypatch, backend, fault):
     """Let `fault` see the advantages that this backend computes without a mask or extra steps."""
-    scan = _estimators.scan_returns
+    scan = api.scan_returns
 
     def faulty(job):
         results = scan(job)
@@ -62,7 +62,7 @@ def plant(monkeypatch, backend, fault):
             fault(results[0])
         return results
 
-    monkeypatch.setattr(_estimators, "scan_returns", faulty)
+    monkeypatch.setattr(api, "scan_returns", faulty)
 
 
 @pytest.mark.slow
@@ -86,7 +86,9 @@ def test_a_planted_fault_fails_its_op_and_backend_alone(monkeypatch, capsys, bac
 def test_a_gpu_is_checked_repeatedly(monkeypatch, capsys):
     calls = []
     plant(monkeypatch, "torch", lambda advantages: calls.append(advantages.add_(len(calls) == 4).shape))
-    monkeypatch.setattr(_run, "_targets", lambda _: [_run.Target("torch", torch.device("cpu"), "gpu")])
+    monkeypatch.setattr(
+        check_run, "_targets", lambda _: [check_run.Target("torch", torch.device("cpu"), "gpu")]
+    )
     assert main(["check", "gae", "--repeats", "5"]) == 1
     assert "in run 3" in capsys.readouterr().out
     assert calls[0].numel() > 10**6
@@ -122,7 +124,7 @@ def test_versions_need_no_package_metadata(monkeypatch, capsys):
     def absent(package):
         raise PackageNotFoundError(package)
 
-    monkeypatch.setattr(_run, "version", absent)
+    monkeypatch.setattr(check_run, "version", absent)
     assert main(["check", "Episodes", "--backend", "torch"]) == 0
     assert f"trajops {trajops.__version__}, torch of unknown version" in capsys.readouterr().out
 
@@ -140,7 +142,7 @@ def test_versions_need_no_package_metadata(monkeypatch, capsys):
     ],
 )
 def test_the_measure_of_error(actual, expected, error):
-    assert _run.error_of(torch.tensor(actual), torch.tensor(expected)) == error
+    assert check_run.error_of(torch.tensor(actual), torch.tensor(expected)) == error
 
 
 def test_an_unknown_op_is_an_error_that_lists_the_ops(capsys):

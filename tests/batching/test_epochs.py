@@ -14,8 +14,7 @@ from tests.batching.strategies import problems
 from tests.batching.test_sampler import epoch_of, ranks
 from tests.oracles.batching import check_batches
 from trajops import BudgetBatchSampler
-from trajops.batching._packer import pack
-from trajops.batching._shuffle import generator_for
+from trajops.batching.pack import generator_for, pack
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:item .* left out")
 SIZES = np.random.default_rng(0).integers(1, 40, (200, 2)).tolist()  # They pack into 44 or 45 batches.
@@ -28,7 +27,7 @@ def sampler_of(**options):
 @pytest.mark.parametrize("tries", [1, 4])
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_every_epoch_has_all_items_in_equally_many_batches(tries, world_size, monkeypatch):
-    monkeypatch.setattr("trajops.batching._plans._TRIES", tries)  # With one, some epochs fall back.
+    monkeypatch.setattr("trajops.batching.plans._TRIES", tries)  # With one, some epochs fall back.
     samplers = ranks(world_size, SIZES, [100, 100], seed=1)
     steps, orders = len(samplers[0]), set()
     for epoch in range(20):

@@ -12,7 +12,7 @@ from tests.batching import workloads
 from tests.batching.strategies import problems
 from tests.oracles.batching import Ledger, check_batches
 from trajops import BudgetBatchSampler
-from trajops.batching._packer import pack
+from trajops.batching.pack import pack
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:item .* left out", "ignore:.*(worker processes|fork|set_vital)"
@@ -154,7 +154,7 @@ def test_a_late_resume_continues_without_replaying(monkeypatch):
     state = through_a_file(sampler.state_dict())
     rest = list(batches)
     built = []
-    monkeypatch.setattr("trajops.batching._plans.pack", lambda *given: built.append(1) or pack(*given))
+    monkeypatch.setattr("trajops.batching.plans.pack", lambda *given: built.append(1) or pack(*given))
     resumed.load_state_dict(state)
     assert (resumed.epoch, len(resumed), list(resumed), len(built)) == (10**9, 5, rest, 1)
 

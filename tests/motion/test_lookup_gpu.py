@@ -14,8 +14,7 @@ from tests.gpu_watch import watched
 from tests.motion import test_kinds, test_loops
 from tests.oracles import motion as oracle
 from trajops import MotionLibrary, use_backend
-from trajops.motion.library._lookup import Lookup
-from trajops.motion.library._op import lookup_op
+from trajops.motion.library.op import LookupJob, lookup_op
 
 pytest.importorskip("triton")
 
@@ -143,7 +142,7 @@ def test_a_clip_out_of_range_is_clamped():
     numbers = [torch.tensor(x, device=DEVICE) for x in ([-1, 2, 2**40], [0] * 3, [0, 2], [1, 0], [5, 6, 7])]
     clip, frame, first, last, values = numbers
     with watched():
-        assert lookup_op(Lookup(clip, frame, None, first, last, [values], (0,), (0,)), "triton")[
+        assert lookup_op(LookupJob(clip, frame, None, first, last, [values], (0,), (0,)), "triton")[
             0
         ].tolist() == [5, 7, 7]
 

@@ -60,8 +60,8 @@ def small_tiles(every_backend, monkeypatch):
     if every_backend != "triton":
         yield
         return
-    monkeypatch.setattr("trajops.motion.sampler._triton.ENVS_PER_PROGRAM", 32)
-    monkeypatch.setattr("trajops.motion.sampler._triton.BLOCK", 4)
+    monkeypatch.setattr("trajops.motion.sampler.gpu.ENVS_PER_PROGRAM", 32)
+    monkeypatch.setattr("trajops.motion.sampler.gpu.BLOCK", 4)
     with watched():
         yield
 

@@ -11,7 +11,7 @@ def small_scan_tiles(monkeypatch):
     """In the interpreter, small inputs must span several programs, tiles and runs. It is quicker, too."""
     if not torch.cuda.is_available():
         for name, value in {"_THREADS": 4, "_RUN_BYTES": 16, "_SECTOR": 2, "_LINE": 2}.items():
-            monkeypatch.setattr(f"trajops.rollout.scan._triton.body.{name}", value)
+            monkeypatch.setattr(f"trajops.rollout.scan.gpu.{name}", value)
 
 
 @pytest.fixture

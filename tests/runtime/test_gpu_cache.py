@@ -67,7 +67,7 @@ def is_editable(module):
 
 def test_no_kernel_reads_a_global_that_the_cache_misses():
     found = {f"{f.__module__}.{f.__name__}": unseen_by_the_cache(f) for f in jitted_functions()}
-    assert "trajops.motion.sampler._triton._update" in found
+    assert "trajops.motion.sampler.gpu._update" in found
     assert {name: unseen for name, unseen in found.items() if unseen} == {}
 
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -140,7 +141,9 @@ def refuse(as_on_a_gpu, monkeypatch):
 
 
 def test_a_gpu_without_triton(as_on_a_gpu, monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("trajops") and "_triton" in name]:
+    for name in [
+        name for name in sys.modules if name.startswith("trajops") and re.search(r"\.(_triton|gpu)\b", name)
+    ]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr(ops, "_load", ops._load.__wrapped__)
@@ -163,7 +166,7 @@ def tensors_of(state):
     [(9, "_close_step"), (1, "_close_step"), (1, "_sum_block"), (1, "_offset_block"), (1, "_update")],
 )
 def test_a_sampler_steps_once_whichever_kernel_fails(refuse, monkeypatch, refresh_every, last, error):
-    monkeypatch.setattr("trajops.motion.sampler._triton.BLOCK", 4)
+    monkeypatch.setattr("trajops.motion.sampler.gpu.BLOCK", 4)
     failed = torch.tensor([True, False, True])
     with use_backend("torch"):
         sampler = MotionSampler([9, 3], 3, bin_frames=2, refresh_every=refresh_every)

@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from trajops._runtime.checks import TensorLike, check_int, describe
 from trajops._runtime.distributed import digest_of
 from trajops._runtime.state import check_state, seal_state
-from trajops.batching._items import check_items, check_options
-from trajops.batching._plans import Planner, check_order
-from trajops.batching._state import read_bits
+from trajops.batching.plans import Planner, check_order
 from trajops.batching.schedule import SAMPLER_KIND, Position, Schedule
+from trajops.batching.sizes import check_items, check_options
+from trajops.batching.state import read_bits
 
 _KIND, _VERSION = "BudgetLoader", 1
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, as_tensor, check_bool, check_choice, check_int, describe
 from trajops._runtime.progress import progress_bar
-from trajops.batching._batch import Cut, InflightBatch
-from trajops.batching._items import name_items
-from trajops.batching._out_of_memory import MemoryTest, free_memory, memory_test
-from trajops.batching._scheduler import InflightScheduler
-from trajops.batching._state import Underway, read_run, write_run
+from trajops.batching.batch import Cut, InflightBatch
+from trajops.batching.out_of_memory import MemoryTest, free_memory, memory_test
+from trajops.batching.scheduler import InflightScheduler
+from trajops.batching.sizes import name_items
+from trajops.batching.state import Underway, read_run, write_run
 
 Results = Generator[tuple[int, dict[str, Tensor]], None, None]
 

@@ -13,9 +13,9 @@ from torch.utils.data import BatchSampler, DistributedSampler
 from trajops._runtime.checks import TensorLike
 from trajops._runtime.distributed import process_group_place
 from trajops._runtime.state import seal_state
-from trajops.batching._items import check_items, check_options
-from trajops.batching._plans import check_order
+from trajops.batching.plans import check_order
 from trajops.batching.schedule import SAMPLER_KIND, SAMPLER_VERSION, Position, Schedule
+from trajops.batching.sizes import check_items, check_options
 
 _SHARED_AGAIN = "Accelerate would share out each rank's batches again, and lose the rest"
 

@@ -9,9 +9,8 @@ import torch.distributed as dist
 from trajops._runtime.checks import check_int
 from trajops._runtime.distributed import process_group_place
 from trajops._runtime.state import check_state
-from trajops.batching._amounts import digest_of
-from trajops.batching._items import Items
-from trajops.batching._plans import Order, Plan, Planner
+from trajops.batching.plans import Order, Plan, Planner
+from trajops.batching.sizes import Items, digest_of_sizes
 
 SAMPLER_KIND, SAMPLER_VERSION = "BudgetBatchSampler", 1
 
@@ -34,7 +33,7 @@ class Schedule:
         self._awaits_group = not self.is_placed_by_hand and process_group_place() is None
         self.planner = Planner(items, order, ranks)
         self.arguments = {
-            "sizes": digest_of(items.given),
+            "sizes": digest_of_sizes(items.given),
             "budget": items.given_budget,
             "max_items": items.max_items,
             "dropped": len(items.dropped),

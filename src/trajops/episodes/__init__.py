@@ -1,6 +1,6 @@
 """Where the boundaries are."""
 
-from trajops.episodes._episodes import Episodes
-from trajops.episodes._stats import EpisodeStats
+from trajops.episodes.episodes import Episodes
+from trajops.episodes.stats import EpisodeStats
 
 __all__ = ["EpisodeStats", "Episodes"]

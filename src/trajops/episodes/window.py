@@ -16,7 +16,7 @@ from torch import Tensor
 from trajops._runtime.checks import CPU, TensorLike, as_integers, describe
 from trajops._runtime.modes import in_onnx_export
 from trajops._runtime.ops import define_op
-from trajops.episodes._layout import check_at, wrapped_indices
+from trajops.episodes.layout import check_at, wrapped_indices
 
 _ARRAYS = np.ndarray, np.integer
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from trajops.motion._clips import PLAIN
-from trajops.motion.library._arguments import checked_kinds, stated_kinds
-from trajops.motion.library._library import MotionLibrary
-from trajops.motion.library._selection import take
+from trajops.motion.clips import PLAIN
+from trajops.motion.library.api import MotionLibrary
+from trajops.motion.library.arguments import checked_kinds, stated_kinds
+from trajops.motion.library.edits import take
 
 
 def load_by_rate(paths: list[str], fps: float, **options: Any) -> list[tuple[MotionLibrary, list[Path]]]:
@@ -20,7 +20,7 @@ def load_by_rate(paths: list[str], fps: float, **options: Any) -> list[tuple[Mot
 
     It raises if the clips would be too large at `fps`.
     """
-    from trajops.motion.files._load import read_clips, warn_of_left_out
+    from trajops.motion.files.load import read_clips, warn_of_left_out
 
     parameters = signature(MotionLibrary.load).parameters
     defaults = {

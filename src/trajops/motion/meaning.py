@@ -15,15 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajops.motion._clips import (
-    MARKERS,
-    NEARLY_UNIT,
-    ORDERS,
-    PLAIN,
-    QPOS,
-    QUATERNIONS,
-    WRAPS,
-)
+from trajops.motion.clips import MARKERS, NEARLY_UNIT, ORDERS, PLAIN, QPOS, QUATERNIONS, WRAPS
 
 _ROOT = "root|base|pelvis"
 _ORDER = "(_wxyz|_xyzw)?"

@@ -19,7 +19,7 @@ from trajops import unroll
 
 pytest.importorskip("numba")
 from trajops._runtime import threads as runtime_threads
-from trajops.rollout.recurrent._numba import body as bodies
+from trajops.rollout.recurrent.cpu import body as bodies
 
 
 @pytest.fixture(autouse=True)

@@ -16,10 +16,10 @@ from tests.rollout.recurrent.helpers import (
     results_and_gradients,
 )
 from trajops import Episodes, unroll, use_backend
-from trajops.rollout.recurrent._op import BackwardJob, ForwardJob
+from trajops.rollout.recurrent.op import LayerBackwardJob, LayerJob
 
 pytest.importorskip("triton")
-from trajops.rollout.recurrent._triton import body as bodies
+from trajops.rollout.recurrent import gpu as bodies
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -158,8 +158,8 @@ def both_passes(kind, hidden, outer, steps, inner, taped=True):
         weights = [weight.detach() for weight in kind(7, hidden).parameters()]
         state = torch.empty(1 + (kind is nn.LSTM), outer * inner, hidden)
         x, starts = torch.empty(outer, steps, inner, 7), torch.empty(outer, steps, inner).bool()
-    output, last, tape = bodies.forward(ForwardJob(x, starts, state, None, *weights, taped))
-    bodies.backward(BackwardJob(x, starts, state, None, *weights[:2], tape, output, last, True, True))
+    output, last, tape = bodies.forward(LayerJob(x, starts, state, None, *weights, taped))
+    bodies.backward(LayerBackwardJob(x, starts, state, None, *weights[:2], tape, output, last, True, True))
 
 
 def with_tf32():

@@ -10,10 +10,10 @@ from tests.gpu_watch import watched
 from tests.oracles import scan as oracle
 from tests.rollout.scan.test_scan import both_ways, with_gradients
 from trajops import Episodes, linear_scan, use_backend
-from trajops.rollout.scan._job import Adjoint, Recurrence
+from trajops.rollout.scan.op import ScanBackwardJob, ScanJob
 
 pytest.importorskip("triton")
-from trajops.rollout.scan._triton import body
+from trajops.rollout.scan import gpu
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -89,9 +89,9 @@ def both_passes(shape, time_dim, dtype=torch.float32, learned=True, shared=False
         torch.empty(shape[:2], dtype=bool, device="meta"),
     )
     gates, state = x.new_empty(shape[2:] if shared else shape), x.new_empty(x.select(time_dim, 0).shape)
-    job = Recurrence(x, gates, cuts, state if learned else None, time_dim, shared)
-    h = body.forward(job)
-    body.backward(Adjoint(x, gates, cuts, job.state, h if learned else None, time_dim, shared))
+    job = ScanJob(x, gates, cuts, state if learned else None, time_dim, shared)
+    h = gpu.forward(job)
+    gpu.backward(ScanBackwardJob(x, gates, cuts, job.state, h if learned else None, time_dim, shared))
 
 
 @pytest.mark.parametrize("shared", [False, True])

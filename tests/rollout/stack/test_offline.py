@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.episodes.strategies import boundaries
 from tests.oracles.stack import stacks
 from trajops import Episodes, stack_frames, use_backend
-from trajops.episodes.marks import Marks
+from trajops.episodes.flags import Marks
 
 
 def random_frames(shape, dtype=torch.float32, device="cpu"):

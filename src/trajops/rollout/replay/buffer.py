@@ -13,8 +13,8 @@ from trajops._runtime.modes import check_not_replayed
 from trajops._runtime.state import check_state, seal_state
 from trajops._runtime.torch_internals import hidden_from_dynamo
 from trajops._runtime.values import as_flags
-from trajops.episodes._episodes import Episodes
-from trajops.episodes.marks import Endings, Marks, check_autoreset
+from trajops.episodes.episodes import Episodes
+from trajops.episodes.flags import Endings, Marks, check_autoreset
 from trajops.rollout.replay.base import Replay, saved_counts, saved_tensor
 from trajops.rollout.replay.buffer_op import (
     DONE,
@@ -31,8 +31,8 @@ from trajops.rollout.replay.buffer_op import (
 )
 from trajops.rollout.replay.columns import Columns, Finals, Kind, appended, conformed
 from trajops.rollout.replay.op import Layout, NothingToDrawError, allocate, leaf_limits, leaves_of, new_tree
-from trajops.rollout.stack._job import stack_shape
-from trajops.rollout.stack._offline import check_stacking, stack_frames
+from trajops.rollout.stack.api import check_stacking, stack_frames
+from trajops.rollout.stack.op import stack_shape
 
 _VERSION = 1
 _REWARD = Kind("reward", (), torch.float32)

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from trajops._runtime.ops import define_op
 from trajops._runtime.rows import take_rows
-from trajops.episodes._layout import over_features, selected
-from trajops.episodes.marks import ENDS_AT_EXTRA_STEP
+from trajops.episodes.flags import ENDS_AT_EXTRA_STEP
+from trajops.episodes.layout import over_features, selected
 from trajops.rollout.replay.op import Layout, admit, draw
 
 START, DONE, EXTRA, TERMINATED, TRUNCATED = 1, 2, 4, 8, 16
@@ -181,7 +181,7 @@ store_op = define_op(
     "replay_store",
     StoreJob,
     results=None,
-    bodies={"torch": _store, "numba": f"{__package__}.buffer_cpu:store"},
+    bodies={"torch": _store, "numba": "trajops.rollout.replay.buffer_cpu:store"},
     fake=lambda job: None,
     mutates=["ring", "columns"],
 )
@@ -189,6 +189,6 @@ draw_op = define_op(
     "replay_draw",
     DrawJob,
     results=list[Tensor],
-    bodies={"torch": _draw, "numba": f"{__package__}.buffer_cpu:gather"},
+    bodies={"torch": _draw, "numba": "trajops.rollout.replay.buffer_cpu:gather"},
     fake=lambda job: [job.uniforms.new_empty(shape, dtype=dtype) for shape, dtype in result_kinds(job)],
 )

@@ -258,7 +258,7 @@ add_op = define_op(
     "replay_add",
     AddJob,
     results=None,
-    bodies={"torch": _add, "numba": f"{__package__}.cpu:add"},
+    bodies={"torch": _add, "numba": "trajops.rollout.replay.cpu:add"},
     fake=lambda job: None,
     mutates=["ring"],
 )
@@ -266,14 +266,14 @@ sample_op = define_op(
     "replay_sample",
     SampleJob,
     results=Slices,
-    bodies={"torch": _sample, "numba": f"{__package__}.cpu:sample"},
+    bodies={"torch": _sample, "numba": "trajops.rollout.replay.cpu:sample"},
     fake=empty_slices,
 )
 update_op = define_op(
     "replay_update",
     UpdateJob,
     results=None,
-    bodies={"torch": _update, "numba": f"{__package__}.cpu:update"},
+    bodies={"torch": _update, "numba": "trajops.rollout.replay.cpu:update"},
     fake=lambda job: None,
     mutates=["tree"],
 )

@@ -12,8 +12,8 @@ from trajops._runtime.modes import check_not_replayed
 from trajops._runtime.state import check_state, seal_state
 from trajops._runtime.torch_internals import hidden_from_dynamo
 from trajops._runtime.values import as_flags
-from trajops.episodes._episodes import Episodes
-from trajops.episodes.marks import Marks
+from trajops.episodes.episodes import Episodes
+from trajops.episodes.flags import Marks
 from trajops.rollout.replay.base import Replay, saved_counts, saved_tensor
 from trajops.rollout.replay.op import (
     AddJob,

@@ -1,1 +1,0 @@
-"""One value for each segment."""

@@ -1,0 +1,156 @@
+"""How a layer's work is cut up.
+
+Rows are independent, so a task carries a *block* of rows through time with no barrier. Where rows are too
+few to share out and the weights are large, the hidden units are cut into *shares* instead, and the threads
+meet at every step. Products that do not depend on the state wait for a *chunk* of steps, to have rows enough.
+
+A whole pass is one launch, whose *stages* each wait for the tasks of the one before. A launch for each step
+would wait for every thread of the pool, even one that has lost its core to another process.
+
+A row's sums lie in four *slots*, each `padded_hidden` long. The *tape* keeps what the backward pass needs of
+each step: r, z, n, the state's share of n and the previous h of a GRU, or i, f, g, o and the previous c.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trajops._runtime.cpu.jit import inline, routine
+from trajops._runtime.cpu.loops import ceil_div
+from trajops._runtime.cpu.span import Span, itemsize_of, reinterpret, span
+from trajops._runtime.cpu.target import VECTOR_BYTES
+from trajops._runtime.memory import CACHE_LINE
+from trajops.rollout.recurrent.cpu.matmul import PANEL_VECTORS, TILE_ROWS
+from trajops.rollout.recurrent.op import SLOTS, TAPE_SLOTS
+
+# Rows of the result in a task of the gradients of x and the weights: whole tiles and whole vectors.
+BAND = 48
+
+
+class Sizes(NamedTuple):
+    """What a plan is made from. Kernels make it, as Python would take longer than a small step."""
+
+    steps: int
+    rows: int
+    inner: int
+    features: int
+    hidden: int
+    gates: int
+    itemsize: int
+    threads: int
+    block_rows: int  # At most.
+    lines: int  # Rows times steps in a chunk.
+    shared_from_bytes: int  # From this size of weight_hh on, threads may share out the hidden units.
+
+
+class LayerPlan(NamedTuple):
+    steps: int
+    rows: int
+    inner: int  # Rows that lie side by side within one step of x.
+    features: int
+    hidden: int
+    gates: int  # 3 for a GRU, 4 for an LSTM. So the state has `gates - 2` parts: h, and an LSTM's c.
+    padded_features: int  # To whole panels.
+    padded_hidden: int
+    stride: int  # Of a row of sums.
+    block: int  # Rows in a task.
+    share: int  # Hidden units in a task.
+    shares: int
+    chunk: int  # Steps.
+    slab: int  # Rows that the backward pass takes through time together.
+    stage_tasks: int  # If a stage has more pieces of work than this, each task takes several.
+
+
+class Part(NamedTuple):
+    """What one task takes through time: a block of rows, and a share of their hidden units."""
+
+    first: int
+    rows: int
+    low: int
+    high: int
+
+
+@routine
+def make_plan(sizes: Sizes, backward: bool) -> LayerPlan:
+    steps, rows, inner, features, hidden, gates, size, threads, block_rows, lines, shared_from_bytes = sizes
+    panel = PANEL_VECTORS * VECTOR_BYTES // size
+    shares = 1
+    if gates * hidden * hidden * size >= shared_from_bytes:
+        shares = min(threads, ceil_div(2 * TILE_ROWS * threads, rows))
+    share = round_up(ceil_div(hidden, shares), panel)
+    shares = ceil_div(hidden, share)
+    # Equal blocks: as many for each thread, or one for each group of threads that share its units.
+    block = ceil_div(rows, threads // shares if shares > 1 else round_up(ceil_div(rows, block_rows), threads))
+    if rows > threads * block_rows:
+        block = round_up(block, TILE_ROWS)
+    slab = min(rows, block * threads)
+    chunk = min(steps, ceil_div(lines, slab if backward else block))
+    stage_tasks = ceil_div(slab if backward else rows, block) * shares
+    if backward and shares == 1:
+        # A task for each band evens out the load. With a stage for each step, idle tasks would cost too much.
+        stage_tasks = max(stage_tasks, gates * ceil_div(hidden, BAND) + ceil_div(chunk * slab, BAND))
+    return LayerPlan(
+        steps=steps,
+        rows=rows,
+        inner=inner,
+        features=features,
+        hidden=hidden,
+        gates=gates,
+        padded_features=round_up(features, panel),
+        padded_hidden=round_up(hidden, panel),
+        # An odd number of cache lines, so that the rows of a column fall in different sets of the cache.
+        stride=SLOTS * round_up(hidden, panel) + CACHE_LINE // size,
+        block=block,
+        share=share,
+        shares=shares,
+        chunk=chunk,
+        slab=slab,
+        stage_tasks=stage_tasks,
+    )
+
+
+@inline
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+@inline
+def bytes_before(counts: tuple[int, ...], index: int, itemsize: int) -> int:
+    """Of buffers of that many floats, laid end to end with each on a cache line."""
+    total = 0
+    for earlier in range(index):
+        total += round_up(counts[earlier] * itemsize, CACHE_LINE)
+    return total
+
+
+@routine
+def buffer_in(scratch: np.ndarray, counts: tuple[int, ...], index: int, like: Span) -> Span:
+    start = bytes_before(counts, index, itemsize_of(like))
+    return reinterpret(span(scratch[start : start + counts[index] * itemsize_of(like)]), like)
+
+
+@inline
+def place_of(plan: LayerPlan, step: int, row: int) -> int:
+    """Where a step of a row lies in `[outer, T, inner]`."""
+    if plan.inner == plan.rows:
+        return step * plan.rows + row
+    return (row // plan.inner * plan.steps + step) * plan.inner + row % plan.inner
+
+
+@inline
+def on_tape(plan: LayerPlan, step: int, row: int) -> int:
+    return (row * plan.steps + step) * TAPE_SLOTS * plan.hidden
+
+
+@inline
+def state_slot(plan: LayerPlan, gate: int) -> int:
+    """The slot for the state's share of a gate. The input's share goes to the slot of the gate's number."""
+    return 3 if gate == 2 and plan.gates == 3 else gate
+
+
+@inline
+def part_of(plan: LayerPlan, index: int, first: int, end: int) -> Part:
+    """Part `index` of the rows from `first` to `end`."""
+    block, share = divmod(index, plan.shares)
+    row, unit = first + block * plan.block, share * plan.share
+    return Part(row, min(plan.block, end - row), unit, min(unit + plan.share, plan.hidden))
