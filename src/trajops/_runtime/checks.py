@@ -137,6 +137,11 @@ def from_array(value: Any) -> Any:
     return as_tensor("an array", value, share=True) if isinstance(value, np.ndarray) else value
 
 
+def tensor_of(name: str, value: object) -> Tensor:
+    """A tensor, or an array as one, which may share its memory."""
+    return value if isinstance(value, Tensor) else check_tensor(name, from_array(value))
+
+
 def can_read(*tensors: Tensor) -> bool:
     """Whether a check may read these detached tensors: that neither waits for a device nor breaks a graph."""
     return tensors[0].is_cpu and is_eager(*tensors)

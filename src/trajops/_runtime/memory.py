@@ -95,15 +95,20 @@ def _keep_block(block: mmap.mmap) -> None:
         _freed.append(block)
 
 
-def scratch(size: int) -> np.ndarray:
-    """`size` uninitialised bytes on a cache line, valid until this thread asks again."""
+def scratch_at(size: int) -> tuple[np.ndarray, int]:
+    """At least `size` uninitialised bytes on a cache line, valid until this thread asks again; and where."""
     kept = getattr(_thread, "scratch", None)
-    if kept is None or kept.size < size:
+    if kept is None or len(kept[0]) < size:
         block = np.empty(size + CACHE_LINE, np.uint8)
-        kept = block[-block.ctypes.data % CACHE_LINE :]
+        block = block[-block.ctypes.data % CACHE_LINE :]
+        kept = block, block.ctypes.data
         if size <= _KEPT_SCRATCH:
             _thread.scratch = kept
-    return kept[:size]
+    return kept
+
+
+def scratch(size: int) -> np.ndarray:
+    return scratch_at(size)[0][:size]
 
 
 @hidden_from_dynamo

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from trajops._runtime.torch_internals import (
     backward_pass_id,
@@ -26,7 +27,7 @@ _ORDINARY = Tensor, torch.nn.Parameter
 
 def is_eager(*tensors: Tensor | None) -> bool:
     """Whether these tensors' memory holds their values, and nothing in torch would miss a kernel's work."""
-    if torch.compiler.is_compiling() or in_func_transform() or in_forward_mode() or is_jit_tracing():
+    if is_dynamo_compiling() or in_func_transform() or in_forward_mode() or is_jit_tracing():
         return False
     if has_dispatch_mode() or has_function_mode() or is_profiling():
         return False
@@ -90,9 +91,9 @@ def check_not_traced(what: str) -> None:
 
 def check_not_replayed(what: str, *, traceable: bool = False) -> None:
     """Refuse a stateful step that a graph would freeze, or that checkpointing would run a second time."""
-    if not traceable:
+    if not (traceable or is_eager()):
         check_not_traced(what)
-    if not torch.compiler.is_compiling() and backward_pass_id() >= 0 and _is_recomputing():
+    if not is_dynamo_compiling() and backward_pass_id() >= 0 and _is_recomputing():
         raise RuntimeError(
             f"{what} keeps state, so a backward pass must not step it again: "
             "call it outside the checkpointed function"

@@ -61,10 +61,13 @@ def register(
     raw_op = getattr(torch.ops.trajops, name).default
 
     def tensors_of(job: Any) -> list[Any]:
-        tensors = [job[place] for place in places]
+        tensors = [job[0][0]] if groups else []
+        for place in places:
+            if job[place] is not None:
+                tensors.append(job[place])
         for place in lists:
             tensors += job[place]
-        return [job[0][0], *tensors] if groups else tensors
+        return tensors
 
     def dispatch(job: Any, backend: str) -> Any:
         arguments = [

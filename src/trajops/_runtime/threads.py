@@ -18,7 +18,7 @@ import torch
 from trajops._runtime.torch_internals import EXTENSION_FILE
 
 _MICROSECONDS_PER_THREAD = 15
-_INTERRUPTIBLE_FROM = 200_000  # Microseconds.
+INTERRUPTIBLE_FROM = 200_000  # Microseconds.
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _FORKED_WITHOUT_EXEC = 0x40  # Among the flags in Linux's /proc/self/stat.
@@ -35,22 +35,22 @@ ALONE = Team(size=1, launcher=0)
 
 def team_for(microseconds: float) -> Team:
     """The threads for work that one thread would do in roughly that time."""
-    size = int(min(torch.get_num_threads(), microseconds / _MICROSECONDS_PER_THREAD))
-    launcher = size > 1 and _launcher_address()
-    return Team(size, launcher) if launcher else ALONE
+    if microseconds < 2 * _MICROSECONDS_PER_THREAD or (threads := torch.get_num_threads()) == 1:
+        return ALONE
+    launcher = _launcher_address()
+    return Team(int(min(threads, microseconds / _MICROSECONDS_PER_THREAD)), launcher) if launcher else ALONE
 
 
-def run_interruptibly(kernel: Callable[..., Any], microseconds: float, team: Team, *arguments: Any) -> None:
+def run_interruptibly(kernel: Callable[..., Any], microseconds: float, team: Team, *arguments: Any) -> Any:
     """`kernel(team, *arguments)`. Long work runs on another thread, so that this one can hear Ctrl-C."""
-    if microseconds < _INTERRUPTIBLE_FROM or threading.current_thread() is not threading.main_thread():
-        kernel(team, *arguments)
-        return
+    if microseconds < INTERRUPTIBLE_FROM or threading.current_thread() is not threading.main_thread():
+        return kernel(team, *arguments)
     from concurrent.futures import ThreadPoolExecutor
 
     cancelled = ctypes.c_int64(0)
     with ThreadPoolExecutor(1) as pool:
         try:
-            pool.submit(
+            return pool.submit(
                 lambda: kernel(team._replace(cancelled=ctypes.addressof(cancelled)), *arguments)
             ).result()
         finally:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -34,6 +35,10 @@ retains_graph: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_
 backward_pass_id: Callable[[], int] = _find("_C._current_graph_task_id", lambda: -1)
 # The shared library through which torch's C functions can be found.
 EXTENSION_FILE: str | None = _find("_C.__file__", None)
+# None unless torch.compile would trace the next Python frame.
+_frame_tracer: Callable[[], object] = _find(
+    "_C._dynamo.eval_frame.get_eval_frame_callback", lambda: sys.modules.get("torch._dynamo")
+)
 # Nested containers of tensors. These have no stand-in: every supported version has them, and TensorDict
 # and other libraries register their containers there.
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
@@ -59,7 +64,8 @@ def hooks_of(module: torch.nn.Module) -> list[Any]:
     hooks: list[Any] = []
     for own, shared in _HOOK_TABLES:
         for table in getattr(module, own, None), getattr(torch.nn.modules.module, shared, None):
-            hooks += [None] if table is None else table.values()
+            if table or table is None:
+                hooks += [None] if table is None else table.values()
     return hooks
 
 
@@ -78,6 +84,6 @@ def hidden_from_dynamo(function: Function) -> Function:
 
     @wraps(function)
     def call(*args: Any, **keywords: Any) -> Any:
-        return (hidden if "torch._dynamo" in sys.modules else function)(*args, **keywords)
+        return (hidden if is_dynamo_compiling() or _frame_tracer() else function)(*args, **keywords)
 
     return cast(Function, call)

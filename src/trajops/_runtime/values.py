@@ -13,7 +13,7 @@ from torch import Tensor
 from trajops._runtime.checks import TensorLike, as_tensor, describe
 from trajops._runtime.modes import in_onnx_export, is_eager, is_recorded
 from trajops._runtime.ops import define_op, needs_torch_ops
-from trajops._runtime.threads import fork_safe
+from trajops._runtime.threads import one_thread, would_hang
 from trajops._runtime.vmap import mapped_first
 
 
@@ -52,7 +52,6 @@ def refuse(
     return values.masked_fill(wrong, fill)  # jit.trace takes no bool as `fill`.
 
 
-@fork_safe
 def as_flags(
     name: str,
     value: TensorLike,
@@ -65,6 +64,9 @@ def as_flags(
 
     If a `shape` is given, the flags must have it, with or without a last axis of size 1.
     """
+    if would_hang():
+        with one_thread():
+            return as_flags(name, value, device, shape, copy=copy)
     flags = as_tensor(name, value, device, share=True)
     if shape is not None and flags.shape != tuple(shape):
         if flags.shape != (*shape, 1):

@@ -13,14 +13,19 @@ from torch import Tensor
 
 from trajops._runtime import memory
 from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.launch import (
+    Bytes,
+    Flags,
+    Values,
+    launch,
+    unpack,
+)
 from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.moves import bytes_at, prefetch
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.pointers import Pointers, spans
 from trajops._runtime.cpu.span import Span, reinterpret, span_at
 from trajops._runtime.dtypes import as_dtype, compute_dtype
 from trajops._runtime.memory import CACHE_LINE, empty
-from trajops._runtime.threads import Team, team_for
 from trajops.episodes import segments as episodes_segments
 from trajops.episodes.layout import around_time, wrapped_indices
 from trajops.episodes.segments import ReduceJob
@@ -121,20 +126,18 @@ _VALUES_PER_MICROSECOND = 2000
 _STRIP = 512  # Rows that go through time together, so that their results stay in the first cache.
 
 
-class _Rows(NamedTuple):
-    flags: Span
+class _Reduction(NamedTuple):
+    flags: Flags
     segments: Span  # For each row: the number of the segment before its first, and then of its current one.
     lag: int  # A segment begins at step t > 0 if the flag of step t - lag is set.
     outer: int
     steps: int
     inner: int
-
-
-class _Values(NamedTuple):
-    x: Span
-    results: Span
-    features: int
-    how: int
+    x: Values = None
+    results: Bytes = None
+    zero: Any = 0  # Of the results' type.
+    features: int = 0
+    how: int = 0
 
 
 def reduce(job: ReduceJob) -> Tensor:
@@ -142,26 +145,21 @@ def reduce(job: ReduceJob) -> Tensor:
     if x.is_complex() or x.numel() == 0:
         return episodes_segments.reduce(job)
     outer, steps, inner = around_time(job.flags.shape, job.time_dim)
-    pointers, is_float = Pointers(), x.is_floating_point()
-    rows = _Rows(
-        flags=pointers.to(job.flags, torch.bool),
-        segments=memory.scratch(8 * outer * inner).view(np.int64),
-        lag=int(job.are_dones),
-        outer=outer,
-        steps=steps,
-        inner=inner,
-    )
-    results = memory.empty((_number_segments(rows), *features), torch.float64 if is_float else torch.int64)
+    is_float = x.is_floating_point()
+    segments = np.empty(outer * inner, np.int64)
+    rows = job.flags, segments, int(job.are_dones), outer, steps, inner
+    count = launch(_number_segments, _Reduction(*rows))
+    results = memory.empty((count, *features), torch.float64 if is_float else torch.int64)
     read_as = compute_dtype(x.dtype) if is_float else torch.bool if x.dtype == torch.bool else torch.int64
-    values = _Values(pointers.to(x, read_as), pointers.to(results), math.prod(features), _CODES[job.how])
-    _reduce(team_for(x.numel() / _VALUES_PER_MICROSECOND), rows, values)
+    operands = _Reduction(*rows, x, results, 0.0 if is_float else 0, math.prod(features), _CODES[job.how])
+    launch(_reduce, operands, read_as, x.numel() / _VALUES_PER_MICROSECOND)
     return as_dtype(job.result_dtype(), results)
 
 
 @kernel
-def _number_segments(given: _Rows) -> int:
+def _number_segments(given: tuple) -> int:
     """Fills `segments`, and returns how many there are."""
-    flags, segments, lag, outer, steps, inner = spans(given)
+    flags, segments, lag, outer, steps, inner = unpack(given, _Reduction)[1][:6]
     total = 0
     for block in range(outer):
         counts, cuts = segments + block * inner, flags + (block * steps + 1 - lag) * inner
@@ -187,37 +185,38 @@ def _count(flags: Span, size: int) -> int:
 
 
 @kernel
-def _reduce(team: Team, rows: _Rows, values: _Values) -> None:
-    strips = rows.outer * ceil_div(rows.inner, _STRIP)
+def _reduce(given: tuple) -> None:
+    team, job = unpack(given, _Reduction)
+    strips = job.outer * ceil_div(job.inner, _STRIP)
     tasks = min(strips, 4 * team.size)
-    parallel_for(team, _reduce_strips, tasks, (tasks, strips, spans(rows), spans(values)))
+    parallel_for(team, _reduce_strips, tasks, (tasks, strips, job))
 
 
 @routine
-def _reduce_strips(task: int, worker: int, tasks: int, strips: int, rows: _Rows, values: _Values) -> None:
+def _reduce_strips(task: int, worker: int, tasks: int, strips: int, job: _Reduction) -> None:
     for strip in range(strips * task // tasks, strips * (task + 1) // tasks):
         # With constants for the commonest case, its loop has no test inside.
-        if values.features == 1 and values.how == _SUM:
-            _reduce_strip(rows, values, strip, 1, _SUM)
+        if job.features == 1 and job.how == _SUM:
+            _reduce_strip(job, strip, 1, _SUM)
         else:
-            _reduce_strip(rows, values, strip, values.features, values.how)
+            _reduce_strip(job, strip, job.features, job.how)
 
 
 @inline
-def _reduce_strip(rows: _Rows, values: _Values, strip: int, features: int, how: int) -> None:
-    block, tile = divmod(strip, ceil_div(rows.inner, _STRIP))
+def _reduce_strip(job: _Reduction, strip: int, features: int, how: int) -> None:
+    block, tile = divmod(strip, ceil_div(job.inner, _STRIP))
     count, segments = (
-        min(_STRIP, rows.inner - tile * _STRIP),
-        rows.segments + block * rows.inner + tile * _STRIP,
+        min(_STRIP, job.inner - tile * _STRIP),
+        job.segments + block * job.inner + tile * _STRIP,
     )
-    for t in range(rows.steps):
-        at = (block * rows.steps + t) * rows.inner + tile * _STRIP
-        cuts, x = rows.flags + (at - min(t, rows.lag) * rows.inner), values.x + at * features
+    for t in range(job.steps):
+        at = (block * job.steps + t) * job.inner + tile * _STRIP
+        cuts, x = job.flags + (at - min(t, job.lag) * job.inner), job.x + at * features
         for row in range(count):
             begins = (cuts[row] != 0) | (t == 0)
             segment = segments[row] + begins
             segments[row] = segment
-            result = values.results + segment * features
+            result = reinterpret(job.results, type(job.zero)) + segment * features
             for i in range(features):
                 value = x[row * features + i]
                 combined = _combine(result[i], value, how)

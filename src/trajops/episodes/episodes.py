@@ -18,6 +18,7 @@ from trajops._runtime.checks import (
 )
 from trajops._runtime.memory import check_fits
 from trajops._runtime.modes import at_this_size
+from trajops._runtime.threads import fork_safe
 from trajops._runtime.values import as_flags, refuse
 from trajops.episodes import segments as episodes_segments
 from trajops.episodes.flags import (
@@ -486,24 +487,24 @@ def check_episodes(value: object) -> Episodes:
 
 def fitted(episodes: Episodes, name: str, data: Tensor) -> Episodes:
     """The episodes on the device of `data`, whose first axes they must describe."""
-    shape = check_episodes(episodes).shape
-    if check_tensor(name, data).shape[: len(shape)] != shape:
-        episodes = _without_last_axis(episodes) if data.shape == shape[:-1] else episodes
+    flags = check_episodes(episodes)._marks.flags
+    if check_tensor(name, data).shape[: flags.ndim] != flags.shape:
+        episodes = _without_last_axis(episodes) if data.shape == flags.shape[:-1] else episodes
         check_leading(name, data, episodes.shape)
-    return episodes.to(data.device)
+    return episodes if flags.device == data.device else episodes.to(data.device)
 
 
 def fitted_to_rewards(episodes: Episodes, rewards: Tensor) -> Episodes:
     """`fitted`. It also refuses complex rewards, and episodes whose `last` is unknown."""
-    _, are_dones, edge = check_episodes(episodes)._marks
-    if not are_dones and edge is None:
+    episodes = fitted(episodes, "rewards", rewards)
+    if not episodes._marks.are_dones and episodes._marks.edge is None:
         raise ValueError(
             "episodes must say which rows end an episode at step T-1: give Episodes.from_starts or from_ids "
             "the starts of the step after as `last`"
         )
-    if check_tensor("rewards", rewards).is_complex():
+    if rewards.dtype.is_complex:
         raise TypeError(f"rewards must be real, got {describe(rewards)}")
-    return fitted(episodes, "rewards", rewards)
+    return episodes
 
 
 def marks_of(episodes: Episodes) -> Marks:
@@ -529,6 +530,7 @@ def starts_of(episodes: Episodes) -> Tensor:
     return episodes.starts if are_dones else flags
 
 
+@fork_safe
 def real_ends_of(episodes: Episodes) -> Tensor:
     """Bool: true at each episode's last real step."""
     dones, endings = dones_of(episodes), episodes._endings

@@ -17,6 +17,7 @@ from trajops._runtime.checks import (
     check_int,
     describe,
 )
+from trajops._runtime.threads import fork_safe
 from trajops._runtime.values import as_flags, refuse
 from trajops.episodes.layout import without_time
 
@@ -44,6 +45,7 @@ class Endings(NamedTuple):
     next_step: bool = False  # Whether an extra step follows every time limit.
 
 
+@fork_safe
 def check_terminated(terminated: TensorLike, ends: Tensor) -> Tensor:
     """A bool copy of `terminated`, which may be true only where `ends` is."""
     flags = as_flags("terminated", terminated, ends.device, ends.shape, copy=True)
@@ -61,9 +63,9 @@ def check_autoreset(mode: object) -> str:
 
 
 def check_time_dim(name: str, flags: Tensor, time_dim: int) -> int:
-    if flags.ndim == 0:
+    if not (axes := flags.ndim):
         raise ValueError(f"{name} must have a time axis, got {describe(flags)}")
-    return check_int("time_dim", time_dim, minimum=-flags.ndim, maximum=flags.ndim - 1) % flags.ndim
+    return check_int("time_dim", time_dim, minimum=-axes, maximum=axes - 1) % axes
 
 
 def check_edge(name: str, edge: TensorLike, flags: Tensor, time_dim: int) -> Tensor:

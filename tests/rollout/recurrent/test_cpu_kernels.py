@@ -19,22 +19,23 @@ from trajops import unroll
 
 pytest.importorskip("numba")
 from trajops._runtime import threads as runtime_threads
-from trajops.rollout.recurrent.cpu import body as bodies
+from trajops._runtime.cpu import launch
+from trajops.rollout.recurrent.cpu import backward, forward, plan
 
 
 @pytest.fixture(autouse=True)
 def _poisoned_memory(monkeypatch):
     """What a kernel reads without having written it is NaN."""
-    empty, scratch = bodies.empty, bodies.scratch
+    empty, scratch_at = backward.empty, launch.scratch_at
 
     def poisoned_scratch(size):
-        memory = scratch(size)
-        memory[:] = 255
-        return memory
+        memory, address = scratch_at(size)
+        memory[:size] = 255
+        return memory, address
 
-    for allocator in ("empty", "recycled"):
-        monkeypatch.setattr(bodies, allocator, lambda *args: empty(*args).fill_(torch.nan))
-    monkeypatch.setattr(bodies, "scratch", poisoned_scratch)
+    for module, allocator in (backward, "empty"), (backward, "recycled"), (forward, "recycled"):
+        monkeypatch.setattr(module, allocator, lambda *args: empty(*args).fill_(torch.nan))
+    monkeypatch.setattr(launch, "scratch_at", poisoned_scratch)
 
 
 @pytest.mark.contract
@@ -55,10 +56,10 @@ def test_any_cut_of_the_work(
 ):
     threads(count)
     monkeypatch.setattr(runtime_threads, "_MICROSECONDS_PER_THREAD", 1e-9)
-    monkeypatch.setattr(bodies, "_BLOCK_ROWS", block)
-    monkeypatch.setattr(bodies, "_FORWARD_LINES", lines)
-    monkeypatch.setattr(bodies, "_BACKWARD_LINES", lines)
-    monkeypatch.setattr(bodies, "_SHARED_FROM_BYTES", 0 if shared else 1 << 40)
+    monkeypatch.setattr(plan, "_BLOCK_ROWS", block)
+    monkeypatch.setattr(forward, "FORWARD_LINES", lines)
+    monkeypatch.setattr(backward, "BACKWARD_LINES", lines)
+    monkeypatch.setattr(plan, "_SHARED_FROM_BYTES", 0 if shared else 1 << 40)
     assert_matches_portable(
         kind(features, hidden), random_episodes(*shape, time_dim=1), with_initial=with_initial
     )

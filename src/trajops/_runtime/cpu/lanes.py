@@ -70,6 +70,12 @@ def behind(typing: Any, vector: Any, before: Any) -> Any:
 
 
 @intrinsic
+def reversed_lanes(typing: Any, vector: Any) -> Any:
+    picks = ir.Constant(ir.VectorType(INT32, vector.lanes), list(range(vector.lanes))[::-1])
+    return vector(vector), lambda _, builder, __, values: builder.shuffle_vector(values[0], values[0], picks)
+
+
+@intrinsic
 def sum_lanes(typing: Any, vector: Any) -> Any:
     """The sum of a float vector's lanes, by halves."""
 

@@ -89,6 +89,17 @@ def span(typing: Any, array: Any) -> Any:
 
 
 @intrinsic
+def part(typing: Any, source: Any, start: Any, count: Any) -> Any:
+    """`count` elements from `start` on, as a span whose bounds are checked on its own."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = builder.ptrtoint(_element(context, builder, signature, values, values[2]), INT64)
+        return make_span(context, builder, source, address, values[2])
+
+    return source(source, types.int64, types.int64), build
+
+
+@intrinsic
 def reinterpret(typing: Any, source: Any, like: Any) -> Any:
     """The same memory with other elements: those of the span `like`, or a type such as `np.int32`."""
     result = like if isinstance(like, SpanType) else SpanType(like.instance_type)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, check_bool, check_choice, check_float, describe
 from trajops._runtime.dtypes import wide_dtype
-from trajops._runtime.values import checked_indices
 from trajops.motion.clips import ANGLES, AXES, KINDS, ORDERS, ROTATION_VECTORS, Clips, check_blendable
 from trajops.motion.files.paths import PathLike
 from trajops.motion.library import arguments, axes, edits, world
@@ -77,6 +76,7 @@ class MotionLibrary:
             self._first, self._last = lengths.cumsum(0) - lengths, lengths - 1
             self._fps = torch.tensor(clips.fps, dtype=wide_dtype(self._device), device=self._device)
             self._rows = [0, *accumulate(clips.lengths)]
+            self._whole = self._part(fields)
             self._loop = plan_loop(self._clips, self._first, self._last)
         return self
 
@@ -286,8 +286,7 @@ class MotionLibrary:
         >>> MotionLibrary([{"x": [0.0, 1.0, 4.0]}], fps=10).frames(0, [1, 2, 3], loop=True)
         {'x': tensor([1., 0., 1.])}
         """
-        position = arguments.placed(arguments.as_indices("frame", frame), frame, self._first)
-        return self._read(fields, clip, position, None, loop)
+        return self._read(fields, clip, arguments.as_indices("frame", frame, self._first), None, loop)
 
     def at(
         self,
@@ -385,11 +384,11 @@ class MotionLibrary:
         fields = {name: values.to(device) for name, values in self._clips.fields.items()}
         return self._of(replace(self._clips, fields=fields))
 
-    def _select(self, fields: str | Iterable[str] | None) -> dict[str, Tensor]:
+    def _part(self, fields: str | Iterable[str]) -> tuple[list[str], list[Tensor], tuple[int, ...]]:
+        """Some fields' names, values and codes of kinds."""
         stored = self._clips.fields
-        if fields is None:
-            return stored
-        return {name: stored[name] for name in arguments.field_names("fields", fields, stored)}
+        names = [*dict.fromkeys(arguments.field_names("fields", fields, stored))]
+        return names, [stored[name] for name in names], codes_of(names, self._clips.kinds)
 
     def _read(
         self,
@@ -399,33 +398,30 @@ class MotionLibrary:
         fps: Tensor | None,
         loop: bool,
     ) -> dict[str, Tensor]:
-        clips = arguments.as_indices("clip", clip)
-        if clips.is_cpu or self._first.is_cpu:  # Only the bodies for other devices clamp them.
-            clips = checked_indices("clip", clips, 0, len(self) - 1)
-        clips = arguments.placed(clips, clip, self._first)
-        clips, position = arguments.broadcast(clips, position, "frame" if fps is None else "seconds")
-        chosen, kinds = self._select(fields), self._clips.kinds
-        plan = self._loop if check_bool("loop", loop) else NO_LOOP
+        clips = arguments.as_indices("clip", clip, self._first, len(self._clips.lengths))
+        if clips.shape != position.shape:
+            clips, position = arguments.broadcast(clips, position, "frame" if fps is None else "seconds")
+        plan = NO_LOOP if loop is False or not check_bool("loop", loop) else self._loop
         if plan.refusal:
             raise ValueError(f"these clips cannot loop: {plan.refusal}")
+        names, values, kinds = self._whole if fields is None else self._part(fields)
         if fps is not None:
-            check_blendable(chosen, kinds)
+            check_blendable(names, self._clips.kinds)
         job = LookupJob(
             clip=clips,
             position=position,
             fps=fps,
             first=self._first,
             last=self._last,
-            fields=list(chosen.values()),
-            kinds=codes_of(chosen, kinds),
-            points=tuple(plan.points.get(name, 0) for name in chosen),
+            fields=values,
+            kinds=kinds,
+            points=tuple(plan.points.get(name, 0) for name in names) if plan.points else (0,) * len(names),
             loop=bool(loop),
             root=plan.root,
             column=plan.column,
-            up=AXES.index(self.up),
+            up=AXES.index(self._clips.up),
         )
-        found = zip(chosen, lookup_op(job), strict=True)
-        results = {name: values.reshape((*clips.shape, *values.shape[1:])) for name, values in found}
+        results = dict(zip(names, lookup_op(job), strict=True))
         for name, shifts in plan.shifts.items():
             if name in results:
                 clips = clips.clamp(0, len(self) - 1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.checks import TensorLike, as_integers, as_tensor, check_choice, check_device, describe
+from trajops._runtime.values import checked_indices
 from trajops.motion.clips import (
     ANGLES,
     ORDERS,
@@ -164,8 +165,14 @@ def _is_text(value: object) -> bool:
     )
 
 
-def as_indices(name: str, value: TensorLike) -> Tensor:
-    return as_integers(name, value, _device_of(value))
+def as_indices(name: str, value: TensorLike, first: Tensor, count: int | None = None) -> Tensor:
+    """Int64, on the device of `first`, the clips' first rows. Below `count`, if that can be seen."""
+    indices = as_integers(name, value, None if isinstance(value, Tensor) else torch.device("cpu"))
+    if indices.device == first.device:
+        return indices
+    if count is not None and indices.is_cpu:  # The other device would clamp them.
+        indices = checked_indices(name, indices, 0, count - 1)
+    return placed(indices, value, first)
 
 
 def as_seconds(seconds: TensorLike, fps: Tensor) -> Tensor:

@@ -3,29 +3,42 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.launch import (
+    Bytes,
+    Doubles,
+    Indices,
+    Values,
+    launch,
+    unpack,
+)
 from trajops._runtime.cpu.loops import ceil_div
-from trajops._runtime.cpu.moves import copy, prefetch
+from trajops._runtime.cpu.moves import bytes_at, copy, prefetch
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.pointers import Pointers, spans
-from trajops._runtime.cpu.span import Span, lanes_of, load, load_first, splat, store, store_first
+from trajops._runtime.cpu.span import (
+    Span,
+    keep_alive,
+    lanes_of,
+    load,
+    load_first,
+    span,
+    splat,
+    store,
+    store_first,
+)
 from trajops._runtime.cpu.vector import Vector, fma, select, sqrt
-from trajops._runtime.dtypes import compute_dtype
-from trajops._runtime.memory import empty
-from trajops._runtime.threads import Team, team_for
+from trajops._runtime.memory import CACHE_LINE, empty
+from trajops._runtime.values import checked_indices
 from trajops.motion.library import op
 from trajops.motion.library.op import (
     CODES,
     NEAR_A_FRAME,
     SMALLEST_SQUARE,
-    Locate,
     LookupJob,
-    Places,
-    Steps,
-    read_in_steps,
 )
 from trajops.motion.rotations_cpu import (
     Quaternions,
@@ -47,87 +60,151 @@ from trajops.motion.rotations_cpu import (
     wrap,
 )
 
+_ROWS_PER_TASK = 256
+_ROWS_AHEAD, _PREFETCHED_REGISTERS = 4, 32
 
-class _Arguments(NamedTuple):
-    """A `Locate` and its `Places`, as the kernel takes them."""
 
-    first: Span
-    last: Span
-    clip: Span
-    frame: Span  # The positions, if they are integers.
-    position: Span  # The positions, if they are not.
-    root: Span
-    lower: Span
-    upper: Span
-    fraction: Span  # Float64, as the positions are on a CPU: a converted copy would lose what is written.
-    shift: Span
+class _Lookup(NamedTuple):
+    first: Indices
+    last: Indices
+    clip: Indices
+    frame: Indices  # The positions, if they are frames.
+    seconds: Doubles  # The positions, if they are times.
+    root: Values
+    lower: Indices
+    upper: Indices
+    fraction: Doubles
+    shift: Values
+    copies: Span  # For each field that is copied: its address, its result's, and the bytes of a frame.
+    copied: int  # How many they are.
+    clips: int
     places: int
-    between: bool  # Whether the positions are floats.
+    fps: float  # 0 for frames.
+    keeps_places: bool  # Whether `lower`, `upper` and `fraction` are wanted.
     loop: bool
     root_width: int  # 0 without a root.
     column: int
     up: int
 
 
-def locate(job: Locate) -> Places:
-    root, between, pointers = job.root, job.position.is_floating_point(), Pointers()
-    if root is not None and root.dtype not in (torch.float32, torch.float64):
-        return op.locate(job)
-    count = len(job.clip)
-    places = Places(
-        lower=empty((count,), torch.int64),
-        upper=empty((count * between,), torch.int64),
-        fraction=empty((count * between,), job.position.dtype),
-        shift=empty((0, 3), torch.float32) if root is None else empty((count, 3), compute_dtype(root.dtype)),
-    )
-    arguments = _Arguments(
-        first=pointers.to(job.first),
-        last=pointers.to(job.last),
-        clip=pointers.to(job.clip),
-        frame=pointers.to(None if between else job.position, torch.int64),
-        position=pointers.to(job.position if between else None, torch.float64),
-        root=pointers.to(root, places.shift.dtype),
-        lower=pointers.to(places.lower),
-        upper=pointers.to(places.upper),
-        fraction=pointers.to(places.fraction if between else None, torch.float64),
-        shift=pointers.to(places.shift),
+def read(job: LookupJob) -> list[Tensor]:
+    """One launch finds the rows and copies what needs no blending. Each blended field takes another."""
+    clip, root, between = job.clip, job.root, job.fps is not None
+    if root is not None and not fit_lanes(root):
+        return op.read(job)
+    shape, count, results, copies, later = clip.shape, clip.numel(), [], list[int](), []
+    for index, values in enumerate(job.fields):
+        results.append(result := empty(shape + values.shape[1:], values.dtype))
+        is_copied = values.is_contiguous() and not (between and values.dtype.is_floating_point)
+        if is_copied:
+            copies += values.data_ptr(), result.data_ptr(), values.nbytes // values.shape[0]
+        if job.points[index] or not is_copied:
+            later.append(index)
+    lower, upper = empty((2, count), torch.int64).unbind() if later and between else (None, None)
+    fraction = None if lower is None else empty((count,), torch.float64)
+    shift = None if root is None else empty((count, 3), root.dtype)
+    operands = _Lookup(
+        first=job.first,
+        last=job.last,
+        clip=clip,
+        frame=None if between else job.position,
+        seconds=job.position if between else None,
+        root=root,
+        lower=lower,
+        upper=upper,
+        fraction=fraction,
+        shift=shift,
+        copies=np.array(copies, np.int64),
+        copied=len(copies) // 3,
+        clips=job.first.shape[0],
         places=count,
-        between=between,
+        fps=0.0 if job.fps is None else job.fps.item(),
+        keeps_places=lower is not None,
         loop=job.loop,
         root_width=0 if root is None else root.shape[1:].numel(),
         column=job.column,
         up=job.up,
     )
-    _locate(arguments)
-    return places
+    dtype = torch.float32 if root is None else root.dtype
+    if not launch(_look_up, operands, dtype, count * sum(copies[2::3]) / 5000):
+        checked_indices("clip", clip, 0, len(job.first) - 1)  # It raises, and names the clip.
+    for index in later:
+        values, kind, points = job.fields[index], job.kinds[index], job.points[index]
+        if not fit_lanes(values) or not (between or values.is_contiguous()):
+            (results[index],) = op.read(job._replace(fields=[values], kinds=(kind,), points=(points,)))
+            continue
+        width = values.shape[1:].numel()
+        if between:
+            blend = _Blend(
+                values, lower, upper, fraction, results[index], count, width, kind, tolerance_of(values)
+            )
+            launch(_blend, blend, values.dtype, count * width * 5e-4)
+        if points:
+            launch(
+                _move, _Move(results[index], shift, count, width, points), values.dtype, count * points * 2e-3
+            )
+    return results
 
 
 @kernel
-def _locate(arguments: _Arguments) -> None:
-    job = spans(arguments)
+def _look_up(given: tuple) -> bool:
+    """Returns false, and writes nothing, if a clip is out of range."""
+    team, job = unpack(given, _Lookup)
     for i in range(job.places):
-        first, last = job.first[job.clip[i]], job.last[job.clip[i]]
-        period, periods = max(last, 1), 0.0
-        if job.between:
-            position = job.position[i]
-            if job.loop and not 0 <= position < period:
-                periods, position = divmod(position, float(period))
-            whole, fraction = _split(position, period if job.loop else last, period - 1 if job.loop else last)
-            wraps = job.loop and whole == period - 1
-            job.lower[i], job.upper[i] = first + whole, first if wraps else first + min(whole + 1, last)
-            job.fraction[i] = fraction
-            periods += fraction * wraps
-        elif job.loop:
-            frame = job.frame[i]
-            cycles, frame = (0, frame) if 0 <= frame < period else divmod(frame, period)  # Dividing is slow.
-            job.lower[i], periods = first + frame, float(cycles)
-        else:
-            job.lower[i] = first + min(max(job.frame[i], 0), last)
-        if job.root_width:
-            start = job.root + (first * job.root_width + job.column)
-            for axis in range(3):
-                travel = start[last * job.root_width + axis] - start[axis]
-                job.shift[3 * i + axis] = periods * travel * (axis != job.up)
+        if not 0 <= job.clip[i] < job.clips:
+            return False
+    nearest = np.empty(job.places, np.int64)
+    parallel_for(team, _look_up_rows, ceil_div(job.places, _ROWS_PER_TASK), (job, span(nearest)))
+    keep_alive(nearest)
+    return True
+
+
+@routine
+def _look_up_rows(task: int, worker: int, job: _Lookup, nearest: Span) -> None:
+    begin, end = task * _ROWS_PER_TASK, min((task + 1) * _ROWS_PER_TASK, job.places)
+    for i in range(begin, end):
+        nearest[i] = _locate(job, i)
+    rows = job.first[job.clips - 1] + job.last[job.clips - 1] + 1
+    for field in range(0, 3 * job.copied, 3):
+        size = job.copies[field + 2]
+        values, result = (
+            bytes_at(job.copies[field], rows * size),
+            bytes_at(job.copies[field + 1], job.places * size),
+        )
+        for i in range(begin, end):
+            upcoming = values + nearest[min(i + 2 * _ROWS_AHEAD, end - 1)] * size
+            for line in range(0, min(size, 1024), CACHE_LINE):
+                prefetch(upcoming + line)
+            copy(result + i * size, values + nearest[i] * size, size)
+
+
+@inline
+def _locate(job: _Lookup, i: int) -> int:
+    """Writes where place i lies and how far it has moved on, and returns its nearest row."""
+    first, last = job.first[job.clip[i]], job.last[job.clip[i]]
+    period, periods = max(last, 1), 0.0
+    if job.fps:
+        position = job.seconds[i] * job.fps
+        if job.loop and not 0 <= position < period:
+            periods, position = divmod(position, float(period))
+        whole, fraction = _split(position, period if job.loop else last, period - 1 if job.loop else last)
+        wraps = job.loop and whole == period - 1
+        lower, upper = first + whole, first if wraps else first + min(whole + 1, last)
+        if job.keeps_places:
+            job.lower[i], job.upper[i], job.fraction[i] = lower, upper, fraction
+        row, periods = upper if fraction >= 0.5 else lower, periods + fraction * wraps
+    elif job.loop:
+        frame = job.frame[i]
+        cycles, frame = (0, frame) if 0 <= frame < period else divmod(frame, period)  # Dividing is slow.
+        row, periods = first + frame, float(cycles)
+    else:
+        row = first + min(max(job.frame[i], 0), last)
+    if job.root_width:
+        start = job.root + (first * job.root_width + job.column)
+        for axis in range(3):
+            travel = start[last * job.root_width + axis] - start[axis]
+            job.shift[3 * i + axis] = periods * travel * (axis != job.up)
+    return row
 
 
 @inline
@@ -141,18 +218,16 @@ def _split(position: float, end: int, last_whole: int) -> tuple[int, float]:
 
 
 _PLAIN, _WXYZ, _XYZW, _ROTATION_VECTORS, _ANGLES, _QPOS, _MARKERS = range(len(CODES))
-_ROWS_PER_TASK = 256
-_ROWS_AHEAD, _PREFETCHED_REGISTERS = 4, 32
 
 
 class _Blend(NamedTuple):
     """A `Blend` as its kernel takes it."""
 
-    values: Span
-    lower: Span
-    upper: Span
-    fraction: Span
-    result: Span
+    values: Values
+    lower: Indices
+    upper: Indices
+    fraction: Doubles
+    result: Values
     rows: int  # Of the result.
     width: int  # The elements of a row.
     kind: int
@@ -160,17 +235,17 @@ class _Blend(NamedTuple):
 
 
 class _Move(NamedTuple):
-    values: Span
-    shift: Span  # Three numbers a row.
+    values: Values
+    shift: Values  # Three numbers a row.
     rows: int
     width: int
     points: int  # The triples at a row's start that move.
 
 
 class _Columns(NamedTuple):
-    values: Span
-    columns: Span
-    result: Span
+    values: Bytes
+    columns: Indices
+    result: Bytes
     rows: int
     width: int  # Of the values.
     taken: int  # The number of columns.
@@ -180,10 +255,10 @@ class _Columns(NamedTuple):
 class _Velocity(NamedTuple):
     """A `Velocity` as its kernel takes it."""
 
-    values: Span
-    first: Span  # Each clip's first row.
-    last: Span  # The number of each clip's last frame, counted from that row.
-    result: Span
+    values: Values
+    first: Indices  # Each clip's first row.
+    last: Indices  # The number of each clip's last frame, counted from that row.
+    result: Values
     clips: int
     width: int  # The elements of a row of the values.
     result_width: int
@@ -192,31 +267,10 @@ class _Velocity(NamedTuple):
     tolerance: float
 
 
-def read(job: LookupJob) -> list[Tensor]:
-    return read_in_steps(job, Steps(locate, gather, blend))
-
-
-def gather(job: op.Gather) -> Tensor:
-    """Torch's kernel, writing to huge pages: faulting small pages in would take longer than the copy."""
-    if job.shift is not None and not fit_lanes(job.values):
-        return op.gather(job)
-    result = empty((len(job.rows), *job.values.shape[1:]), job.values.dtype)
-    return _moved(torch.index_select(job.values.detach(), 0, job.rows, out=result), job.shift, job.points)
-
-
-def _moved(rows: Tensor, shift: Tensor | None, points: int) -> Tensor:
-    if shift is not None:
-        pointers = Pointers()
-        arguments = _Move(
-            pointers.to(rows), pointers.to(shift, rows.dtype), len(rows), rows.shape[1:].numel(), points
-        )
-        _move(team_for(len(rows) * points * 2e-3), arguments)
-    return rows
-
-
 @kernel
-def _move(team: Team, arguments: _Move) -> None:
-    parallel_for(team, _move_rows, ceil_div(arguments.rows, _ROWS_PER_TASK), (spans(arguments),))
+def _move(given: tuple) -> None:
+    team, arguments = unpack(given, _Move)
+    parallel_for(team, _move_rows, ceil_div(arguments.rows, _ROWS_PER_TASK), (arguments,))
 
 
 @routine
@@ -229,18 +283,17 @@ def _move_rows(task: int, worker: int, job: _Move) -> None:
 
 
 def take_columns(job: op.ColumnsJob) -> Tensor:
-    values, pointers = job.values.detach().contiguous(), Pointers()
-    result = empty(job.shape, values.dtype)
-    source, target = (pointers.to(x.view(-1).view(torch.uint8)) for x in (values, result))
+    values, result = job.values, empty(job.shape, job.values.dtype)
     size = values.shape[2:].numel() * values.itemsize
-    arguments = _Columns(source, pointers.to(job.columns), target, *values.shape[:2], len(job.columns), size)
-    _columns(team_for(result.numel() * 5e-4), arguments)
+    operands = _Columns(values, job.columns, result, len(values), values.shape[1], len(job.columns), size)
+    launch(_columns, operands, microseconds=result.numel() * 5e-4)
     return result
 
 
 @kernel
-def _columns(team: Team, arguments: _Columns) -> None:
-    parallel_for(team, _columns_of_rows, ceil_div(arguments.rows, _ROWS_PER_TASK), (spans(arguments),))
+def _columns(given: tuple) -> None:
+    team, arguments = unpack(given, _Columns)
+    parallel_for(team, _columns_of_rows, ceil_div(arguments.rows, _ROWS_PER_TASK), (arguments,))
 
 
 @routine
@@ -258,29 +311,10 @@ def _columns_of_rows(task: int, worker: int, job: _Columns) -> None:
                 copy(target + i * size, source + job.columns[i] * size, size)
 
 
-def blend(job: op.Blend) -> Tensor:
-    values, pointers = job.values, Pointers()
-    if not fit_lanes(values):
-        return op.blend(job)
-    result = empty((len(job.lower), *values.shape[1:]), values.dtype)
-    arguments = _Blend(
-        values=pointers.to(values),
-        lower=pointers.to(job.lower),
-        upper=pointers.to(job.upper),
-        fraction=pointers.to(job.fraction, torch.float64),
-        result=pointers.to(result),
-        rows=len(result),
-        width=values.shape[1:].numel(),
-        kind=CODES.index(job.kind),
-        tolerance=tolerance_of(values),
-    )
-    _blend(team_for(result.numel() * 5e-4), arguments)
-    return _moved(result, job.shift, job.points)
-
-
 @kernel
-def _blend(team: Team, arguments: _Blend) -> None:
-    parallel_for(team, _blend_rows, ceil_div(arguments.rows, _ROWS_PER_TASK), (spans(arguments),))
+def _blend(given: tuple) -> None:
+    team, arguments = unpack(given, _Blend)
+    parallel_for(team, _blend_rows, ceil_div(arguments.rows, _ROWS_PER_TASK), (arguments,))
 
 
 @routine
@@ -335,15 +369,15 @@ def _between_vectors(a: Triples, b: Triples, t: Vector, tolerance: float) -> Tri
 
 
 def velocity(job: op.VelocityJob) -> Tensor:
-    values, pointers = job.values, Pointers()
+    values = job.values
     if not fit_lanes(values):
         return op.velocity(job)
     result = empty(job.shape, values.dtype)
     arguments = _Velocity(
-        values=pointers.to(values),
-        first=pointers.to(job.first),
-        last=pointers.to(job.last),
-        result=pointers.to(result),
+        values=values,
+        first=job.first,
+        last=job.last,
+        result=result,
         clips=len(job.first),
         width=values.shape[1:].numel(),
         result_width=result.shape[1:].numel(),
@@ -351,13 +385,14 @@ def velocity(job: op.VelocityJob) -> Tensor:
         kind=CODES.index(job.kind),
         tolerance=tolerance_of(values),
     )
-    _velocity(team_for(result.numel() * 5e-4), arguments)
+    launch(_velocity, arguments, values.dtype, result.numel() * 5e-4)
     return result
 
 
 @kernel
-def _velocity(team: Team, arguments: _Velocity) -> None:
-    parallel_for(team, _clip_velocity, arguments.clips, (spans(arguments),))
+def _velocity(given: tuple) -> None:
+    team, arguments = unpack(given, _Velocity)
+    parallel_for(team, _clip_velocity, arguments.clips, (arguments,))
 
 
 @routine

@@ -1,7 +1,7 @@
 """The library's ops and their portable bodies: a lookup of all fields, and one's velocity or columns."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from trajops._runtime.dtypes import compute_dtype
 from trajops._runtime.ops import define_op
 from trajops._runtime.rows import take_rows
+from trajops._runtime.values import checked_indices
 from trajops.motion import rotations
 from trajops.motion.clips import ANGLES, MARKERS, ORDERS, PLAIN, QPOS, QUATERNIONS, ROTATION_VECTORS
 
@@ -198,12 +199,12 @@ _CODE_OF = {kind: code for code, kind in enumerate(CODES)} | {QUATERNIONS: 1}  #
 
 
 class LookupJob(NamedTuple):
-    """Its result is `[clip.numel(), ...]` for each field.
+    """Its result is `[*clip.shape, ...]` for each field.
 
     A NaN time gives NaN, or the first frame of a field that cannot hold one.
     """
 
-    clip: Tensor  # int64. On the CPU it must be in range; elsewhere it is clamped.
+    clip: Tensor  # int64. One out of range raises on the CPU, and is clamped elsewhere.
     position: Tensor  # Of the same shape: int64 frames, or with `fps`, seconds of any real dtype.
     fps: Tensor | None  # One number, of the `wide_dtype`.
     first: Tensor  # int64 [clips]: the row at which each begins
@@ -217,42 +218,32 @@ class LookupJob(NamedTuple):
     up: int = 2
 
 
-class Steps(NamedTuple):
-    locate: Callable[[Locate], Places]
-    gather: Callable[[Gather], Tensor]
-    blend: Callable[[Blend], Tensor]
-
-
 def codes_of(names: Iterable[str], kinds: Mapping[str, str]) -> tuple[int, ...]:
     return tuple(_CODE_OF.get(kinds.get(name, PLAIN), 0) for name in names)
 
 
 def read(job: LookupJob) -> list[Tensor]:
     """The portable body, which is differentiable."""
-    return read_in_steps(job, Steps(locate, gather, blend))
-
-
-def read_in_steps(job: LookupJob, steps: Steps) -> list[Tensor]:
-    clip = job.clip if job.clip.is_cpu else job.clip.clamp(0, len(job.first) - 1)
+    clip = checked_indices("clip", job.clip, 0, len(job.first) - 1)
     position = job.position if job.fps is None else job.position.to(job.fps.dtype) * job.fps
     where = Locate(
         job.first, job.last, clip.reshape(-1), position.reshape(-1), job.loop, job.root, job.column, job.up
     )
-    lower, upper, fraction, shift = steps.locate(where)
+    lower, upper, fraction, shift = locate(where)
     results = []
     for values, kind, points in zip(job.fields, job.kinds, job.points, strict=True):
         moves = shift if points else None
         if job.fps is None:
-            found = steps.gather(Gather(values, lower, moves, points))
+            found = gather(Gather(values, lower, moves, points))
         elif values.is_floating_point():
-            found = steps.blend(Blend(values, lower, upper, fraction, CODES[kind], moves, points))
+            found = blend(Blend(values, lower, upper, fraction, CODES[kind], moves, points))
         elif points:
             frames = (where.position.detach() + 0.5).floor().nan_to_num(0, 0, 0).long()
-            nearest = steps.locate(where._replace(position=frames))
-            found = steps.gather(Gather(values, nearest.lower, nearest.shift, points))
+            nearest = locate(where._replace(position=frames))
+            found = gather(Gather(values, nearest.lower, nearest.shift, points))
         else:
-            found = steps.gather(Gather(values, torch.where(fraction >= 0.5, upper, lower)))
-        results.append(found)
+            found = gather(Gather(values, torch.where(fraction >= 0.5, upper, lower)))
+        results.append(found.reshape((*clip.shape, *values.shape[1:])))
     return results
 
 
@@ -265,7 +256,7 @@ lookup_op = define_op(
         "numba": "trajops.motion.library.cpu:read",
         "triton": "trajops.motion.library.gpu:read",
     },
-    fake=lambda job: [values.new_empty((job.clip.numel(), *values.shape[1:])) for values in job.fields],
+    fake=lambda job: [values.new_empty((*job.clip.shape, *values.shape[1:])) for values in job.fields],
     differentiable=True,
 )
 velocity_op = define_op(

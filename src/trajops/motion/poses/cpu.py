@@ -6,12 +6,15 @@ from typing import NamedTuple
 import torch
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.launch import (
+    Values,
+    launch,
+    unpack,
+)
 from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.pointers import Pointers, spans
-from trajops._runtime.cpu.span import Span, lanes_of, splat
+from trajops._runtime.cpu.span import lanes_of, splat
 from trajops._runtime.memory import recycled
-from trajops._runtime.threads import Team, team_for
 from trajops.motion.poses import api
 from trajops.motion.rotations_cpu import (
     dot_triples,
@@ -33,12 +36,12 @@ _BODIES_PER_TASK = 4096
 class _Arguments(NamedTuple):
     """A `Job` as its kernel takes it."""
 
-    pos: Span
-    quat: Span
-    origin_pos: Span
-    origin_quat: Span
-    new_pos: Span
-    new_quat: Span
+    pos: Values
+    quat: Values
+    origin_pos: Values
+    origin_quat: Values
+    new_pos: Values
+    new_quat: Values
     origins: int
     bodies: int  # Of each origin.
     has_quat: bool
@@ -48,18 +51,18 @@ class _Arguments(NamedTuple):
 
 
 def relative(job: api.Job) -> api.Poses:
-    pos, pointers = job.pos, Pointers()
+    pos = job.pos
     if not fit_lanes(pos):
         return api.relative(job)
     shapes = pos.shape, (0,) if job.quat is None else job.quat.shape
     poses = api.Poses(*(recycled(shape, pos.dtype) for shape in shapes))
     arguments = _Arguments(
-        pos=pointers.to(pos),
-        quat=pointers.to(job.quat, pos.dtype),
-        origin_pos=pointers.to(job.origin_pos),
-        origin_quat=pointers.to(job.origin_quat),
-        new_pos=pointers.to(poses.pos),
-        new_quat=pointers.to(poses.quat),
+        pos=pos,
+        quat=job.quat,
+        origin_pos=job.origin_pos,
+        origin_quat=job.origin_quat,
+        new_pos=poses.pos,
+        new_quat=poses.quat,
         origins=pos.shape[0],
         bodies=pos.shape[1],
         has_quat=job.quat is not None,
@@ -67,14 +70,15 @@ def relative(job: api.Job) -> api.Poses:
         up=_UP.index(job.up),
         vertical=api.VERTICAL * torch.finfo(pos.dtype).eps,
     )
-    _relative(team_for(pos.numel() * 1e-3), arguments)
+    launch(_relative, arguments, pos.dtype, pos.numel() * 1e-3)
     return poses
 
 
 @kernel
-def _relative(team: Team, arguments: _Arguments) -> None:
+def _relative(given: tuple) -> None:
+    team, arguments = unpack(given, _Arguments)
     tasks = ceil_div(arguments.origins * arguments.bodies, _BODIES_PER_TASK)
-    parallel_for(team, _relate_bodies, tasks, (spans(arguments),))
+    parallel_for(team, _relate_bodies, tasks, (arguments,))
 
 
 @routine

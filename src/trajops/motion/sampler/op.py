@@ -192,7 +192,7 @@ def refresh(job: RefreshJob) -> None:
 
 
 def _capped(score: Tensor, base: Tensor, reals: Tensor) -> Tensor:
-    """min(R, c r) - u, as defined above. Each count of capped bins bounds c from below, and one bound is c."""
+    """min(R, c r) - u, as above. Each count of capped bins bounds c from below, and one bound is c."""
     uniform, most, total = reals[UNIFORM_RATIO], reals[MAX_RATIO], base.dot(score)
     adaptive = torch.where(total > SMALLEST_MASS, (1 - uniform) * base.sum() * (score / total), 0)
     rising, order = (uniform + adaptive).sort()

@@ -16,7 +16,6 @@ from trajops.rollout.recurrent.modules import (
     Network,
     Weights,
     check_state_parts,
-    must_be_called,
     read_network,
 )
 from trajops.rollout.recurrent.op import joined, layer
@@ -58,35 +57,34 @@ def unroll(
     (torch.Size([3, 2, 8]), tensor([[ True, False]]))
     """
     x = from_array(x)
-    if must_be_called(rnn):
+    if (network := read_network(rnn)) is None:
         return unroll_by_calls(rnn, x, episodes, state, initial)
-    network = read_network(rnn)
-    shape = check_episodes(episodes).shape
-    _check_input(network, x, shape)
-    episodes = episodes.to(network.device)
+    shape, weight = check_episodes(episodes).shape, network.layers[0][0].weight_ih
+    if check_float_tensor("x", x).shape != (expected := (*shape, weight.shape[1])):
+        check_leading("x", x, shape)
+        raise ValueError(
+            f"x must be [*episodes.shape, input_size] = {list(expected)}, got shape {list(x.shape)}"
+        )
+    episodes, dtype, is_mixed = episodes.to(network.device), weight.dtype, False
     outer, _, inner = layout = around_time(shape, episodes.time_dim)
-    given = check_state_parts(rnn, "state", state, outer * inner)
-    at_start = check_state_parts(rnn, "initial", initial, 1)
+    given = [] if state is None else check_state_parts(rnn, "state", state, outer * inner)
+    at_start = [] if initial is None else check_state_parts(rnn, "initial", initial, 1)
     for name, parts in ("x", [x]), ("state", given), ("initial", at_start):
         for part in parts:
             check_device(name, part, network.device, "rnn")
-
-    dtype, is_mixed = network.layers[0][0].weight_ih.dtype, False
-    for tensor in (x, *given, *at_start):
-        if tensor.dtype != dtype:
-            dtype, is_mixed = torch.promote_types(dtype, tensor.dtype), True
+            if part.dtype != dtype:
+                dtype, is_mixed = torch.promote_types(dtype, part.dtype), True
     output_dtype, state_dtypes = dtype, [dtype, dtype]
     # Autocast means the activations to be narrower than the weights, so each result keeps its input's dtype.
     if is_mixed and dtype != torch.float64 and autocasts(x):
         output_dtype, state_dtypes = x.dtype, [part.dtype for part in given or (x, x)]
 
-    wide = compute_dtype(dtype)
-    at_start = [savable(as_dtype(wide, part)) for part in at_start]
-    given = [savable(as_dtype(wide, part)) for part in given]
+    if (wide := compute_dtype(dtype)) != dtype or is_mixed or torch.is_grad_enabled():
+        (x,), given, at_start = (
+            [savable(as_dtype(wide, t)) for t in parts] for parts in ([x], given, at_start)
+        )
     given = given or [part.expand(-1, outer * inner, -1) for part in at_start]
-    output, final = _run(
-        network, savable(as_dtype(wide, x)).reshape(*layout, x.shape[-1]), episodes, given, at_start
-    )
+    output, final = _run(network, x.reshape(*layout, expected[-1]), episodes, given, at_start)
     output = as_dtype(output_dtype, output).view(*shape, output.shape[-1])
     if network.bidirectional:
         return output, None
@@ -115,7 +113,7 @@ def _run(
         if depth and network.dropout:
             x = nn.functional.dropout(x, network.dropout)
         state: Sequence[Tensor] = zeros or _of_layer(given, depth)
-        at_start, onward = _of_layer(initial, depth) or None, _converted(onward, x.dtype)
+        at_start, onward = _of_layer(initial, depth) if initial else None, _converted(onward, x.dtype)
         if steps == 0:
             x = x.sum(-1, keepdim=True).expand(outer, 0, inner, (1 + len(reverse)) * network.widths[0])
             state = [part.clone() for part in state]
@@ -139,12 +137,3 @@ def _converted(weights: Weights, dtype: torch.dtype) -> Weights:
         weight if weight is None or weight.dtype == dtype else weight.to(dtype) for weight in weights
     ]
     return Weights._make(converted)
-
-
-def _check_input(network: Network, x: Tensor, shape: torch.Size) -> None:
-    expected = (*shape, network.layers[0][0].weight_ih.shape[1])
-    if check_float_tensor("x", x).shape != expected:
-        check_leading("x", x, shape)
-        raise ValueError(
-            f"x must be [*episodes.shape, input_size] = {list(expected)}, got shape {list(x.shape)}"
-        )

@@ -8,7 +8,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from trajops._runtime.checks import check_float_tensor, describe, from_array
+from trajops._runtime.checks import check_float_tensor, describe, tensor_of
 from trajops._runtime.torch_internals import hooks_of
 
 _CLASSES = (nn.GRU, nn.LSTM, nn.RNN, nn.GRUCell, nn.LSTMCell, nn.RNNCell)
@@ -40,21 +40,19 @@ class Network(NamedTuple):
         return len(self.layers[0]) == 2
 
 
-def must_be_called(rnn: Any) -> bool:
-    """Whether `rnn` has a `forward` of its own, or hooks that do more than derive its weights."""
+def read_network(rnn: Any) -> Network | None:
+    """None if `rnn` must be called: it has its own `forward`, or hooks that do more than derive weights."""
     if not isinstance(rnn, _CLASSES):
         raise TypeError(
             f"rnn must be an nn.RNN, nn.GRU, nn.LSTM or one of their cells, got {describe(rnn)}. "
             "Any other memory model runs through unroll_cell"
         )
+    hooks = hooks_of(rnn)
     if type(rnn).forward not in _FORWARDS or "forward" in rnn.__dict__:
-        return True
-    return any(not isinstance(hook, _DERIVING) for hook in hooks_of(rnn))
-
-
-def read_network(rnn: Any) -> Network:
-    """Of a module that need not be called."""
-    for hook in hooks_of(rnn):  # Or the weights that they derive would be stale.
+        return None
+    if hooks and not all(isinstance(hook, _DERIVING) for hook in hooks):
+        return None
+    for hook in hooks:  # Or the weights that they derive would be stale.
         hook(rnn, ())
 
     if isinstance(rnn, nn.RNNCellBase):
@@ -109,7 +107,7 @@ def check_state_parts(rnn: Any, label: str, state: object, rows: int) -> list[Te
     axes, leading = ("rows", (rows,)) if is_cell else ("layers, rows", (rnn.num_layers, rows))
     parts = []
     for (name, value), width in zip(named.items(), widths, strict=True):
-        part = check_float_tensor(name, from_array(value))
+        part = check_float_tensor(name, tensor_of(name, value))
         if part.shape != (*leading, width):
             raise ValueError(
                 f"{name} must be [{axes}, hidden] = {[*leading, width]}, got shape {list(part.shape)}"

@@ -6,16 +6,15 @@ caller may change it in place. All bodies write the same tape, so each can follo
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from trajops._runtime.backend import chosen_backend
 from trajops._runtime.dtypes import without_autocast
-from trajops._runtime.modes import in_export, is_transformed, needs_gradient
-from trajops._runtime.ops import define_op, needs_torch_ops
+from trajops._runtime.modes import is_transformed
+from trajops._runtime.ops import Derivative, define_op
 from trajops.rollout.recurrent.modules import Weights
 
 TAPE_SLOTS = 5
@@ -98,23 +97,6 @@ def new_gradients(job: LayerBackwardJob, empty: Allocator | None = None) -> Laye
         (units,),
     )
     return LayerGradients._make((empty or _like(job.x))(shape, job.x.dtype) for shape in shapes)
-
-
-def _bodies(function: str) -> dict[str, str]:
-    modules = {"torch": "op", "numba": "cpu.body", "triton": "gpu"}
-    return {backend: f"{__package__}.{module}:{function}" for backend, module in modules.items()}
-
-
-forward_op = define_op(
-    "recurrent_forward", LayerJob, results=LayerResults, bodies=_bodies("forward"), fake=new_results
-)
-backward_op = define_op(
-    "recurrent_backward",
-    LayerBackwardJob,
-    results=LayerGradients,
-    bodies=_bodies("backward"),
-    fake=new_gradients,
-)
 
 
 def plain_layer(
@@ -256,10 +238,6 @@ def gradients_from_deltas(
     return gradients
 
 
-# The job's tensors, in the order in which the Function takes them.
-_INPUTS = tuple(name for name in LayerJob._fields if name != "taped")
-
-
 def layer(
     kind: str,
     x: Tensor,
@@ -269,14 +247,12 @@ def layer(
     weights: Weights,
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """`plain_layer`, through the ops if they cover it."""
-    if kind not in ("gru", "lstm") or weights.weight_hr is not None or x.numel() == 0 or needs_torch_ops():
+    if kind not in ("gru", "lstm") or weights.weight_hr is not None or x.numel() == 0:
         return plain_layer(kind, x, starts, state, initial, weights)
     at_start = None if initial is None else torch.cat(tuple(initial))
-    if needs_gradient(x, *state, at_start, *weights) and not in_export():
-        # `cat` copies even one part, so the caller may overwrite the state before the backward pass.
-        output, last = _Layer.apply(x, starts, torch.cat(tuple(state)), at_start, *weights[:4])
-    else:
-        output, last, _ = forward_op(LayerJob(x, starts, joined(state), at_start, *weights[:4], False))
+    # `cat` copies even one part, so the caller may overwrite the state before the backward pass.
+    before = state[0] if kind == "gru" and not torch.is_grad_enabled() else torch.cat(tuple(state))
+    output, last, *_ = forward_op(LayerJob(x, starts, before, at_start, *weights[:4], False))
     # Copies, as autograd lets nobody change one of several views in place.
     return output, (last,) if kind == "gru" else (last[:1].clone(), last[1:].clone())
 
@@ -285,49 +261,51 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(tuple(parts))
 
 
-class _Layer(torch.autograd.Function):
-    """It needs no `setup_context` or vmap rule, as a transform takes `plain_layer`."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        ctx.backend = chosen_backend()
-        output, last, tape = forward_op(LayerJob._make((*inputs, True)))
-        ctx.save_for_backward(*inputs, tape)
-        return output, last
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor, grad_last: Tensor) -> tuple[Tensor | None, ...]:
-        *saved, tape = ctx.saved_tensors
-        inputs = dict(zip(_INPUTS, saved, strict=True))
-        wanted = [name for name, needed in zip(_INPUTS, ctx.needs_input_grad, strict=True) if needed]
-        if torch.is_grad_enabled() or is_transformed():
-            gradients = _differentiable_gradients(inputs, wanted, grad_output, grad_last)
-        else:
-            del inputs["bias_ih"], inputs["bias_hh"]
-            job = LayerBackwardJob(
-                **inputs,
-                tape=tape,
-                grad_output=grad_output,
-                grad_last=grad_last,
-                for_x="x" in wanted,
-                for_weights=any(name in Weights._fields for name in wanted),
-            )
-            gradients = backward_op(job, ctx.backend)._asdict()
-            if "initial" in wanted:
-                gradients["initial"] = gradients["initial"].sum(1, keepdim=True)
-        return tuple(gradients[name] if name in wanted else None for name in _INPUTS)
+_INPUTS = tuple(name for name in LayerJob._fields if name not in ("starts", "taped"))
 
 
-def _differentiable_gradients(
-    inputs: dict[str, Any], wanted: list[str], grad_output: Tensor, grad_last: Tensor
-) -> dict[str, Tensor]:
+def _saving(job: LayerJob, wanted: Sequence[bool]) -> tuple[tuple, tuple, Sequence[bool]]:
+    output, last, tape = forward_op(job._replace(taped=True))
+    return (output, last), (*job[:-1], tape), wanted
+
+
+def _vjp(saved: tuple, wanted: Sequence[bool], backend: str, *grads: Tensor) -> list[Tensor | None]:
+    job, tape = LayerJob._make((*saved[:-1], False)), saved[-1]
+    names = [name for name, needed in zip(_INPUTS, wanted, strict=True) if needed]
+    if torch.is_grad_enabled() or is_transformed():
+        gradients = _differentiable_gradients(job, names, grads)
+    else:
+        needs = "x" in names, any(name in Weights._fields for name in names)
+        gradients = backward_op(LayerBackwardJob._make((*job[:6], tape, *grads, *needs)), backend)._asdict()
+        if "initial" in names:
+            gradients["initial"] = gradients["initial"].sum(1, keepdim=True)
+    return [gradients.get(name) for name in _INPUTS]
+
+
+def _differentiable_gradients(job: LayerJob, names: list[str], grads: Sequence[Tensor]) -> dict[str, Tensor]:
     """For `create_graph=True` and transforms of a backward pass: autograd follows the portable layer."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases, so that each gets its own partial derivative even if one input was computed from another.
-        aliases = {name: inputs[name].view_as(inputs[name]) for name in wanted}
-        results = plain_forward(LayerJob(**inputs | aliases, taped=False))
-        gradients = torch.autograd.grad(
-            results, list(aliases.values()), (grad_output, grad_last), create_graph=create_graph
-        )
-    return dict(zip(wanted, gradients, strict=True))
+        aliases = {name: getattr(job, name).view_as(getattr(job, name)) for name in names}
+        results = plain_forward(job._replace(**aliases))
+        gradients = torch.autograd.grad(results, list(aliases.values()), grads, create_graph=create_graph)
+    return dict(zip(names, gradients, strict=True))
+
+
+_CPU, _GPU = "trajops.rollout.recurrent.cpu", "trajops.rollout.recurrent.gpu"
+forward_op = define_op(
+    "recurrent_forward",
+    LayerJob,
+    results=LayerResults,
+    bodies={"torch": forward, "numba": f"{_CPU}.forward:forward", "triton": f"{_GPU}:forward"},
+    fake=new_results,
+    derivative=Derivative(_INPUTS, _saving, _vjp),
+)
+backward_op = define_op(
+    "recurrent_backward",
+    LayerBackwardJob,
+    results=LayerGradients,
+    bodies={"torch": backward, "numba": f"{_CPU}.backward:backward", "triton": f"{_GPU}:backward"},
+    fake=new_gradients,
+)

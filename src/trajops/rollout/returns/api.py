@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,12 +15,12 @@ from trajops._runtime.checks import (
     check_float,
     check_float_tensor,
     check_int,
-    check_tensor,
     describe,
     from_array,
+    tensor_of,
 )
 from trajops._runtime.dtypes import as_dtype, compute_dtype
-from trajops._runtime.modes import distinct, is_eager, savable
+from trajops._runtime.modes import is_eager, savable
 from trajops._runtime.threads import fork_safe
 from trajops._runtime.values import as_flags, refuse
 from trajops.episodes.episodes import (
@@ -32,30 +33,25 @@ from trajops.episodes.episodes import (
 )
 from trajops.episodes.flags import Endings, check_terminated
 from trajops.episodes.layout import over_features, segment_ends, without_time
-from trajops.rollout.returns.lambdas import LambdaJob, returns_of
+from trajops.rollout.returns.lambdas import LambdaJob, lambdas_op
 from trajops.rollout.returns.op import ReturnsJob, returns_op
 
 
-def check_rollout(rewards: Tensor, episodes: Episodes, device: torch.device, owner: str) -> Episodes:
-    """The episodes, fitted to `rewards`, which must lie on the `device` of the argument `owner`."""
-    check_device("rewards", check_tensor("rewards", rewards), device, owner)
-    return fitted_to_rewards(episodes, rewards)
-
-
 def check_real(name: str, value: object, shape: Sequence[int], rewards: Tensor) -> Tensor:
-    tensor = check_tensor(name, value)
+    """A tensor of real numbers beside `rewards`, from a tensor or an array."""
+    tensor = tensor_of(name, value)
     if tensor.shape != shape:
         raise ValueError(
             f"{name} must have shape {list(shape)}, as rewards has {list(rewards.shape)}, "
             f"got shape {list(tensor.shape)}"
         )
-    if tensor.is_complex():
+    if tensor.dtype.is_complex:
         raise TypeError(f"{name} must be real, got {describe(tensor)}")
-    check_device(name, tensor, rewards.device, "rewards")
+    if tensor.device != rewards.device:
+        check_device(name, tensor, rewards.device, "rewards")
     return tensor
 
 
-@fork_safe
 def check_endings(terminated: TensorLike | None, episodes: Episodes) -> Endings | None:
     """How the episodes end, with any `terminated` in place of their own. None if all ends are terminal."""
     endings = endings_of(episodes)
@@ -108,6 +104,17 @@ def check_factor(
         shown=plain,
     )
     return 1.0, over_features(value.to(rewards.device), rewards).expand(rewards.shape)
+
+
+def check_factors(
+    gamma: Any, lam: Any, rewards: Tensor, episodes: Episodes
+) -> tuple[float, Tensor | None, float, Tensor | None, torch.dtype]:
+    """`check_factor` of both, and the dtype that they widen the rewards to."""
+    if type(gamma) is type(lam) is float and 0 <= gamma <= 1 and 0 <= lam <= 1:
+        return gamma, None, lam, None, rewards.dtype
+    gamma, lam = from_array(gamma), from_array(lam)
+    checked = *check_factor("gamma", gamma, rewards, episodes), *check_factor("lam", lam, rewards, episodes)
+    return *checked, promoted(rewards.dtype, gamma, lam)
 
 
 def promoted(dtype: torch.dtype, *factors: object) -> torch.dtype:
@@ -216,7 +223,7 @@ def vtrace(
         final_values=final_values,
         gamma=gamma,
         lam=lam,
-        log_ratios=check_tensor("log_ratios", from_array(log_ratios)),
+        log_ratios=tensor_of("log_ratios", log_ratios),
         rho_clip=check_float("rho_clip", rho_clip, minimum=0, finite=False),
         c_clip=check_float("c_clip", c_clip, minimum=0, finite=False),
     )
@@ -237,13 +244,13 @@ def _estimate(
     rho_clip: float = math.inf,
     c_clip: float = math.inf,
 ) -> tuple[Tensor, Tensor]:
-    rewards, values, last_value, final_values, gamma, lam = map(
-        from_array, (rewards, values, last_value, final_values, gamma, lam)
+    rewards = tensor_of("rewards", rewards)
+    episodes, shape, device = fitted_to_rewards(episodes, rewards), rewards.shape, rewards.device
+    values, time_dim = (
+        check_float_tensor("values", check_real("values", values, shape, rewards)),
+        episodes.time_dim,
     )
-    device = check_float_tensor("values", values).device
-    episodes = check_rollout(rewards, episodes, device, "values")
-    rewards = as_dtype(promoted(rewards.dtype, gamma, lam), rewards)
-    shape, time_dim = rewards.shape, episodes.time_dim
+    gamma, gammas, lam, lams, dtype = check_factors(gamma, lam, rewards, episodes)
     endings = check_endings(terminated, episodes)
     if final_values is not None and endings is None:
         raise ValueError(
@@ -257,32 +264,30 @@ def _estimate(
         )
     mask = None if mask is None else as_flags("mask", mask, device, episodes.shape)
     rows = without_time(shape, time_dim)
-    if not isinstance(last_value, Tensor):
+    if isinstance(last_value, (Tensor, np.ndarray)):
+        last_value = check_real("last_value", last_value, rows, rewards)
+    else:
         number = 0.0 if last_value is None else check_float("last_value", last_value, finite=False)
-        dtype = compute_dtype(torch.promote_types(rewards.dtype, values.dtype))
+        wide = compute_dtype(torch.promote_types(dtype, values.dtype))
         # A product, as torch.compile would compile `torch.full` again for each number.
-        given, last_value = last_value, (values.new_ones((), dtype=dtype) * number).expand(rows)
+        given, last_value = last_value, (values.new_ones((), dtype=wide) * number).expand(rows)
         if given is None and shape[time_dim]:
             message = "last_value must be given, as row {at} ends inside an episode"
             unfinished = over_features(_unfinished_rows(episodes, endings, mask), last_value)
             last_value = refuse(unfinished, message, last_value, math.nan)
     if final_values is None and endings is not None and not endings.next_step:
-        values = _refuse_time_limits(check_real("values", values, shape, rewards), episodes, endings)
-    gamma, gammas = check_factor("gamma", gamma, rewards, episodes)
-    lam, lams = check_factor("lam", lam, rewards, episodes)
+        values = _refuse_time_limits(values, episodes, endings)
     flags, are_dones, edge = marks_of(episodes)
-
-    def checked(name: str, value: object, shape: tuple[int, ...]) -> Tensor:
-        return check_real(name, value, shape, rewards).detach()
-
-    scan = ReturnsJob(
-        rewards=rewards.detach(),
-        values=checked("values", values, shape),
-        last_value=checked("last_value", last_value, rows),
-        log_ratios=None if log_ratios is None else checked("log_ratios", log_ratios, shape),
+    job = ReturnsJob(
+        rewards=rewards if rewards.dtype == dtype else rewards.to(dtype),
+        values=values,
+        last_value=last_value,
+        log_ratios=None if log_ratios is None else check_real("log_ratios", log_ratios, shape, rewards),
         terminated=None if endings is None else endings.terminated,
         extra=None if endings is None else endings.extra,
-        final_values=None if final_values is None else checked("final_values", final_values, shape),
+        final_values=None
+        if final_values is None
+        else check_real("final_values", final_values, shape, rewards),
         mask=mask,
         flags=flags,
         are_dones=are_dones,
@@ -290,12 +295,12 @@ def _estimate(
         time_dim=time_dim,
         gamma=gamma,
         lam=lam,
-        gammas=None if gammas is None else gammas.detach(),
-        lams=None if lams is None else lams.detach(),
+        gammas=gammas,
+        lams=lams,
         rho_clip=rho_clip,
         c_clip=c_clip,
     )
-    advantages, targets = returns_op(scan)
+    advantages, targets = returns_op(job)
     return advantages, targets
 
 
@@ -352,28 +357,27 @@ def lambda_returns(
     >>> lambda_returns(torch.ones(2), torch.tensor([10.0, 20.0]), episodes, gamma=0.5)
     tensor([ 1., 11.])
     """
-    rewards, next_values, gamma, lam = map(from_array, (rewards, next_values, gamma, lam))
-    episodes = check_rollout(
-        rewards, episodes, check_float_tensor("next_values", next_values).device, "next_values"
+    rewards = tensor_of("rewards", rewards)
+    episodes = fitted_to_rewards(episodes, rewards)
+    next_values = check_float_tensor(
+        "next_values", check_real("next_values", next_values, rewards.shape, rewards)
     )
-    check_real("next_values", next_values, rewards.shape, rewards)
-    dtype = promoted(torch.promote_types(rewards.dtype, next_values.dtype), gamma, lam)
-    gamma, gammas = check_factor("gamma", gamma, rewards, episodes)
-    lam, lams = check_factor("lam", lam, rewards, episodes)
+    gamma, gammas, lam, lams, dtype = check_factors(gamma, lam, rewards, episodes)
+    dtype = dtype if dtype == next_values.dtype else torch.promote_types(dtype, next_values.dtype)
     rewards, dones, terminal = cut_at_real_ends(rewards, episodes, terminated)
     wide = compute_dtype(dtype)
     job = LambdaJob(
         x=as_dtype(wide, rewards),
-        next_values=as_dtype(wide, distinct(next_values, rewards)),
-        gammas=None if gammas is None else savable(as_dtype(wide, gammas)),
-        lams=None if lams is None else savable(as_dtype(wide, lams)),
-        dones=savable(dones),
-        terminal=savable(terminal),
+        next_values=as_dtype(wide, next_values),
+        gammas=None if gammas is None else as_dtype(wide, gammas),
+        lams=None if lams is None else as_dtype(wide, lams),
+        dones=dones,
+        terminal=terminal,
         time_dim=episodes.time_dim,
         gamma=gamma,
         lam=lam,
     )
-    return as_dtype(dtype, returns_of(job))
+    return as_dtype(dtype, lambdas_op(job))
 
 
 class _Runs(NamedTuple):
@@ -411,8 +415,8 @@ def n_step_returns(
     >>> n_step_returns(torch.tensor([1.0, 2.0, 4.0]), episodes, 2, gamma=0.5)
     (tensor([2., 2., 4.]), tensor([0.0000, 0.0000, 0.5000]), tensor([2, 1, 1]))
     """
-    rewards, gamma = from_array(rewards), from_array(gamma)
-    episodes = check_rollout(rewards, episodes, check_tensor("rewards", rewards).device, "rewards")
+    rewards, gamma = tensor_of("rewards", rewards), from_array(gamma)
+    episodes = fitted_to_rewards(episodes, rewards)
     axis = episodes.time_dim
     n = check_int("n", n, minimum=1)
     n = min(n, max(episodes.shape[axis], 1) if is_eager() else 2**31)  # A graph may meet a longer rollout.

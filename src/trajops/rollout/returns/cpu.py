@@ -7,15 +7,20 @@ is scanned in log2(lanes) steps.
 import math
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from trajops._runtime import memory
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.lanes import ahead, first_lane, lanes_below, load_flags
+from trajops._runtime.cpu.launch import (
+    Flags,
+    Scratch,
+    Values,
+    launch,
+    unpack,
+)
 from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.pointers import Pointers, spans
 from trajops._runtime.cpu.powers import exp2_fraction, fraction, nearest_whole, scale2
 from trajops._runtime.cpu.span import (
     Span,
@@ -31,7 +36,7 @@ from trajops._runtime.cpu.span import (
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import Vector, fma, full_like, maximum, minimum, select
 from trajops._runtime.dtypes import compute_dtype
-from trajops._runtime.threads import Team, team_for
+from trajops._runtime.threads import team_for
 from trajops.episodes.layout import around_time
 from trajops.rollout.returns.op import Estimates, ReturnsJob
 
@@ -42,22 +47,20 @@ _TASKS_PER_THREAD = 4
 
 
 class _Rollout(NamedTuple):
-    """The kernel's operands: pointers on the way in, and spans inside it."""
-
-    rewards: Span
-    values: Span
-    last_value: Span
-    log_ratios: Span
-    final_values: Span
-    gammas: Span
-    lams: Span
-    dones: Span
-    terminated: Span
-    extra: Span
-    mask: Span
-    advantages: Span
-    targets: Span
-    scratch: Span  # The gains that each worker carries from step to step.
+    rewards: Values
+    values: Values
+    last_value: Values
+    log_ratios: Values
+    final_values: Values
+    gammas: Values
+    lams: Values
+    dones: Flags
+    terminated: Flags
+    extra: Flags
+    mask: Flags
+    advantages: Values
+    targets: Values
+    scratch: Scratch  # The gains that each worker carries from step to step.
     outer: int
     steps: int
     width: int
@@ -97,23 +100,25 @@ def scan_returns(scan: ReturnsJob) -> Estimates:
     dtype, size = compute_dtype(result_dtype), shape.numel()
     advantages, targets = memory.empty(shape, dtype), memory.empty(shape, dtype)
     if size:
-        team, pointers = team_for(size / _STEPS_PER_MICROSECOND), Pointers()
+        team, repeats = team_for(size / _STEPS_PER_MICROSECOND), size // scan.flags.numel()
+        flags = scan.dones(), scan.terminated, scan.extra, scan.mask
+        dones, terminated, extra, mask = flags if repeats == 1 else (_repeated(x, repeats) for x in flags)
         outer, steps, width = around_time(shape, scan.time_dim)
         data = _Rollout(
-            rewards=pointers.to(scan.rewards, dtype),
-            values=pointers.to(scan.values, dtype),
-            last_value=pointers.to(scan.last_value, dtype),
-            log_ratios=pointers.to(scan.log_ratios, dtype),
-            final_values=pointers.to(scan.final_values, dtype),
-            gammas=pointers.to(scan.gammas, dtype),
-            lams=pointers.to(scan.lams, dtype),
-            dones=pointers.to(_one_for_each_value(scan.dones(), size), torch.bool),
-            terminated=pointers.to(_one_for_each_value(scan.terminated, size), torch.bool),
-            extra=pointers.to(_one_for_each_value(scan.extra, size), torch.bool),
-            mask=pointers.to(_one_for_each_value(scan.mask, size), torch.bool),
-            advantages=pointers.to(advantages),
-            targets=pointers.to(targets),
-            scratch=memory.scratch(team.size * 2 * _TILE * dtype.itemsize),
+            rewards=scan.rewards,
+            values=scan.values,
+            last_value=scan.last_value,
+            log_ratios=scan.log_ratios,
+            final_values=scan.final_values,
+            gammas=scan.gammas,
+            lams=scan.lams,
+            dones=dones,
+            terminated=terminated,
+            extra=extra,
+            mask=mask,
+            advantages=advantages,
+            targets=targets,
+            scratch=team.size * 2 * _TILE * dtype.itemsize,
             outer=outer,
             steps=steps,
             width=width,
@@ -128,26 +133,25 @@ def scan_returns(scan: ReturnsJob) -> Estimates:
             rho_clip=scan.rho_clip,
             c_clip=scan.c_clip,
         )
-        _scan(team, data)
+        launch(_scan, data, dtype, team=team)
     if dtype == result_dtype:
         return Estimates(advantages, targets)
     return Estimates(advantages.to(result_dtype), targets.to(result_dtype))
 
 
-def _one_for_each_value(flags: Tensor | None, size: int) -> Tensor | None:
-    """Flags repeated along the axes that the values have beyond theirs."""
-    if flags is None or flags.numel() == size:
-        return flags
-    return flags.reshape(-1, 1).expand(-1, size // flags.numel())
+def _repeated(flags: Tensor | None, repeats: int) -> Tensor | None:
+    """A flag for each value, where the values have more axes than the flags."""
+    return None if flags is None else flags.reshape(-1, 1).expand(-1, repeats)
 
 
 @kernel
-def _scan(team: Team, data: _Rollout) -> None:
+def _scan(given: tuple) -> None:
     """A strip is one tile of columns through all the steps, and each task takes a run of strips."""
+    team, data = unpack(given, _Rollout)
     tile = min(max(ceil_div(data.width, team.size * 16) * 16, _NARROWEST_TILE), _TILE)
     strips = data.outer * ceil_div(data.width, tile)
     tasks = min(strips, team.size * _TASKS_PER_THREAD)
-    parallel_for(team, _scan_strips, tasks, (tasks, strips, tile, spans(data)))
+    parallel_for(team, _scan_strips, tasks, (tasks, strips, tile, data))
 
 
 @routine
@@ -212,15 +216,15 @@ def _steps_along(data: _Rollout, at: int, next_value: float, next_gain: float, c
     value = select(steps.kept, steps.value, next_value)
     if data.has_mask is not None:
         passes = select(steps.kept | steps.done, 0, splat(data.values, 1))
-        value = _sums(select(steps.kept, value, select(steps.done, steps.at_end, 0)), passes, next_value)
+        value = sums_along(select(steps.kept, value, select(steps.done, steps.at_end, 0)), passes, next_value)
     terms = _terms(data, at, count, steps, select(steps.done, steps.at_end, ahead(value, 1, next_value)))
-    gain = _sums(terms.rho * terms.error, terms.decay, next_gain)
+    gain = sums_along(terms.rho * terms.error, terms.decay, next_gain)
     _store_results(data, at, count, steps, terms, select(steps.done, 0, ahead(gain, 1, next_gain)), gain)
     return first_lane(value), first_lane(gain)
 
 
 @inline
-def _sums(sums: Vector, decay: Vector, after: float) -> Vector:
+def sums_along(sums: Vector, decay: Vector, after: float) -> Vector:
     """The discounted sums along a register, given the sum `after` its last lane."""
     sums, decay = _extend(sums, decay, ahead(sums, 1, 0), ahead(decay, 1, 1))
     sums, decay = _extend(sums, decay, ahead(sums, 2, 0), ahead(decay, 2, 1))

@@ -1,15 +1,14 @@
 """Lambda-returns as a linear scan with a few ops around it: the job, the portable body and the derivative."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trajops._runtime.backend import chosen_backend
-from trajops._runtime.modes import in_export, needs_gradient
-from trajops._runtime.ops import define_op, needs_torch_ops
+from trajops._runtime.ops import Derivative, define_op
 from trajops.episodes.layout import over_features, segment_ends, shifted
-from trajops.rollout.scan.op import ScanJob, product_unless, scan
+from trajops.rollout.scan.op import ScanJob, product_unless, scan_op
 
 
 class LambdaJob(NamedTuple):
@@ -35,13 +34,13 @@ def forward(job: LambdaJob) -> Tensor:
     assert job.next_values is not None
     ends, terminal, gates, weights = _coefficients(job)
     x = job.x + product_unless(terminal, weights, job.next_values)
-    return scan(ScanJob(x, gates, ends, None, job.time_dim, reverse=True))
+    return scan_op(ScanJob(x, gates, ends, None, job.time_dim, reverse=True))
 
 
 def backward(job: LambdaJob) -> LambdaGradients:
     ends, terminal, gates, weights = _coefficients(job)
     axis = job.time_dim
-    grad = scan(ScanJob(job.x, shifted(gates, 1, axis), shifted(ends, 1, axis), None, axis, False))
+    grad = scan_op(ScanJob(job.x, shifted(gates, 1, axis), shifted(ends, 1, axis), None, axis, False))
     return LambdaGradients(grad, product_unless(terminal, weights, grad).contiguous())
 
 
@@ -55,13 +54,26 @@ def _coefficients(job: LambdaJob) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return ends, job.dones if job.terminal is None else job.terminal, gamma * lam, gamma * (1 - lam)
 
 
-_forward_op = define_op(
+def _saving(job: LambdaJob, wanted: Sequence[bool]) -> tuple[Tensor, tuple, tuple]:
+    return (
+        lambdas_op(job),
+        (job.gammas, job.lams, job.dones, job.terminal),
+        (job.time_dim, job.gamma, job.lam),
+    )
+
+
+def _vjp(saved: tuple, numbers: tuple, backend: str, grad: Tensor) -> LambdaGradients:
+    return _backward_op(LambdaJob(grad, None, *saved, *numbers), backend)
+
+
+lambdas_op = define_op(
     "lambda_returns",
     LambdaJob,
     results=Tensor,
     bodies={"torch": forward, "numba": "trajops.rollout.returns.lambdas_cpu:forward"},
     fake=lambda job: job.x.new_empty(job.x.shape),
     differentiable=True,
+    derivative=Derivative(("x", "next_values"), _saving, _vjp),
 )
 _backward_op = define_op(
     "lambda_returns_backward",
@@ -71,29 +83,3 @@ _backward_op = define_op(
     fake=lambda job: LambdaGradients(job.x.new_empty(job.x.shape), job.x.new_empty(job.x.shape)),
     differentiable=True,
 )
-
-
-def returns_of(job: LambdaJob) -> Tensor:
-    """The node serves the rewards and the next values. Other derivatives follow the portable body."""
-    if (
-        not needs_gradient(job.x, job.next_values)
-        or needs_gradient(job.gammas, job.lams)
-        or needs_torch_ops()
-        or in_export()
-    ):
-        return _forward_op(job)
-    return _Returns.apply(*job)
-
-
-class _Returns(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *fields: Any) -> Tensor:
-        job = LambdaJob._make(fields)
-        ctx.backend, ctx.numbers = chosen_backend(), (job.time_dim, job.gamma, job.lam)
-        ctx.save_for_backward(job.gammas, job.lams, job.dones, job.terminal)
-        return _forward_op(job)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = _backward_op(LambdaJob(grad, None, *ctx.saved_tensors, *ctx.numbers), ctx.backend)
-        return *grads, *[None] * (len(LambdaJob._fields) - len(grads))

@@ -1,32 +1,43 @@
-"""Lambda-returns on the CPU: one sweep each way."""
+"""Lambda-returns on the CPU: one sweep each way.
+
+Where time is the last axis, a register holds consecutive steps, and is scanned as `gae`'s is.
+"""
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from trajops._runtime import memory
 from trajops._runtime.cpu.jit import inline, kernel
-from trajops._runtime.cpu.pointers import Pointers, spans
-from trajops._runtime.cpu.span import Span, reinterpret
-from trajops._runtime.threads import Team
+from trajops._runtime.cpu.lanes import behind, first_lane, lanes_below, load_flags, reversed_lanes
+from trajops._runtime.cpu.launch import (
+    Flags,
+    Scratch,
+    Values,
+    launch,
+    unpack,
+)
+from trajops._runtime.cpu.span import Span, lanes_of, load_first, reinterpret, splat, store_first
+from trajops._runtime.cpu.vector import Vector, select
+from trajops.rollout.returns.cpu import sums_along
 from trajops.rollout.returns.lambdas import LambdaGradients, LambdaJob
-from trajops.rollout.scan.cpu import Grid, Place, plan_sweep, sweeper
+from trajops.rollout.scan.cpu import VALUES_PER_MICROSECOND, Grid, Place, grid_of, sweeper
 
 
 class _Data(NamedTuple):
-    x: Span
-    next_values: Span  # In the backward pass, their gradient.
-    results: Span  # The returns, or the gradient of the rewards.
-    gammas: Span
-    lams: Span
-    dones: Span
-    terminal: Span
-    scratch: Span  # One step each of what the sweep carries, of `gamma` and of `lam`.
+    x: Values
+    next_values: Values  # In the backward pass, their gradient.
+    results: Values  # The returns, or the gradient of the rewards.
+    gammas: Values
+    lams: Values
+    dones: Flags
+    terminal: Flags
+    scratch: Scratch  # One step each of what the sweep carries, of `gamma` and of `lam`.
     has_gammas: bool
     has_lams: bool
     gamma: float
     lam: float
+    grid: tuple
 
 
 def forward(job: LambdaJob) -> Tensor:
@@ -44,23 +55,23 @@ def backward(job: LambdaJob) -> LambdaGradients:
 def _launch(sweep: Any, job: LambdaJob, next_values: Tensor | None, results: Tensor) -> None:
     if not (size := results.numel()):
         return
-    team, grid = plan_sweep(size, job.dones.shape, job.time_dim, reverse=sweep is _forward)
-    pointers, dtype = Pointers(), results.dtype
+    grid, dtype = grid_of(size, job.dones.shape, job.time_dim, sweep is _forward), results.dtype
     data = _Data(
-        x=pointers.to(job.x),
-        next_values=pointers.to(next_values),
-        results=pointers.to(results),
-        gammas=pointers.to(job.gammas, dtype),
-        lams=pointers.to(job.lams, dtype),
-        dones=pointers.to(job.dones, torch.bool),
-        terminal=pointers.to(job.dones if job.terminal is None else job.terminal, torch.bool),
-        scratch=memory.scratch(3 * size // grid.steps * dtype.itemsize),
+        x=job.x,
+        next_values=next_values,
+        results=results,
+        gammas=job.gammas,
+        lams=job.lams,
+        dones=job.dones,
+        terminal=job.dones if job.terminal is None else job.terminal,
+        scratch=3 * size // grid[1] * dtype.itemsize,
         has_gammas=job.gammas is not None,
         has_lams=job.lams is not None,
         gamma=job.gamma,
         lam=job.lam,
+        grid=grid,
     )
-    sweep(team, grid, data)
+    launch(sweep, data, dtype, size / VALUES_PER_MICROSECOND)
 
 
 class _Line(NamedTuple):
@@ -127,17 +138,57 @@ def _prepare(grid: Grid, data: _Data) -> Span:
     return scratch
 
 
-_sweep_forward = sweeper(_line_at, _forward_step)
-_sweep_backward = sweeper(_line_at, _backward_step)
+@inline
+def _coefficients_along(data: _Data, at: int, count: int) -> tuple[Vector, ...]:
+    """With `count` steps left: which are terminal, and the weights of the next return and the next value."""
+    gamma = load_first(data.gammas, at, count) if data.has_gammas else splat(data.x, data.gamma)
+    lam = load_first(data.lams, at, count) if data.has_lams else splat(data.x, data.lam)
+    ends = load_flags(data.dones, at, data.x, count) | ~lanes_below(gamma, count - 1)
+    weight = select(ends, gamma, gamma * (1 - lam))
+    return load_flags(data.terminal, at, data.x, count), select(ends, 0, gamma * lam), weight
+
+
+@inline
+def _forward_along(grid: Grid, carried: Span, data: _Data, row: int) -> None:
+    later, lanes = carried[row], lanes_of(data.x)
+    for t in range((grid.steps - 1) // lanes * lanes, -1, -lanes):
+        at, left = row * grid.steps + t, grid.steps - t
+        terminal, gate, weight = _coefficients_along(data, at, left)
+        bootstrap = select(terminal, 0, weight * load_first(data.next_values, at, left))
+        returns = sums_along(load_first(data.x, at, left) + bootstrap, gate, later)
+        store_first(data.results, at, returns, left)
+        later = first_lane(returns)
+
+
+@inline
+def _backward_along(grid: Grid, carried: Span, data: _Data, row: int) -> None:
+    earlier = earlier_gate = carried[row]
+    for t in range(0, grid.steps, lanes_of(data.x)):
+        at, left = row * grid.steps + t, grid.steps - t
+        terminal, gate, weight = _coefficients_along(data, at, left)
+        grads, gates = (
+            reversed_lanes(load_first(data.x, at, left)),
+            reversed_lanes(behind(gate, earlier_gate)),
+        )
+        grads = sums_along(grads, gates, earlier)
+        store_first(data.results, at, reversed_lanes(grads), left)
+        store_first(data.next_values, at, select(terminal, 0, weight * reversed_lanes(grads)), left)
+        earlier, earlier_gate = first_lane(grads), first_lane(reversed_lanes(gate))
+
+
+_sweep_forward = sweeper(_line_at, _forward_step, _forward_along)
+_sweep_backward = sweeper(_line_at, _backward_step, _backward_along)
 
 
 @kernel
-def _forward(team: Team, grid: Grid, given: _Data) -> None:
-    data = spans(given)
+def _forward(given: tuple) -> None:
+    team, data = unpack(given, _Data)
+    grid = Grid(*data.grid)
     _sweep_forward(team, grid, _prepare(grid, data), data)
 
 
 @kernel
-def _backward(team: Team, grid: Grid, given: _Data) -> None:
-    data = spans(given)
+def _backward(given: tuple) -> None:
+    team, data = unpack(given, _Data)
+    grid = Grid(*data.grid)
     _sweep_backward(team, grid, _prepare(grid, data), data)

@@ -86,6 +86,7 @@ returns_op = define_op(
     },
     fake=empty_estimates,
     vmap=_as_more_rows,
+    detaches=True,
 )
 
 

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from trajops._runtime.checks import check_bool, check_device, check_float_tensor, check_tensor, from_array
 from trajops._runtime.dtypes import as_dtype, compute_dtype
+from trajops._runtime.modes import needs_gradient
 from trajops.episodes.episodes import Episodes, fitted
 from trajops.episodes.layout import over_features, without_time
-from trajops.rollout.scan.op import ScanJob, scan
+from trajops.rollout.scan.op import ScanJob, scan_op
 
 
 def linear_scan(
@@ -63,6 +64,8 @@ def linear_scan(
         return (gates * x).to(dtype), state.to(dtype, copy=True)
 
     wide = compute_dtype(dtype)
+    if state is not None and needs_gradient(x, gates, state):  # The caller may overwrite what autograd saves.
+        state = state.clone()
     job = ScanJob(
         x=as_dtype(wide, x),
         gates=as_dtype(wide, gates),
@@ -71,6 +74,6 @@ def linear_scan(
         time_dim=axis,
         reverse=reverse,
     )
-    h = as_dtype(dtype, scan(job))
+    h = as_dtype(dtype, scan_op(job))
     final, edge = h.select(axis, 0 if reverse else -1), episodes.first if reverse else episodes.last
     return h, final.clone() if edge is None else torch.where(over_features(edge, final), 0, final)

@@ -7,21 +7,25 @@ complex numbers, which LLVM vectorises across a step. Steps follow one another e
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from trajops._runtime import memory
 from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.launch import (
+    Flags,
+    Values,
+    launch,
+    unpack,
+)
 from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.pointers import Pointers, spans
 from trajops._runtime.cpu.span import Span
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
-from trajops._runtime.threads import Team, team_for
+from trajops._runtime.threads import Team
 from trajops.episodes.layout import around_time, without_time
 from trajops.rollout.scan.op import ScanBackwardJob, ScanGradients, ScanJob
 
-_VALUES_PER_MICROSECOND = 1500
+VALUES_PER_MICROSECOND = 1500
 _WIDEST_STRIP = 32_768  # So that what a strip carries stays in the cache.
 _NARROWEST_STRIP = 256  # With narrower strips, threads would fetch each other's cache lines.
 _TASKS_PER_THREAD = 4
@@ -45,29 +49,33 @@ class Place(NamedTuple):
     column: int  # In `[inner, features]`.
 
 
-def plan_sweep(size: int, flags: Sequence[int], time_dim: int, reverse: bool) -> tuple[Team, Grid]:
-    """For `size` values, at least one, under flags of that shape."""
+def grid_of(size: int, flags: Sequence[int], time_dim: int, reverse: bool) -> tuple:
+    """The fields of the `Grid` of `size` values, at least one, under flags of that shape."""
     outer, steps, inner = around_time(flags, time_dim)
-    grid = Grid(outer, steps, inner, size // (outer * steps * inner), reverse)
-    return team_for(size / _VALUES_PER_MICROSECOND), grid
+    return outer, steps, inner, size // (outer * steps * inner), reverse
 
 
-def sweeper(line_at: Callable[..., Any], step: Callable[..., Any]) -> Callable[..., None]:
+def sweeper(
+    line_at: Callable[..., Any], step: Callable[..., Any], along: Callable[..., None] | None = None
+) -> Callable[..., None]:
     """Makes `sweep(team, grid, carried, data)`, for a kernel to call.
 
     Args:
         line_at: `(grid, data, place) -> line`: whatever `step` needs of one step.
         step: `(line, i, row, carried) -> carried`, for the line's value i, whose flag is its flag `row`.
+        along: `(grid, carried, data, row)`: a faster way through one row, where time is the last axis.
     """
 
     @inline
-    def along_time(grid: Grid, carried: Span, data: Any, row: int) -> None:
+    def step_by_step(grid: Grid, carried: Span, data: Any, row: int) -> None:
         number = carried[row]
         for done in range(grid.steps):
             t = grid.steps - 1 - done if grid.reverse else done
             at = row * grid.steps + t
             number = step(line_at(grid, data, Place(t, at, at, row, 0)), 0, 0, number)
         carried[row] = number
+
+    along_time = along or step_by_step
 
     @inline
     def across(grid: Grid, carried: Span, data: Any, block: int, rows: Any, features: Any) -> None:
@@ -120,45 +128,48 @@ def _share(total: int, index: int, parts: int) -> tuple[int, int]:
 
 
 class _Forward(NamedTuple):
-    carried: Span
-    x: Span
-    gates: Span
-    cuts: Span
-    h: Span
+    carried: Values
+    x: Values
+    gates: Values
+    cuts: Flags
+    h: Values
     shares_gates: bool  # If so, `gates` holds one step's, for all its rows.
+    grid: tuple
 
 
 class _Backward(NamedTuple):
-    carried: Span  # The gradient that reaches h from the step after, and in the end the state's.
-    grad_h: Span
-    gates: Span
-    cuts: Span
-    h: Span
-    state: Span
-    grad_x: Span
-    grad_gates: Span
+    carried: Values  # The gradient that reaches h from the step after, and in the end the state's.
+    grad_h: Values
+    gates: Values
+    cuts: Flags
+    h: Values
+    state: Values
+    grad_x: Values
+    grad_gates: Values
     shares_gates: bool
     for_gates: bool
+    grid: tuple
 
 
 def forward(job: ScanJob) -> Tensor:
-    x, pointers = job.x, Pointers()
+    x = job.x
     h = memory.recycled(x.shape, x.dtype)
     if h.numel():
         data = _Forward(
-            carried=pointers.to(_zero_state(job, x) if job.state is None else job.state.clone()),
-            x=pointers.to(x),
-            gates=pointers.to(_gates(job, x)),
-            cuts=pointers.to(job.cuts, torch.bool),
-            h=pointers.to(h),
+            carried=_zero_state(job, x) if job.state is None else job.state.clone(),
+            x=x,
+            gates=_gates(job, x),
+            cuts=job.cuts,
+            h=h,
             shares_gates=job.gates.ndim < x.ndim,
+            grid=grid_of(h.numel(), job.cuts.shape, job.time_dim, job.reverse),
         )
-        _forward(*plan_sweep(h.numel(), job.cuts.shape, job.time_dim, job.reverse), data)
+        launch(_forward, data, x.dtype, h.numel() / VALUES_PER_MICROSECOND)
     return h
 
 
 def backward(job: ScanBackwardJob) -> ScanGradients:
-    shape, dtype, pointers = job.grad_h.shape, job.grad_h.dtype, Pointers()
+    shape, dtype = job.grad_h.shape, job.grad_h.dtype
     grads = ScanGradients(
         x=memory.empty(shape, dtype),
         gates=memory.empty((0,) if job.h is None else shape, dtype),
@@ -166,18 +177,19 @@ def backward(job: ScanBackwardJob) -> ScanGradients:
     )
     if shape.numel():
         data = _Backward(
-            carried=pointers.to(grads.state),
-            grad_h=pointers.to(memory.contiguous(job.grad_h)),
-            gates=pointers.to(_gates(job, job.grad_h)),
-            cuts=pointers.to(job.cuts, torch.bool),
-            h=pointers.to(job.h, dtype),
-            state=pointers.to(_zero_state(job, job.grad_h) if job.state is None else job.state),
-            grad_x=pointers.to(grads.x),
-            grad_gates=pointers.to(grads.gates),
+            carried=grads.state,
+            grad_h=memory.contiguous(job.grad_h),
+            gates=_gates(job, job.grad_h),
+            cuts=job.cuts,
+            h=job.h,
+            state=_zero_state(job, job.grad_h) if job.state is None else job.state,
+            grad_x=grads.x,
+            grad_gates=grads.gates,
             shares_gates=job.gates.ndim < len(shape),
             for_gates=job.h is not None,
+            grid=grid_of(shape.numel(), job.cuts.shape, job.time_dim, not job.reverse),
         )
-        _backward(*plan_sweep(shape.numel(), job.cuts.shape, job.time_dim, not job.reverse), data)
+        launch(_backward, data, dtype, shape.numel() / VALUES_PER_MICROSECOND)
     return grads
 
 
@@ -233,12 +245,12 @@ _sweep_backward = sweeper(_backward_line, _backward_step)
 
 
 @kernel
-def _forward(team: Team, grid: Grid, given: _Forward) -> None:
-    data = spans(given)
-    _sweep_forward(team, grid, data.carried, data)
+def _forward(given: tuple) -> None:
+    team, data = unpack(given, _Forward)
+    _sweep_forward(team, Grid(*data.grid), data.carried, data)
 
 
 @kernel
-def _backward(team: Team, grid: Grid, given: _Backward) -> None:
-    data = spans(given)
-    _sweep_backward(team, grid, data.carried, data)
+def _backward(given: tuple) -> None:
+    team, data = unpack(given, _Backward)
+    _sweep_backward(team, Grid(*data.grid), data.carried, data)

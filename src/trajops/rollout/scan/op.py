@@ -5,16 +5,15 @@
 `state` stands before step 0. With `reverse`, read t + 1 for t - 1, and `state` stands after step T-1.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trajops._runtime.backend import chosen_backend
 from trajops._runtime.dtypes import wide_dtype
-from trajops._runtime.modes import at_this_size, distinct, in_export, needs_gradient, savable
-from trajops._runtime.ops import define_op, needs_torch_ops
+from trajops._runtime.modes import at_this_size
+from trajops._runtime.ops import Derivative, define_op
 from trajops.episodes.layout import over_features, shifted, without_time
 
 
@@ -97,7 +96,18 @@ def product_unless(cuts: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return torch.where(cuts, 0, a) * torch.where(cuts, 0, b)
 
 
-forward_op = define_op(
+def _saving(job: ScanJob, wanted: Sequence[bool]) -> tuple[Tensor, tuple, tuple]:
+    h = scan_op(job)
+    return h, (job.gates, job.cuts, job.state, h if wanted[1] else None), (job.time_dim, job.reverse)
+
+
+def _vjp(saved: tuple, numbers: tuple, backend: str, grad_h: Tensor) -> tuple[Tensor | None, ...]:
+    job = ScanBackwardJob(grad_h, *saved, *numbers)
+    grads = backward(job, scan_op) if torch.is_grad_enabled() else backward_op(job, backend)
+    return grads.x, None if job.h is None else grads.gates.sum_to_size(job.gates.shape), grads.state
+
+
+scan_op = define_op(
     "linear_scan",
     ScanJob,
     results=Tensor,
@@ -108,6 +118,7 @@ forward_op = define_op(
     },
     fake=lambda job: job.x.new_empty(job.x.shape),
     differentiable=True,
+    derivative=Derivative(("x", "gates", "state"), _saving, _vjp),
 )
 backward_op = define_op(
     "linear_scan_backward",
@@ -121,32 +132,3 @@ backward_op = define_op(
     fake=empty_gradients,
     differentiable=True,
 )
-
-
-def scan(job: ScanJob) -> Tensor:
-    """h, with derivatives of any order."""
-    if not needs_gradient(job.x, job.gates, job.state) or needs_torch_ops() or in_export():
-        return forward_op(job)
-    state = None if job.state is None else job.state.clone()  # So that the caller may overwrite it.
-    gates = savable(distinct(job.gates, job.x))
-    return _Scan.apply(job.x, gates, savable(job.cuts), state, job.time_dim, job.reverse)
-
-
-class _Scan(torch.autograd.Function):
-    """It needs no `setup_context` or vmap rule, as a transform takes the portable body."""
-
-    @staticmethod
-    def forward(ctx: Any, *fields: Any) -> Tensor:
-        job = ScanJob._make(fields)
-        h = forward_op(job)
-        ctx.backend, ctx.time_dim, ctx.reverse = chosen_backend(), job.time_dim, job.reverse
-        ctx.save_for_backward(job.gates, job.cuts, job.state, h if ctx.needs_input_grad[1] else None)
-        return h
-
-    @staticmethod
-    def backward(ctx: Any, grad_h: Tensor) -> tuple[Tensor | None, ...]:
-        gates, cuts, state, h = ctx.saved_tensors
-        job = ScanBackwardJob(grad_h, gates, cuts, state, h, ctx.time_dim, ctx.reverse)
-        grads = backward(job, scan) if torch.is_grad_enabled() else backward_op(job, ctx.backend)
-        grad_gates = None if h is None else grads.gates.sum_to_size(gates.shape)
-        return grads.x, grad_gates, None, None if state is None else grads.state, None, None

@@ -16,12 +16,14 @@ from trajops._runtime.checks import (
     check_tensor,
     describe,
     from_array,
+    tensor_of,
 )
 from trajops._runtime.memory import check_fits
 from trajops._runtime.modes import (
     check_not_replayed,
     check_not_traced,
     in_fake_mode,
+    is_eager,
     is_transformed,
     needs_gradient,
 )
@@ -42,8 +44,8 @@ from trajops.rollout.stack.op import (
     common_dtype,
     split_stacks,
     stack_into_op,
+    stack_op,
     stack_shape,
-    stacks_of,
 )
 from trajops.rollout.stack.ring import Buffers, PushJob, Ring, new_ring, push_frame, ready_for, stacks_at
 
@@ -139,13 +141,13 @@ def stack_frames(
     if out is None:
         if not torch.compiler.is_compiling():
             check_fits("the result", math.prod(job.result_shape()) * dtype.itemsize, x.device)
-        return stacks_of(job)
+        return stack_op(job)
     if check_like("out", out, job.result_shape(), x, "x").dtype != dtype:
         raise TypeError(f"out must be {dtype}, as the result is, got {out.dtype}")
     # Autograd, transforms and a lazy conjugate or sign all need to see the write as a plain copy.
     lazy = not torch.compiler.is_compiling() and (out.is_conj() or out.is_neg())
     if lazy or needs_gradient(x, history, next_frames, out) or is_transformed():
-        return out.copy_(stacks_of(job))
+        return out.copy_(stack_op(job))
     stack_into_op(job._replace(out=out))
     return out
 
@@ -195,16 +197,14 @@ class FrameStack:
 
         `starts`, shaped `[B]`, flags the rows whose frame begins an episode. The first push starts all.
         """
-        frame = from_array(frame)
-        return self._store((self._newest + 1) % self._n, frame, _check_step(frame, starts), every_row=True)
+        return self._store((self._newest + 1) % self._n, *_check_step(frame, starts), every_row=True)
 
     def restart(self, frame: Tensor, starts: TensorLike | None = None) -> Tensor:
         """Begin an episode from `frame` in the rows that `starts` flags, by default all, between two steps.
 
         The other rows keep their stacks, and their frames are not read. Returns all the stacks.
         """
-        frame = from_array(frame)
-        flags = _check_step(frame, starts)
+        frame, flags = _check_step(frame, starts)
         flags = frame.new_ones(len(frame), dtype=torch.bool) if flags is None else flags
         return self._store(self._newest, frame, flags, every_row=starts is None)
 
@@ -254,16 +254,22 @@ class FrameStack:
 
     def _store(self, slot: int, frame: Tensor, starts: Tensor | None, *, every_row: bool) -> Tensor:
         check_not_replayed("FrameStack")
-        if self._ring is None:
+        ring, followed, is_plain = self._ring, self._followed, is_eager(frame)
+        if ring is None:
             ring, every_row = new_ring(frame, self._n, self._dim, self._value), True
             starts = frame.new_ones(len(frame), dtype=torch.bool)
-        elif in_fake_mode() and type(self._ring.frames) is Tensor:  # Only its position would move on.
+        elif (
+            not is_plain and in_fake_mode() and type(ring.frames) is Tensor
+        ):  # Only its position would move on.
             raise RuntimeError("this FrameStack holds real frames, so it takes none under FakeTensorMode")
-        else:
-            _check_frame("frame", frame, self._ring)
-            ring = ready_for(self._ring, frame)
-        followed = self._followed
-        if followed or needs_gradient(frame) or is_transformed():
+        elif (frame.shape, frame.dtype, frame.device) != (
+            ring.frame_shape,
+            ring.frames.dtype,
+            ring.frames.device,
+        ):
+            _check_frame("frame", frame, ring)
+            ring = ready_for(ring, frame)
+        if followed or (not is_plain and (needs_gradient(frame) or is_transformed())):
             followed = self._followed_after(ring, slot, frame, None if every_row else starts)
             frame = frame.detach()
         job = PushJob(
@@ -272,11 +278,11 @@ class FrameStack:
             ring.fill,
             ring.stack_shape,
             ring.end_to_end,
-            dim=self._dim,
-            slot=slot,
-            new_frame=frame,
-            new_starts=starts,
-            every_row=every_row,
+            self._dim,
+            slot,
+            frame,
+            starts,
+            every_row,
         )
         stacks = push_frame(job)
         # Only now, so that a push that failed can be tried again.
@@ -310,7 +316,7 @@ def _check_frame(name: str, frame: Tensor, ring: Ring) -> None:
         )
 
 
-def _check_step(frame: Tensor, starts: TensorLike | None) -> Tensor | None:
-    if check_tensor("frame", frame).ndim == 0:
+def _check_step(frame: Tensor, starts: TensorLike | None) -> tuple[Tensor, Tensor | None]:
+    if (frame := tensor_of("frame", frame)).ndim == 0:
         raise ValueError(f"frame must have shape [B, ...], got {describe(frame)}")
-    return None if starts is None else as_flags("starts", starts, frame.device, frame.shape[:1])
+    return frame, None if starts is None else as_flags("starts", starts, frame.device, (frame.shape[0],))

@@ -1,7 +1,7 @@
 """The CPU kernels of stacks and of their gradient. They take strides, so no view is copied."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,12 +9,19 @@ from torch import Tensor
 
 from trajops._runtime import memory
 from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.launch import (
+    Bytes,
+    Indices,
+    Scratch,
+    Values,
+    launch,
+    unpack,
+)
 from trajops._runtime.cpu.moves import WEAVE_WIDTH, bytes_at, copy, finish_streams, prefetch, stream, weave
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.pointers import Pointers, spans
-from trajops._runtime.cpu.span import Span, lanes_of, load_first, span, store_first
+from trajops._runtime.cpu.span import Span, lanes_of, load_first, store_first
 from trajops._runtime.memory import CACHE_LINE
-from trajops._runtime.threads import Team, team_for
+from trajops._runtime.threads import team_for
 from trajops.episodes.layout import wrapped_indices
 from trajops.rollout.stack import op
 from trajops.rollout.stack.op import StackJob, UnstackJob
@@ -38,10 +45,13 @@ class StackPlan(NamedTuple):
     are_dones: bool
     circular: bool
     streamed: bool
-    at: Span
+    at: Indices
     has_at: bool
-    constant: Span
+    constant: Bytes
     has_constant: bool
+    out: Bytes
+    scratch: Scratch
+    weave: Any  # A `Weave`, or None.
 
 
 class Row(NamedTuple):
@@ -188,9 +198,9 @@ class Weave(NamedTuple):
 
 
 @kernel
-def stack_steps(team: Team, pointers: StackPlan, out: int, scratch: np.ndarray, sizes: Weave | None) -> bool:
-    """Write every stack to the address `out`. Returns false, and writes nothing, if `at` is out of range."""
-    plan = spans(pointers)
+def _stack(given: tuple) -> bool:
+    """Write every stack. Returns false, and writes nothing, if `at` is out of range."""
+    team, plan = unpack(given, StackPlan)
     for axis in range(plan.axes if plan.has_at else 0):
         size = entry(plan, SHAPE, axis)
         for index in range(axis * plan.stacks, (axis + 1) * plan.stacks):
@@ -198,7 +208,7 @@ def stack_steps(team: Team, pointers: StackPlan, out: int, scratch: np.ndarray, 
                 return False
     total = plan.stacks * plan.n * plan.chunks * plan.chunk
     tasks = min(plan.stacks, team.size * _TASKS_PER_THREAD) if total else 0
-    parallel_for(team, _stack_share, tasks, (tasks, plan, bytes_at(out, total), span(scratch), sizes))
+    parallel_for(team, _stack_share, tasks, (tasks, plan, plan.out, plan.scratch, plan.weave))
     return True
 
 
@@ -313,9 +323,9 @@ def _run(job: StackJob, out: Tensor) -> None:
     n, flags, itemsize = job.n, job.flags, out.itemsize
     chunks, elements = job.chunks()
     chunk, stacks = elements * itemsize, math.prod(job.steps_shape())
-    constant = None if job.fill is None else out.new_full((chunks * elements,), job.fill).view(torch.uint8)
+    constant = None if job.fill is None else out.new_full((chunks * elements,), job.fill)
     team = team_for(stacks * (_STEP_BYTES + chunks * n * chunk) / _BYTES_PER_MICROSECOND)
-    pointers = Pointers()
+    woven = 1 < n <= MOST_WOVEN and 0 < chunk < 16 and n * chunk <= 64 and chunks >= WEAVE_WIDTH
     plan = StackPlan(
         table=_table(job),
         axes=flags.ndim,
@@ -328,15 +338,15 @@ def _run(job: StackJob, out: Tensor) -> None:
         are_dones=job.are_dones,
         circular=job.circular,
         streamed=out.nbytes >= _STREAM_FROM and chunk >= _SHORTEST_STREAM,
-        at=pointers.to(job.at, torch.int64),
+        at=job.at,
         has_at=job.at is not None,
-        constant=pointers.to(constant, torch.uint8),
+        constant=constant,
         has_constant=constant is not None,
+        out=out,
+        scratch=team.size * SCRATCH,
+        weave=Weave(slots=(0,) * n, chunk_bytes=(0,) * chunk) if woven else None,
     )
-    woven = 1 < n <= MOST_WOVEN and 0 < chunk < 16 and n * chunk <= 64 and chunks >= WEAVE_WIDTH
-    sizes = Weave(slots=(0,) * n, chunk_bytes=(0,) * chunk) if woven else None
-    in_range = stack_steps(team, plan, out.data_ptr(), memory.scratch(team.size * SCRATCH), sizes)
-    if not in_range and job.at is not None:
+    if not launch(_stack, plan, team=team) and job.at is not None:
         wrapped_indices(job.at, flags.shape)  # It raises, and names the index.
 
 
@@ -359,9 +369,9 @@ _ELEMENTS_PER_MICROSECOND = 3000
 
 
 class _Sum(NamedTuple):
-    gradient: Span  # [stacks, chunks, n, elements]
-    sources: Span  # [stacks, n]
-    sums: Span  # [frames, chunks, elements]
+    gradient: Values  # [stacks, chunks, n, elements]
+    sources: Indices  # [stacks, n]
+    sums: Values  # [frames, chunks, elements]
     stacks: int
     chunks: int
     n: int
@@ -373,24 +383,25 @@ def add_to_frames(job: UnstackJob) -> Tensor:
     if job.gradient.dtype not in (torch.float32, torch.float64):
         return op.add_to_frames(job)
     stacks, chunks, n, elements = job.gradient.shape
-    sums, pointers = memory.empty((job.frames, chunks, elements), job.gradient.dtype).zero_(), Pointers()
+    sums = memory.empty((job.frames, chunks, elements), job.gradient.dtype).zero_()
     operands = _Sum(
-        gradient=pointers.to(job.gradient),
-        sources=pointers.to(job.sources),
-        sums=pointers.to(sums),
+        gradient=job.gradient,
+        sources=job.sources,
+        sums=sums,
         stacks=stacks,
         chunks=chunks,
         n=n,
         elements=elements,
         frames=job.frames,
     )
-    _add_slots(team_for(job.gradient.numel() / _ELEMENTS_PER_MICROSECOND), operands)
+    launch(_add_slots, operands, sums.dtype, job.gradient.numel() / _ELEMENTS_PER_MICROSECOND)
     return sums
 
 
 @kernel
-def _add_slots(team: Team, operands: _Sum) -> None:
-    parallel_for(team, _add_share, team.size, (team.size, spans(operands)))
+def _add_slots(given: tuple) -> None:
+    team, operands = unpack(given, _Sum)
+    parallel_for(team, _add_share, team.size, (team.size, operands))
 
 
 @routine

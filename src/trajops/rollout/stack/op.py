@@ -1,16 +1,15 @@
 """Stacks of a rollout's frames: the job, the portable body (one gather), and the gradient."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from trajops._runtime.backend import chosen_backend
 from trajops._runtime.memory import recycled
-from trajops._runtime.modes import is_recorded, is_transformed, needs_gradient
-from trajops._runtime.ops import define_op
+from trajops._runtime.modes import is_recorded
+from trajops._runtime.ops import Derivative, define_op
 from trajops._runtime.rows import add_rows, take_rows
 from trajops.episodes.layout import selected, without_time, wrapped_indices
 
@@ -182,6 +181,43 @@ def _gather(source: Tensor, index: list[Tensor]) -> Tensor:
     return take_rows(source.flatten(0, len(index) - 1), flat.flatten()).unflatten(0, flat.shape)
 
 
+def _saving(job: StackJob, wanted: Sequence[bool]) -> tuple[Tensor, tuple, tuple]:
+    """Stacking the frames' numbers in place of the frames shows where each slot's gradient belongs."""
+    steps = job.flags.shape
+    past = None if job.history is None else (*without_time(steps, job.time_dim), job.n)
+    shapes = steps, past, None if job.next_frames is None else steps
+    count = sum(math.prod(shape) for shape in shapes if shape is not None)
+    x, history, next_frames = _split(torch.arange(count, device=job.x.device), shapes)
+    fill = None if job.fill is None else -1
+    sources = stack_op(job._replace(x=x, history=history, next_frames=next_frames, dim=None, fill=fill))
+    return (
+        stack_op(job),
+        (sources.view(-1, job.n),),
+        (shapes, count, job.frame_shape(), job.chunks(), job.dim),
+    )
+
+
+def _vjp(saved: tuple, kept: tuple, backend: str, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (sources,), (shapes, count, frame, (chunks, elements), dim) = saved, kept
+    slots = UnstackJob(gradient.reshape(len(sources), chunks, sources.shape[1], elements), sources, count)
+    x, history, next_frames = _split(unstack_op(slots, backend).view(count, *frame), shapes)
+    return x, None if history is None else join_frames(history, len(shapes[0]) - 1, dim), next_frames
+
+
+def _split(frames: Tensor, shapes: Sequence[Any]) -> list[Any]:
+    """Cut the frames of x, history and next_frames, which lie end to end, into their own leading shapes."""
+    parts = frames.split([0 if shape is None else math.prod(shape) for shape in shapes])
+    return [
+        None if shape is None else part.view(*shape, *part.shape[1:])
+        for part, shape in zip(parts, shapes, strict=True)
+    ]
+
+
+def _has_vjp(job: StackJob) -> bool:
+    """It numbers every frame, which a minibatch through `at` must not pay for. A compiler fuses its own."""
+    return job.at is None and not (torch.compiler.is_compiling() or is_recorded())
+
+
 stack_op = define_op(
     "stack_frames",
     StackJob,
@@ -193,6 +229,7 @@ stack_op = define_op(
     },
     fake=lambda job: job.x.new_empty(job.result_shape(), dtype=job.result_dtype()),
     differentiable=True,
+    derivative=Derivative(("x", "history", "next_frames"), _saving, _vjp, _has_vjp),
 )
 stack_into_op = define_op(
     "stack_frames_into",
@@ -214,52 +251,6 @@ unstack_op = define_op(
     fake=lambda job: job.gradient.new_empty(job.frames, job.gradient.shape[1], job.gradient.shape[3]),
     differentiable=True,
 )
-
-
-def stacks_of(job: StackJob) -> Tensor:
-    """The stacks, differentiable. Where `_Stack` does not apply, autograd follows the op's portable body."""
-    # `_Stack` numbers every frame, which a minibatch through `at` must not pay for.
-    if job.at is not None or not needs_gradient(job.x, job.history, job.next_frames):
-        return stack_op(job)
-    if torch.compiler.is_compiling() or is_recorded() or is_transformed():
-        return stack_op(job)
-    return _Stack.apply(job.x, job.history, job.next_frames, job)
-
-
-class _Stack(torch.autograd.Function):
-    """Stacking the frames' numbers in place of the frames shows where each slot's gradient belongs."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, history: Tensor | None, next_frames: Tensor | None, job: StackJob
-    ) -> Tensor:
-        steps = job.flags.shape
-        past = (*without_time(steps, job.time_dim), job.n)
-        ctx.shapes = [steps, None if history is None else past, None if next_frames is None else steps]
-        ctx.counts = [0 if shape is None else math.prod(shape) for shape in ctx.shapes]
-        ctx.frame, ctx.chunks, ctx.dim = job.frame_shape(), job.chunks(), job.dim
-        ctx.row_axes, ctx.backend = len(steps) - 1, chosen_backend()
-        x, history, next_frames = _split(ctx, torch.arange(sum(ctx.counts), device=x.device))
-        fill = None if job.fill is None else -1
-        sources = stack_op(job._replace(x=x, history=history, next_frames=next_frames, dim=None, fill=fill))
-        ctx.save_for_backward(sources.view(-1, job.n))
-        return stack_op(job)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (sources,), frames = ctx.saved_tensors, sum(ctx.counts)
-        (stacks, n), (chunks, elements) = sources.shape, ctx.chunks
-        slots = UnstackJob(gradient.reshape(stacks, chunks, n, elements), sources, frames)
-        x, history, next_frames = _split(ctx, unstack_op(slots, ctx.backend).view(frames, *ctx.frame))
-        if history is not None:
-            history = join_frames(history, ctx.row_axes, ctx.dim)
-        return x, history, next_frames, None
-
-
-def _split(ctx: Any, frames: Tensor) -> list[Any]:
-    """Cut the frames of x, history and next_frames, which lie end to end, into their own leading shapes."""
-    parts = zip(frames.split(ctx.counts), ctx.shapes, strict=True)
-    return [None if shape is None else part.view(*shape, *part.shape[1:]) for part, shape in parts]
 
 
 Kernel = Callable[[StackJob, Tensor], None]

@@ -5,18 +5,28 @@ in cache. Then it turns those into the gradients of the weights and of x. Each e
 summed in a fixed order, so a result does not depend on which thread took which task.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
+from torch import Tensor
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.launch import (
+    Flags,
+    Scratch,
+    Values,
+    carve,
+    launch,
+    scratch_bytes,
+    unpack,
+)
 from trajops._runtime.cpu.loops import ceil_div, copy_elements, fill_vectors, load_upto, store_upto
 from trajops._runtime.cpu.parallel import parallel_stages
-from trajops._runtime.cpu.pointers import spans
 from trajops._runtime.cpu.span import Span, lanes_of, load, splat, store
-from trajops._runtime.cpu.target import flush_denormals, restore_denormals
+from trajops._runtime.cpu.target import VECTOR_BYTES, flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import fma
-from trajops._runtime.threads import Team
+from trajops._runtime.memory import contiguous, empty, recycled
+from trajops.rollout.recurrent import op
 from trajops.rollout.recurrent.cpu.forward import tanh
 from trajops.rollout.recurrent.cpu.matmul import (
     ONE,
@@ -29,43 +39,49 @@ from trajops.rollout.recurrent.cpu.matmul import (
     pack_row,
 )
 from trajops.rollout.recurrent.cpu.plan import (
+    BACKWARD_LINES,
     BAND,
     LayerPlan,
     Part,
     Sizes,
-    buffer_in,
-    bytes_before,
+    is_mostly_packing,
     make_plan,
+    measure,
     on_tape,
     part_of,
     place_of,
     round_up,
     state_slot,
 )
+from trajops.rollout.recurrent.op import (
+    LayerBackwardJob,
+    LayerGradients,
+    new_gradients,
+)
 
 
 class BackwardTensors(NamedTuple):
-    """A body gives pointers, and the kernel turns them into spans."""
-
-    x: Span
-    starts: Span
-    state: Span
-    initial: Span
-    weight_ih: Span
-    weight_hh: Span
-    tape: Span
-    grad_output: Span
-    grad_last: Span
-    grad_x: Span
-    grad_initial: Span  # Each row's share. It begins as zeros.
-    grad_state: Span  # The rows of these three are padded to whole vectors.
-    grad_ih: Span
-    grad_hh: Span
-    grad_bias_ih: Span
-    grad_bias_hh: Span
+    x: Values
+    starts: Flags
+    state: Values
+    initial: Values
+    weight_ih: Values
+    weight_hh: Values
+    tape: Values
+    grad_output: Values
+    grad_last: Values
+    grad_x: Values
+    grad_initial: Values  # Each row's share. It begins as zeros.
+    grad_state: Values  # The rows of these three are padded to whole vectors.
+    grad_ih: Values
+    grad_hh: Values
+    grad_bias_ih: Values
+    grad_bias_hh: Values
     has_initial: bool
     for_x: bool
     for_weights: bool
+    sizes: tuple
+    scratch: Scratch
 
 
 class Workspace(NamedTuple):
@@ -97,11 +113,60 @@ class Row(NamedTuple):
     deltas: Span
 
 
+def backward(job: LayerBackwardJob) -> LayerGradients:
+    team, sizes, microseconds = measure(job, BACKWARD_LINES)
+    if is_mostly_packing(sizes):
+        return op.backward(job)
+    gradients = new_gradients(job, empty)
+    # The kernel writes these in whole vectors, so an odd width is padded, and cut back afterwards.
+    padded = gradients._replace(
+        state=_in_whole_vectors(gradients.state),
+        weight_ih=_in_whole_vectors(gradients.weight_ih),
+        weight_hh=_in_whole_vectors(gradients.weight_hh),
+    )
+    tensors = BackwardTensors(
+        x=contiguous(job.x),
+        starts=job.starts,
+        state=job.state,
+        initial=job.initial,
+        weight_ih=job.weight_ih,
+        weight_hh=job.weight_hh,
+        tape=job.tape,
+        grad_output=contiguous(job.grad_output),
+        grad_last=job.grad_last,
+        grad_x=padded.x,
+        grad_initial=padded.initial.zero_(),
+        grad_state=padded.state,
+        grad_ih=padded.weight_ih,
+        grad_hh=padded.weight_hh,
+        grad_bias_ih=padded.bias_ih,
+        grad_bias_hh=padded.bias_hh,
+        has_initial=job.initial is not None,
+        for_x=job.for_x,
+        for_weights=job.for_weights,
+        sizes=sizes,
+        scratch=_scratch_for(sizes),
+    )
+    launch(_backward, tensors, job.x.dtype, 2 * microseconds, team)
+    for gradient, written in zip(gradients, padded, strict=True):
+        if written is not gradient:
+            gradient.copy_(written[..., : gradient.shape[-1]])
+    return gradients
+
+
+def _in_whole_vectors(tensor: Tensor) -> Tensor:
+    """`tensor` if its rows are whole vectors, and else an uninitialised one with longer rows."""
+    *leading, width = tensor.shape
+    padding = -width % (VECTOR_BYTES // tensor.itemsize)
+    return recycled((*leading, width + padding), tensor.dtype) if padding else tensor
+
+
+@lru_cache(maxsize=64)
 @kernel
-def backward_scratch(sizes: Sizes) -> int:
-    """The bytes that `run_backward` needs."""
+def _scratch_for(fields: tuple) -> int:
+    sizes = Sizes(*fields)
     counts = _workspace_counts(make_plan(sizes, True), sizes.threads)
-    return bytes_before(counts, len(counts), sizes.itemsize)
+    return scratch_bytes(counts, len(counts), sizes.itemsize)
 
 
 @inline
@@ -114,17 +179,19 @@ def _workspace_counts(plan: LayerPlan, threads: int) -> tuple[int, ...]:
 
 
 @kernel
-def run_backward(team: Team, sizes: Sizes, given: BackwardTensors, scratch: np.ndarray) -> None:
-    plan, tensors = make_plan(sizes, True), spans(given)
+def _backward(given: tuple) -> None:
+    team, tensors = unpack(given, BackwardTensors)
+    sizes = Sizes(*tensors.sizes)
+    plan = make_plan(sizes, True)
     counts = _workspace_counts(plan, sizes.threads)
     work = Workspace(
-        zeros=buffer_in(scratch, counts, 0, tensors.x),
-        panels_ih=buffer_in(scratch, counts, 1, tensors.x),
-        panels_hh=buffer_in(scratch, counts, 2, tensors.x),
-        deltas=buffer_in(scratch, counts, 3, tensors.x),
-        panels_x=buffer_in(scratch, counts, 4, tensors.x),
-        panels_h=buffer_in(scratch, counts, 5, tensors.x),
-        bands=buffer_in(scratch, counts, 6, tensors.x),
+        zeros=carve(tensors.scratch, counts, 0, tensors.x),
+        panels_ih=carve(tensors.scratch, counts, 1, tensors.x),
+        panels_hh=carve(tensors.scratch, counts, 2, tensors.x),
+        deltas=carve(tensors.scratch, counts, 3, tensors.x),
+        panels_x=carve(tensors.scratch, counts, 4, tensors.x),
+        panels_h=carve(tensors.scratch, counts, 5, tensors.x),
+        bands=carve(tensors.scratch, counts, 6, tensors.x),
     )
     fill_vectors(work.zeros, counts[0], 0.0)
     windows = ceil_div(plan.rows, plan.slab) * ceil_div(plan.steps, plan.chunk)

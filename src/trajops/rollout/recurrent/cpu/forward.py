@@ -1,19 +1,30 @@
 """The forward kernel."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.launch import (
+    Flags,
+    Scratch,
+    Values,
+    carve,
+    launch,
+    scratch_bytes,
+    unpack,
+)
 from trajops._runtime.cpu.loops import copy_elements, load_upto, store_upto
 from trajops._runtime.cpu.parallel import parallel_stages
-from trajops._runtime.cpu.pointers import spans
 from trajops._runtime.cpu.powers import exp2_fraction, fraction, nearest_whole, scale2
 from trajops._runtime.cpu.span import Span, itemsize_of, lanes_of, load, span_at, splat, store
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import Vector, fma, full_like, maximum, minimum
+from trajops._runtime.memory import contiguous, recycled
 from trajops._runtime.threads import Team
+from trajops.rollout.recurrent import op
 from trajops.rollout.recurrent.cpu.matmul import (
     ONE,
     ZERO,
@@ -25,18 +36,24 @@ from trajops.rollout.recurrent.cpu.matmul import (
     panel_width,
 )
 from trajops.rollout.recurrent.cpu.plan import (
+    FORWARD_LINES,
     LayerPlan,
     Part,
     Sizes,
-    buffer_in,
-    bytes_before,
+    is_mostly_packing,
     make_plan,
+    measure,
     on_tape,
     part_of,
     place_of,
     state_slot,
 )
-from trajops.rollout.recurrent.op import SLOTS
+from trajops.rollout.recurrent.op import (
+    SLOTS,
+    LayerJob,
+    LayerResults,
+    new_results,
+)
 
 _LOG2_E = math.log2(math.e)
 _SATURATED = 120  # 2**120 fits every float type, and swamps the 1 that it is added to.
@@ -69,21 +86,21 @@ def tanh(x: Vector, like: Span) -> Vector:
 
 
 class ForwardTensors(NamedTuple):
-    """A body gives pointers, and the kernel turns them into spans."""
-
-    x: Span
-    starts: Span
-    state: Span
-    initial: Span
-    weight_ih: Span
-    weight_hh: Span
-    bias_ih: Span
-    bias_hh: Span
-    output: Span
-    last: Span
-    tape: Span
+    x: Values
+    starts: Flags
+    state: Values
+    initial: Values
+    weight_ih: Values
+    weight_hh: Values
+    bias_ih: Values
+    bias_hh: Values
+    output: Values
+    last: Values
+    tape: Values
     has_initial: bool
     taped: bool
+    sizes: tuple
+    scratch: Scratch
 
 
 class Workspace(NamedTuple):
@@ -107,11 +124,41 @@ class Row(NamedTuple):
     tape: Span
 
 
+def forward(job: LayerJob) -> LayerResults:
+    team, sizes, microseconds = measure(job, FORWARD_LINES)
+    if is_mostly_packing(sizes):
+        return op.forward(job)
+    results = new_results(job, recycled)
+    bias_ih, bias_hh = job.bias_ih, job.bias_hh
+    if bias_ih is None or bias_hh is None:
+        bias_ih = bias_hh = job.x.new_zeros(len(job.weight_hh))
+    tensors = ForwardTensors(
+        x=contiguous(job.x),
+        starts=job.starts,
+        state=job.state,
+        initial=job.initial,
+        weight_ih=job.weight_ih,
+        weight_hh=job.weight_hh,
+        bias_ih=bias_ih,
+        bias_hh=bias_hh,
+        output=results.output,
+        last=results.last,
+        tape=results.tape,
+        has_initial=job.initial is not None,
+        taped=job.taped,
+        sizes=sizes,
+        scratch=_scratch_for(sizes),
+    )
+    launch(_forward, tensors, job.x.dtype, microseconds, team)
+    return results
+
+
+@lru_cache(maxsize=64)
 @kernel
-def forward_scratch(sizes: Sizes) -> int:
-    """The bytes that `run_forward` needs."""
+def _scratch_for(fields: tuple) -> int:
+    sizes = Sizes(*fields)
     counts = _workspace_counts(make_plan(sizes, False), sizes.threads)
-    return bytes_before(counts, len(counts), sizes.itemsize)
+    return scratch_bytes(counts, len(counts), sizes.itemsize)
 
 
 @inline
@@ -123,16 +170,18 @@ def _workspace_counts(plan: LayerPlan, threads: int) -> tuple[int, ...]:
 
 
 @kernel
-def run_forward(team: Team, sizes: Sizes, given: ForwardTensors, scratch: np.ndarray) -> None:
-    plan, tensors = make_plan(sizes, False), spans(given)
+def _forward(given: tuple) -> None:
+    team, tensors = unpack(given, ForwardTensors)
+    sizes = Sizes(*tensors.sizes)
+    plan = make_plan(sizes, False)
     counts = _workspace_counts(plan, sizes.threads)
     work = Workspace(
-        bias=buffer_in(scratch, counts, 0, tensors.x),
-        panels_ih=buffer_in(scratch, counts, 1, tensors.x),
-        panels_hh=buffer_in(scratch, counts, 2, tensors.x),
-        inputs=buffer_in(scratch, counts, 3, tensors.x),
-        sums=buffer_in(scratch, counts, 4, tensors.x),
-        carried=buffer_in(scratch, counts, 5, tensors.x),
+        bias=carve(tensors.scratch, counts, 0, tensors.x),
+        panels_ih=carve(tensors.scratch, counts, 1, tensors.x),
+        panels_hh=carve(tensors.scratch, counts, 2, tensors.x),
+        inputs=carve(tensors.scratch, counts, 3, tensors.x),
+        sums=carve(tensors.scratch, counts, 4, tensors.x),
+        carried=carve(tensors.scratch, counts, 5, tensors.x),
     )
     # One stage packs the weights. Then one takes all steps, or one loads the state and one takes each step.
     stages = 2 if plan.shares == 1 else 2 + plan.steps

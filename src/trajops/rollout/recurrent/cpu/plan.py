@@ -13,18 +13,29 @@ each step: r, z, n, the state's share of n and the previous h of a GRU, or i, f,
 
 from typing import NamedTuple
 
-import numpy as np
-
 from trajops._runtime.cpu.jit import inline, routine
 from trajops._runtime.cpu.loops import ceil_div
-from trajops._runtime.cpu.span import Span, itemsize_of, reinterpret, span
 from trajops._runtime.cpu.target import VECTOR_BYTES
 from trajops._runtime.memory import CACHE_LINE
+from trajops._runtime.threads import Team, team_for
 from trajops.rollout.recurrent.cpu.matmul import PANEL_VECTORS, TILE_ROWS
-from trajops.rollout.recurrent.op import SLOTS, TAPE_SLOTS
+from trajops.rollout.recurrent.op import (
+    SLOTS,
+    TAPE_SLOTS,
+    LayerBackwardJob,
+    LayerJob,
+)
 
 # Rows of the result in a task of the gradients of x and the weights: whole tiles and whole vectors.
 BAND = 48
+_TERMS_PER_MICROSECOND = 50_000  # Multiply-adds, on one thread.
+# These four go into `Sizes`, which explains them.
+_BLOCK_ROWS = 96
+FORWARD_LINES = 96
+BACKWARD_LINES = 512
+_SHARED_FROM_BYTES = 512 << 10
+# The kernels first repack the weights. From this many on, that costs more than they save on two steps.
+_SLOW_TO_PACK = 1 << 19
 
 
 class Sizes(NamedTuple):
@@ -70,6 +81,21 @@ class Part(NamedTuple):
     high: int
 
 
+def measure(job: LayerJob | LayerBackwardJob, lines: int) -> tuple[Team, tuple[int, ...], float]:
+    """The team, the fields of `Sizes`, and the microseconds of a forward pass on one thread."""
+    _, steps, inner, features = job.x.shape
+    parts, rows, hidden = job.state.shape
+    # Fewer than four rows take as long as four, as they wait for the weights to load.
+    microseconds = steps * max(rows, 4) * (2 + parts) * hidden * (features + hidden) / _TERMS_PER_MICROSECOND
+    team, shape = team_for(microseconds), (steps, rows, inner, features, hidden, 2 + parts, job.x.itemsize)
+    return team, (*shape, team.size, _BLOCK_ROWS, lines, _SHARED_FROM_BYTES), microseconds
+
+
+def is_mostly_packing(sizes: tuple[int, ...]) -> bool:
+    steps, rows, _, _, hidden, gates = sizes[:6]
+    return steps * rows <= 2 and gates * hidden**2 >= _SLOW_TO_PACK
+
+
 @routine
 def make_plan(sizes: Sizes, backward: bool) -> LayerPlan:
     steps, rows, inner, features, hidden, gates, size, threads, block_rows, lines, shared_from_bytes = sizes
@@ -112,21 +138,6 @@ def make_plan(sizes: Sizes, backward: bool) -> LayerPlan:
 @inline
 def round_up(count: int, multiple: int) -> int:
     return ceil_div(count, multiple) * multiple
-
-
-@inline
-def bytes_before(counts: tuple[int, ...], index: int, itemsize: int) -> int:
-    """Of buffers of that many floats, laid end to end with each on a cache line."""
-    total = 0
-    for earlier in range(index):
-        total += round_up(counts[earlier] * itemsize, CACHE_LINE)
-    return total
-
-
-@routine
-def buffer_in(scratch: np.ndarray, counts: tuple[int, ...], index: int, like: Span) -> Span:
-    start = bytes_before(counts, index, itemsize_of(like))
-    return reinterpret(span(scratch[start : start + counts[index] * itemsize_of(like)]), like)
 
 
 @inline

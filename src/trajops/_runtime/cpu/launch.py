@@ -1,0 +1,141 @@
+"""Hands a job to a CPU kernel.
+
+A kernel's operands are one NamedTuple. A body fills it with tensors and calls `launch`, and the kernel gets
+it back from `unpack` with a span in place of each. A field's annotation says what its span holds.
+
+Tensors go by address, as `Tensor.numpy` would forbid resizing them for good, which FSDP does to parameters.
+And all goes in one plain tuple, whose type Numba finds several times as fast as that of a named one.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Annotated, Any, TypeAlias, get_type_hints
+
+import numpy as np
+import torch
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from trajops._runtime.cpu.jit import inline, routine
+from trajops._runtime.cpu.loops import ceil_div
+from trajops._runtime.cpu.span import (
+    Span,
+    SpanType,
+    itemsize_of,
+    make_array_span,
+    make_span,
+    part,
+    reinterpret,
+    span_type_of,
+)
+from trajops._runtime.memory import CACHE_LINE, scratch_at
+from trajops._runtime.threads import INTERRUPTIBLE_FROM, Team, run_interruptibly, team_for
+
+# A tensor is copied if it is not contiguous or has another dtype, so a result must be allocated as it is
+# annotated. None gives an empty span.
+Values: TypeAlias = Annotated[Any, "values"]  # Of the launch's dtype.
+Doubles: TypeAlias = Annotated[Any, torch.float64]
+Indices: TypeAlias = Annotated[Any, torch.int64]
+Flags: TypeAlias = Annotated[Any, torch.bool]  # The span holds bytes of 0 and 1.
+Bytes: TypeAlias = Annotated[Any, "bytes"]  # A tensor of any dtype.
+Scratch: TypeAlias = Annotated[Any, "scratch"]  # The body gives a number of bytes. They are uninitialised.
+
+_ZEROS = {
+    torch.float32: np.float32(0),
+    torch.float64: np.float64(0),
+    torch.complex64: np.complex64(0),
+    torch.complex128: np.complex128(0),
+    torch.int64: np.int64(0),
+    torch.bool: np.uint8(0),
+}
+_ELEMENTS = {torch.float64: types.float64, torch.int64: types.int64}
+
+
+@cache
+def _kinds_of(operands: Any) -> tuple[Any, ...]:
+    """For each field its annotation's tag, or None for a number, a plain tuple or an array."""
+    hints = get_type_hints(operands, include_extras=True).values()
+    return tuple(getattr(hint, "__metadata__", [None])[0] for hint in hints)
+
+
+def launch(
+    kernel: Callable[..., Any],
+    operands: Any,
+    dtype: torch.dtype = torch.bool,
+    microseconds: float = 0,
+    team: Team | None = None,
+) -> Any:
+    """Run `kernel`, and return its result.
+
+    `microseconds` is roughly what one thread would take. It decides on the threads, unless the body has
+    already needed its `team`, and on whether Ctrl-C can stop the work.
+    """
+    given, kept = [_ZEROS[dtype]], []
+    for value, kind in zip(operands, _kinds_of(operands.__class__), strict=True):
+        if kind is None:
+            given.append(value)
+        elif value is None:
+            given += 0, 0
+        elif kind == "scratch":
+            block, address = scratch_at(value)
+            kept.append(block)
+            given += address, value
+        else:
+            wanted = dtype if kind == "values" else value.dtype if kind == "bytes" else kind
+            if value.dtype != wanted or not value.is_contiguous():
+                kept.append(value := value.to(wanted).contiguous())
+            given += value.data_ptr(), value.nbytes
+    team = team or team_for(microseconds)
+    if microseconds < INTERRUPTIBLE_FROM:
+        return kernel((*given, *team))
+    return run_interruptibly(lambda team: kernel((*given, *team)), microseconds, team)
+
+
+@intrinsic
+def unpack(typing: Any, given: Any, operands: Any) -> Any:
+    """In a kernel: the `Team`, and the NamedTuple of the class `operands`, from what `launch` has given."""
+    places, fields, place = [], [], 1
+    for kind in (kinds := _kinds_of(operands.instance_class)):
+        if kind is not None:
+            fields.append(SpanType(given[0] if kind == "values" else _ELEMENTS.get(kind, types.uint8)))
+        else:
+            fields.append(
+                span_type_of(given[place]) if isinstance(given[place], types.Array) else given[place]
+            )
+        places.append(place)
+        place += 1 if kind is None else 2
+    team = types.BaseTuple.from_types(given.types[place:], Team)
+    record = types.BaseTuple.from_types(fields, operands.instance_class)
+    result = types.Tuple([team, record])
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        items, built = cgutils.unpack_tuple(builder, values[0]), []
+        for at, kind, field in zip(places, kinds, fields, strict=True):
+            if kind is not None:
+                count = builder.sdiv(items[at + 1], items[at + 1].type(field.itemsize))
+                built.append(make_span(context, builder, field, items[at], count))
+            elif field != given[at]:
+                built.append(make_array_span(context, builder, given[at], items[at]))
+            else:
+                built.append(items[at])
+        parts = context.make_tuple(builder, team, items[place:]), context.make_tuple(builder, record, built)
+        return context.make_tuple(builder, result, parts)
+
+    return result(given, operands), build
+
+
+@inline
+def scratch_bytes(counts: tuple[int, ...], buffers: int, itemsize: int) -> int:
+    """The bytes of the first `buffers` buffers of `counts` elements, laid end to end on cache lines."""
+    total = 0
+    for earlier in range(buffers):
+        total += ceil_div(counts[earlier] * itemsize, CACHE_LINE) * CACHE_LINE
+    return total
+
+
+@routine
+def carve(scratch: Span, counts: tuple[int, ...], index: int, like: Span) -> Span:
+    """Buffer `index` of `scratch_bytes`' layout, with the elements of the span `like`."""
+    size = itemsize_of(like)
+    return reinterpret(part(scratch, scratch_bytes(counts, index, size), counts[index] * size), like)
