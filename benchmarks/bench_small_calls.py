@@ -170,7 +170,7 @@ def same_results():
 
 
 def row(work, beside, peer, ours):
-    times = race({"peer": peer, "ours": ours}, seconds=1.5, rounds=9)
+    times = race({"peer": peer, "ours": ours}, seconds=0.9, rounds=9)
     return work, beside, *map(duration, times.values()), f"{times['peer'] / times['ours']:.2f} x"
 
 

@@ -14,6 +14,7 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 import trajops
+from trajops._runtime.modes import needs_gradient
 
 torch.backends.cudnn.allow_tf32 = False  # `unroll` follows it on a GPU, and the tolerances are float32's.
 
@@ -84,7 +85,7 @@ def device(every_backend):
 @pytest.fixture
 def bodies_on_meta(monkeypatch):
     """Meta tensors reach the ops' bodies, where reading a value raises. Else they would get the fakes."""
-    monkeypatch.setattr("trajops._runtime.ops.is_eager", lambda *_: True)
+    monkeypatch.setattr("trajops._runtime.ops.is_eager", lambda *tensors: not needs_gradient(*tensors))
 
 
 @pytest.fixture

@@ -164,7 +164,7 @@ def test_each_trainer_gets_its_order_its_velocities_and_its_bodies(trainer):
     assert MotionLibrary.load("out").quaternions == {"body_quat_w": order}
 
 
-@pytest.mark.parametrize("form", ["{}_pos", "g1/{}", "q.{} (rad)", "{}_dof"])
+@pytest.mark.parametrize("form", ["{}_pos", "g1/{}", "q.{} (rad)", "{}_dof", "q[{}]", "/states/{}/position"])
 def test_a_header_may_dress_the_joints_names_but_not_misspell_one(capsys, form):
     Path("arm.xml").write_text(
         ARM.format(root="<freejoint/>", elbow='/><joint name="wrist_joint" axis="1 0 0"')
@@ -175,6 +175,9 @@ def test_a_header_may_dress_the_joints_names_but_not_misspell_one(capsys, form):
     assert (convert("good.csv", *CSV), convert("bad.csv", *CSV)) == (0, 1)
     assert MotionLibrary.load("out").fields["joint_pos"].tolist() == [[0.25, 0.5, 0.75]]
     assert "sholder" in capsys.readouterr().err
+    Path("bare.csv").write_text("0,0,1,1,0,0,0,0.25,0.5,0.75\n")
+    assert convert("good.csv", "bare.csv", *CSV) == 1
+    assert "'bare' has no header" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("suffix", ["csv", "npz"])

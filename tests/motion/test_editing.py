@@ -93,6 +93,11 @@ def test_select_does_not_guess_an_axis():
     metadata = {"joint_names": ["a", "b"], "body_names": ["c", "d"]}
     with pytest.raises(ValueError, match="'load' may have an entry for each joint or for each body"):
         MotionLibrary([{"load": torch.zeros(1, 2)}], fps=1, metadata=metadata).select(joints=["b"])
+    three = MotionLibrary(
+        [{"base_vel": torch.eye(3), "gravity": torch.eye(3)}], fps=1, metadata={"joint_names": BODIES}
+    )
+    with pytest.raises(ValueError, match=r"'gravity' may .* be a vector"):
+        three.select(joints=["foot"])
     with pytest.raises(ValueError, match="does not fit the names of 2 joints"):
         MotionLibrary([{"joint_pos": torch.zeros(1, 5)}], fps=1, metadata=metadata).select(joints=["b"])
 
@@ -120,6 +125,10 @@ def test_map_drops_the_names_that_no_longer_fit(skeleton):
     assert list(fewer.metadata) == ["joint_names", "joint_limits", "take"]
     renamed = robot().map(lambda clip: {"legs": clip["joint_pos"][:, :2], "body_pos_w": clip["body_pos_w"]})
     assert list(renamed.metadata) == ["body_names", "take"]
+    keys = skeleton.with_bodies().map(
+        lambda clip: {"local_pos": clip["local_pos"], "key": clip["body_pos_w"][:, :2]}
+    )
+    assert ("joint_names" in keys.metadata, "body_names" in keys.metadata) == (True, False)
     assert not skeleton.map(lambda clip: {"local_quat_wxyz": clip["local_quat_wxyz"][:, :2]}).metadata
     assert (
         skeleton.map(lambda clip: {x: y[1:] for x, y in clip.items()}).metadata.keys()
@@ -166,6 +175,8 @@ def test_with_up_turns_only_the_first_of_smpls_rotations():
 def test_with_up_refuses_what_it_cannot_place(name, message):
     with pytest.raises(ValueError, match=message):
         MotionLibrary([{name: torch.ones(2, 3)}], fps=1).with_up("y")
+    with pytest.raises(ValueError, match="cannot tell whether 'joint_pos'"):
+        MotionLibrary([{"joint_pos": torch.ones(2, 5, 3)}], fps=1).with_up("y")
     colours = MotionLibrary([{"rgb": torch.ones(2, 3)}], fps=1, plain=["rgb"])
     assert colours.with_up("y").fields["rgb"].min() == 1
     with pytest.raises(ValueError, match="between y and z"):

@@ -49,10 +49,13 @@ def test_a_folder_leaves_out_sources_and_what_is_no_clip(tmp_path, pattern):
     assert_same(MotionLibrary.load(tmp_path / pattern), expected)
     torch.save(torch.nn.Linear(2, 2).state_dict(), tmp_path / "policy.pt")
     (tmp_path / "notes.pkl").write_bytes(pickle.dumps(None))
+    torch.save(dict(torch.nn.Linear(2, 2).state_dict()), tmp_path / "plain.pt")
+    torch.save(torch.nn.Linear(2, 2), tmp_path / "whole.pt")
+    (tmp_path / "index.tsv").write_text("clip\tlabel\nwalk\t1\n")
     np.save(tmp_path / "mean.npy", np.zeros(3))
-    with pytest.warns(UserWarning, match=r"mean\.npy and 2 more: left out the file, which holds no clip"):
+    with pytest.warns(UserWarning, match=r"mean\.npy and 4 more: left out the file, which holds no clip"):
         assert_same(MotionLibrary.load(tmp_path / pattern), expected)
-    for name in "walk.npz", "policy.pt", "notes.pkl", "mean.npy":
+    for name in "walk.npz", "policy.pt", "plain.pt", "whole.pt", "notes.pkl", "mean.npy":
         (tmp_path / name).unlink()
     assert MotionLibrary.load(tmp_path / pattern).names == ["walk"]
 

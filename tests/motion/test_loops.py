@@ -174,3 +174,12 @@ def test_a_cycle_that_resampling_cuts_short_does_not_loop(tmp_path):
     closed = cut.map(lambda clip: {"joint_pos": torch.cat([clip["joint_pos"][:-1], clip["joint_pos"][:1]])})
     for each, period in (cut[:1], 18), (closed, 18), (library.resample(60), 22):
         assert torch.equal(each.frames(0, period + 1, loop=True)["joint_pos"], each[0]["joint_pos"][1])
+
+
+def test_only_what_travels_moves_on():
+    turning = normalize(torch.stack([WAY[:, 0], WAY[:, 2], WAY[:, 2], WAY[:, 0]], 1))
+    reaching = torch.stack([WAY, WAY * torch.tensor([3, 1, 1])], 1)
+    poses = {"hand_pose_b": torch.cat([0 * WAY + 1, turning], 1), "box_pose": torch.cat([WAY, turning], 1)}
+    library = MotionLibrary([{"root_pos": WAY, "root_vel": WAY, "joint_pos": reaching} | poses], fps=1)
+    found = {name: values[..., 0].tolist() for name, values in library.frames(0, 32, loop=True).items()}
+    assert found == {"root_pos": 16, "root_vel": 1, "joint_pos": [16, 18], "hand_pose_b": 1, "box_pose": 16}

@@ -206,6 +206,15 @@ def test_arrays_that_state_no_rate(tmp_path, arrays):
         ("# Frame Time: 8.33 ms", 120),
         ("# sampling frequency: 100 Hz", 100),
         ("# resampled from 120 fps to 30 fps", 30),
+        ("# fps: 3.0e+01", 30),
+        ("Take,3,30 fps", 30),
+        ("# 30 fps, 120 frames", 30),
+        ("# take 2 fps: 29,97", 29.97),
+        ("# dt: 20000 us", 50),
+        ("# frequency: 1 kHz", 1000),
+        ("# frequency: 1,000 Hz", None),
+        ("# dt: 4 substeps", None),
+        ("# walk_30fps, 120 frames", None),
         ("# cutoff frequency: 6 Hz", None),
         ("# sim dt: 0.002", None),
         ("# 30 fps or 60 fps", None),
@@ -261,7 +270,16 @@ def test_every_format_lets_its_rate_be_set_aside(tmp_path):
         ("x_cm,y_cm,z_cm,qw,qx,qy,qz,a [deg],b [mm]", 1e-2, [math.pi / 180, 1e-3]),
         ("x,y,z,qw,qx,qy,qz,a,b\nmm,mm,mm,-,-,-,-,rad,°", 1e-3, [1, math.pi / 180]),
         ("# Positions in centimetres, angles in degrees", 1e-2, [math.pi / 180] * 2),
-        ("# units: mm", 1e-3, [1, 1]),
+        ("# units: deg, mm", 1e-3, [math.pi / 180] * 2),
+        ("# units: metres and degrees", 1, [math.pi / 180] * 2),
+        ("# length_unit: mm", 1e-3, [1, 1]),
+        ("# root_pos in mm; angles are degrees", 1e-3, [math.pi / 180] * 2),
+        (
+            "x\N{FULLWIDTH LEFT PARENTHESIS}mm\N{FULLWIDTH RIGHT PARENTHESIS},y,z,qw,qx,qy,qz,a,b",
+            1e-3,
+            [1, 1],
+        ),
+        ("# step length (cm): 60", 1, [1, 1]),
         ("# Step onto a box (30 cm), converted from mm", 1, [1, 1]),
         ("x,y,z,qw,qx,qy,qz,finger_m,sensor_ft", 1, [1, 1]),
     ],
@@ -285,7 +303,7 @@ def test_an_npz_states_its_axis_its_order_and_its_units(tmp_path):
     with pytest.raises(ValueError, match="states the order xyzw, but quat_order is 'wxyz'"):
         MotionLibrary.load(file, quat_order="wxyz")
     with pytest.raises(ValueError, match=r"not whether 'foot' is in it.*skip=\['units'\]"):
-        MotionLibrary.load(npz(tmp_path, **clip, foot=np.ones((2, 3)), units="mm"))
+        MotionLibrary.load(npz(tmp_path, **clip, foot=np.full((2, 3), 5.0), units="mm"))
     with pytest.raises(ValueError, match=r"'up_axis' must be 'x', 'y' or 'z'.*pass up"):
         MotionLibrary.load(npz(tmp_path, **clip, up_axis=1))
     assert MotionLibrary.load(csv(tmp_path, "# Y-up, 30 fps"), quat_order="wxyz").up == "y"
@@ -396,3 +414,31 @@ assert [main(["info", *x.split()]) for x in ("big.npz", "slow.npz fast.npz", "cl
     lines = done.stderr.splitlines()
     assert [line.split()[1].strip(":") for line in lines] == ["big.npz", "slow.npz", "clip.csv"]
     assert all(line.endswith("ran out of memory") for line in lines)
+
+
+def test_a_remark_about_something_else_changes_nothing(tmp_path):
+    for remark in "# source is Y-up; retargeted to G1", "# not y-up", "# converted y-up to z-up":
+        assert MotionLibrary.load(csv(tmp_path, remark), source_fps=1, quat_order="wxyz").up == "z"
+    for remark in "# slope (deg): 10", "# heading change in degrees: 90":
+        with pytest.raises(ValueError, match="not whether all joints are; pass degrees=True"):
+            MotionLibrary.load(csv(tmp_path, remark), source_fps=1, quat_order="wxyz")
+    assert MotionLibrary.load(npz(tmp_path, x=[0.0], frequency="high"), source_fps=9).fps == 9
+
+
+def test_an_npzs_unit_reaches_every_field_that_is_in_it(tmp_path):
+    qpos = np.array([[1000, 0, 0, 1, 0, 0, 0, 180.0]] * 2)
+    arrays = {"qpos": qpos, "qvel": np.full((2, 7), 180.0), "root_height": qpos[:, 0], "root_yaw": qpos[:, 7]}
+    clip = MotionLibrary.load(npz(tmp_path, fps=1, units="mm deg", **arrays))[0]
+    expected = [1, 0, 0, 1, 0, 0, 0, math.pi, *[0.18] * 3, *[math.pi] * 4, 1, math.pi]
+    assert torch.cat([x[0].flatten() for x in clip.values()]).tolist() == pytest.approx(expected)
+    with pytest.raises(ValueError, match="not whether 'q' is in it"):
+        MotionLibrary.load(npz(tmp_path, fps=1, angle_unit="deg", q=qpos[:, 6:]))
+    with pytest.raises(ValueError, match="'qpos' is a qpos, whose quaternion is wxyz"):
+        MotionLibrary.load(npz(tmp_path, fps=1, quat_order="xyzw", qpos=qpos))
+
+
+@pytest.mark.parametrize("pack", [lambda q: q.repeat(1, 3), lambda q: torch.cat([q[:, :3], q], 1)[:, None]])
+def test_quaternions_among_other_numbers_are_not_blended_across_a_flip(pack):
+    with pytest.raises(ValueError, match="split off any quaternions"):
+        MotionLibrary([{"x": pack(FLIP)}], fps=1).at(0, 0.5)
+    assert MotionLibrary([{"x": pack(q[None])} for q in FLIP], fps=1).at(0, 0.5)["x"].max() == FLIP.max()

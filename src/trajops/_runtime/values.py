@@ -73,7 +73,7 @@ def as_flags(
             raise ValueError(f"{name} must have shape {list(shape)}, got {describe(flags)}")
         flags = flags.squeeze(-1)
     if flags.dtype == torch.bool:
-        return flags.clone(memory_format=torch.contiguous_format) if copy else flags
+        return (flags.clone() if flags.is_contiguous() else flags.contiguous()) if copy else flags
     if not (flags.is_floating_point() and flags.is_cpu):
         return flags != 0
     flags = flags.detach()

@@ -194,6 +194,16 @@ def _in_header(library: MotionLibrary, joints: list[str]) -> list[str] | None:
     header = next(filter(None, (names_in(own, Role.COLUMN_NAMES) for own in library.clip_metadata)), [])
     found = match_joints(header, joints)
     if len(found) == len(joints) and set(found) == set(joints):
+        bare = (
+            x
+            for x, own in zip(library.names, library.clip_metadata, strict=True)
+            if "joint_columns" not in own
+        )
+        if found != joints and (clip := next(bare, None)) is not None:
+            raise ValueError(
+                f"{clip!r} has no header, and the others' has the joints in another order than the model; "
+                "give it one, or convert it apart"
+            )
         return [str(name) for name in found]
     # Columns that are merely counted may share a number with a joint.
     counted = len({re.sub(r"\d+", "", name) for name in header}) == 1 and header == sorted(

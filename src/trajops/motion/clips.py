@@ -57,8 +57,9 @@ def check_blendable(names: Iterable[str], kinds: Mapping[str, str]) -> None:
     for name in names:
         if kinds.get(name) == WRAPS:
             raise ValueError(
-                f"{name!r} jumps by a whole turn between two frames: say what it holds, with "
-                f"angles=[{name!r}], rotation_vectors=[{name!r}] or plain=[{name!r}]"
+                f"{name!r} jumps between two frames as a rotation does: split off any quaternions with map, "
+                f"or say what it holds, with angles=[{name!r}], rotation_vectors=[{name!r}] or "
+                f"plain=[{name!r}]"
             )
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajops.motion.clips import MARKERS, NEARLY_UNIT, ORDERS, PLAIN, QPOS, QUATERNIONS, WRAPS
+from trajops.motion.clips import MARKERS, NEARLY_UNIT, ORDERS, PLAIN, QPOS, QUATERNIONS, UNIT_TOLERANCE, WRAPS
 
 _ROOT = "root|base|pelvis"
 _ORDER = "(_wxyz|_xyzw)?"
@@ -26,6 +26,7 @@ class Role(Enum):
 
     # Fields in the world's frame.
     ROOT_POSITION = rf"({_ROOT})_(pos|positions?|trans|translation)(_w|_world)?|root_trans_offset"
+    ROOT_STATE = rf"({_ROOT})_(pose|states?)(_w|_world)?"  # A position, a quaternion and perhaps velocities.
     SMPL_TRANSLATION = "trans|transl|trans_orig"  # It lacks the pelvis's offset.
     BODY_POSITIONS = "body_pos_w|body_positions|rigid_body_pos|global_translation|smpl_joints"
     MARKER_POSITIONS = "markers|markers_obs|markers_sim|marker_data"
@@ -41,10 +42,11 @@ class Role(Enum):
     SKELETON_POSITIONS = "local_pos"
     SKELETON_ROTATIONS = "local_quat_wxyz|local_rot_xyzw"
     # Fields that do not depend on the world's frame, but for the root's part of a qpos or qvel.
-    JOINTS = "joint_pos|qpos|dof_pos|dof|dof_positions"
-    JOINT_VELOCITIES = "joint_vel|qvel|dof_vels?|dof_velocities"
+    JOINTS = "joint_pos|qpos|dof_pos|dof|(joint|dof)_(positions|angles)"
+    JOINT_VELOCITIES = "joint_vel|qvel|dof_vels?|(joint|dof)_velocities"
     SMPL_PARTS = "pose_(body|hand|jaw|eye)|(body|left_hand|right_hand|hand|jaw|leye|reye)_pose"
     BODY_FRAME = r"local_body_pos|\w+_(pos|quat|vel)_b"
+    OTHER_RATES = r"\w*(vel|speed|acc|force|torque)\w*"  # In a frame that the name does not give.
 
     # Metadata.
     JOINT_NAMES = "joint_names|dof_names"
@@ -64,7 +66,7 @@ WORLD_POSITIONS = (
     *(Role.ROOT_POSITION, Role.SMPL_TRANSLATION, Role.BODY_POSITIONS),
     *(Role.MARKER_POSITIONS, Role.OTHER_POSITIONS),
 )
-VELOCITIES = Role.LINEAR_VELOCITIES, Role.ANGULAR_VELOCITIES, Role.JOINT_VELOCITIES
+VELOCITIES = Role.LINEAR_VELOCITIES, Role.ANGULAR_VELOCITIES, Role.JOINT_VELOCITIES, Role.OTHER_RATES
 SMPL_ROTATIONS = Role.SMPL_POSE, Role.SMPL_PARTS
 
 # These are per frame, so one of another length is damaged and not metadata.
@@ -79,6 +81,8 @@ LAYOUT = re.compile(
 # Names of arrays with an entry for each body, or for each joint.
 PER_BODY = re.compile(r"(?i)(\w+_)?(body|bodies|links?)_(?!pose)\w+")
 PER_JOINT = re.compile(r"(?i)(\w+_)?(joint|dof)(_\w+)?|qpos|qvel|local_(pos|quat_wxyz|rot_xyzw)")
+OF_THE_ROOT = re.compile(rf"(?i)({_ROOT})_.*")
+_ANGLE, _LENGTH = re.compile(r"(?i)ang|rot|euler|yaw|pitch|roll"), re.compile(r"(?i)lin_vel|height|pos(?!e)")
 _QUATERNION = re.compile(r"(?i)quat|rot(?!or)|_(wxyz|xyzw)$")
 
 METRES = {"m": 1.0, "mm": 1e-3, "cm": 1e-2, "in": 0.0254, "ft": 0.3048}
@@ -97,6 +101,12 @@ _UPRIGHT = 1.75
 @lru_cache(maxsize=4096)  # Each file of a data set has the same names.
 def role_of(name: str) -> Role | None:
     return next((role for role in Role if re.fullmatch(role.value, name[:200], re.IGNORECASE)), None)
+
+
+def role_in(name: str, values: Tensor) -> Role | None:
+    """`role_of`, but joints with three numbers each may be points in any frame."""
+    role = role_of(name)
+    return None if role in (Role.JOINTS, Role.JOINT_VELOCITIES) and values.ndim > 2 else role
 
 
 def named(names: Iterable[str], *roles: Role) -> list[str]:
@@ -170,10 +180,24 @@ def is_qpos(name: str, values: Tensor, metadata: Mapping[str, Any], was: bool = 
     if joints is not None and role_of(name) is Role.JOINTS and values.shape[1] == 7 + len(joints):
         return bool(errors.median() <= NEARLY_UNIT)
     # Without the joints' names to count, four joint angles must not pass for a quaternion.
-    if was or name == "qpos":
+    if was or name == "qpos" or role_of(name) is Role.ROOT_STATE:
         return bool(errors.median() <= 0.005)
+    if (
+        values.shape[1] % 4 == 0
+        and _length_error(_probe(values).unflatten(1, (-1, 4))).max() <= UNIT_TOLERANCE
+    ):
+        return False  # It is all quaternions.
     turns = errors.max() <= 0.01 and (quaternions - quaternions[0]).abs().max() > 0.05
     return bool(turns) and not _are_flags(quaternions)
+
+
+def is_qvel(name: str, fields: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> bool:
+    """Whether the joints' velocities follow the root's six, as in MuJoCo."""
+    if role_in(name, values := fields[name]) is not Role.JOINT_VELOCITIES or values.ndim != 2:
+        return False
+    widths = [fields[x].shape[1] - 1 for x in named(fields, Role.JOINTS) if is_qpos(x, fields[x], metadata)]
+    joints = names_in(metadata, Role.JOINT_NAMES)
+    return values.shape[1] in widths or (joints is not None and values.shape[1] == 6 + len(joints))
 
 
 def _holds_quaternions(name: str, values: Tensor) -> bool:
@@ -198,7 +222,12 @@ def _are_flags(values: Tensor) -> bool:
 
 
 def wraps(values: Tensor, lengths: list[int]) -> bool:
-    """Whether in some clip a column or a 3-vector stays within π, mostly moves smoothly, and jumps a turn."""
+    """Whether in some clip a column or a 3-vector stays within π, mostly moves smoothly, and jumps a turn.
+
+    Or whether quaternions that lie among other numbers flip their sign.
+    """
+    if _has_hidden_flips(values.detach(), lengths):
+        return True
     size = 3 if values.ndim > 1 and values.shape[-1] % 3 == 0 else 1
     vectors, frames = (
         values.detach().reshape(len(values), -1, size),
@@ -212,6 +241,18 @@ def wraps(values: Tensor, lengths: list[int]) -> bool:
     return _any_wraps(vectors, frames, row, vector) or (
         size > 1 and _any_wraps(columns, frames, row.repeat_interleave(size), column)
     )
+
+
+def _has_hidden_flips(values: Tensor, lengths: list[int]) -> bool:
+    last, layouts = values.shape[-1], []
+    if values.ndim > 2 and last >= 7:
+        layouts.append(values[..., 3:7])
+    if values.ndim > 1 and last > 4 and last % 4 == 0:
+        layouts.append(values.unflatten(-1, (-1, 4)))
+    for quaternions in layouts:
+        if _length_error(_probe(quaternions)).max() <= UNIT_TOLERANCE:
+            return any(((clip[1:] * clip[:-1]).sum(-1) < 0).any() for clip in quaternions.split(lengths))
+    return False
 
 
 def _long_steps(vectors: Tensor, ends: Tensor) -> Tensor:
@@ -284,21 +325,24 @@ def unit_in(text: str) -> str | None:
 def in_metres_and_radians(
     fields: Mapping[str, Tensor], metadata: Mapping[str, Any], unit: str
 ) -> dict[str, Tensor]:
-    """Fields whose lengths, or angles, are all in `unit`. Raises for a vector that may or may not be one."""
+    """Fields whose lengths, or angles, are all in `unit`. Raises for a field that may or may not be one."""
     is_angle, result = unit == "deg", dict(fields)
     lengths = *WORLD_POSITIONS, Role.LINEAR_VELOCITIES, Role.SKELETON_POSITIONS
     angles = Role.JOINTS, Role.JOINT_VELOCITIES, Role.ANGULAR_VELOCITIES, *SMPL_ROTATIONS
-    joints = names_in(metadata, Role.JOINT_NAMES) or ()
     for name, values in fields.items():
-        role, last = role_of(name), values.shape[-1] if values.ndim > 1 else 1
-        if is_qpos(name, values, metadata):
+        role = role_in(name, values)
+        holds_angles = role in angles or (role not in lengths and bool(_ANGLE.search(name)))
+        holds_lengths = role in lengths or (role not in angles and bool(_LENGTH.search(name)))
+        if role is Role.JOINTS and is_qpos(name, values, metadata):
             columns = slice(7, None) if is_angle else slice(3)
-        elif role is Role.JOINT_VELOCITIES and joints and last == 6 + len(joints):
+        elif is_qvel(name, fields, metadata):
             columns = slice(3, None) if is_angle else slice(3)
-        elif role in (angles if is_angle else lengths):
-            columns = slice(None)
-        elif role not in (*angles, *lengths) and values.is_floating_point() and last == 3:
+        elif role is Role.CLOCK or _holds_quaternions(name, values) or is_named_quaternion(name, values):
+            continue
+        elif holds_angles == holds_lengths and values.is_floating_point() and not _are_flags(values):
             raise ValueError(f"it states the unit {unit!r}, but not whether {name!r} is in it")
+        elif holds_angles if is_angle else holds_lengths:
+            columns = slice(None)
         else:
             continue
         scaled = values.to(torch.float64, copy=True)
@@ -337,8 +381,8 @@ def rate_of_clock(times: np.ndarray, unit: str | None) -> float | None:
 
 def clock_unit(name: str) -> str | None:
     """The unit in a name such as "time (ms)" or "timestamp_ns"."""
-    found = re.search(r"(?i)(?:[\W_]|time)([mnuµ]?s|sec|seconds)\W*$", name)
-    return found[1].lower().replace("µ", "u") if found and name.strip().lower() != "times" else None
+    found = re.search(r"(?i)(?:[\W_]|time)([mnuμ]?s|sec|seconds)\W*$", name)
+    return found[1].lower().replace("μ", "u") if found and name.strip().lower() != "times" else None
 
 
 def axis_in(text: str) -> str | None:
@@ -366,9 +410,9 @@ def match_joints(columns: list[str], joints: Collection[str]) -> list[str | None
     """The joint that each column of a header names, where all may carry the same prefix and suffix."""
 
     def plain(name: str) -> str:
-        return re.sub(r"^.*/|[(\[].*|[\W_](deg|rad)$|joint|dof|[\W_]", "", name[:200].lower())
+        return re.sub(r"[\W_](deg|rad|mm?)\W*$|joint|dof|[\W_]", "", name[:200].lower())
 
-    by_plain = {plain(name): name for name in joints}
+    by_plain = {plain(name.rpartition("/")[2]): name for name in joints}
     if len(by_plain) < len(joints):  # Only the whole names tell them apart.
         return [name if name in joints else None for name in columns]
     matches: dict[tuple[str, str], dict[int, str]] = {("", ""): {}}

@@ -60,8 +60,12 @@ def _rate_name(arrays: dict[str, Any]) -> str | None:
     rates = sorted(
         named(arrays, Role.RATE), key=lambda name: (name.lower() != "fps", "mocap" in name.lower())
     )
-    others = (name for name in named(arrays, Role.FREQUENCY, Role.PERIOD) if np.size(arrays[name]) == 1)
+    others = (name for name in named(arrays, Role.FREQUENCY, Role.PERIOD) if _is_number(arrays[name]))
     return rates[0] if rates else next(others, None)
+
+
+def _is_number(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.size == 1 and array.dtype.kind in "iuf"
 
 
 def _rate_of_times(arrays: dict[str, Any], fields: dict[str, Tensor]) -> float | None:
@@ -114,7 +118,7 @@ def _convert_units(source: Source, name: str, units: set[str], degrees: bool | N
 
 
 def _read_rate(origin: str, name: str, array: Any) -> float:
-    if not isinstance(array, np.ndarray) or array.size != 1 or array.dtype.kind not in "iuf":
+    if not _is_number(array):
         raise ValueError(f"{origin}: {name!r} must be one number, got {describe(array)}")
     rate = float(str(array.reshape(-1)[0]))  # Through text, so that a float32 29.97 is 29.97.
     if not 1e-300 < rate < math.inf:

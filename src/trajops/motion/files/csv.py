@@ -35,25 +35,34 @@ _DEGREES = re.compile(r"(?i:(?<![a-z])deg(ree)?s?(?![a-z]))|[a-z]Deg(rees)?\b|°
 _RADIANS = re.compile(r"(?i)(?<![a-z])rad(ian)?s?(?![a-z])")
 # In a remark, unlike a title such as "turn 90 degrees".
 _SAYS_DEGREES = re.compile(r"(?i)(\bin |[(\[]|(units?|angles|joints)\W{1,3})deg(ree)?s?\b(?!/|.of.freedom)")
-_LENGTH = "|".join(UNIT_WORDS[unit] for unit in METRES)
-_SAYS_LENGTH = re.compile(
-    rf"(?i)(?:\b(?:pos\w*|root|lengths?|xyz|units?|all|translations?)\W{{1,3}}(?:(?:are|is) )?(?:in )?"
-    rf"|^\W*in )({_LENGTH})\b(?!/)"
+# A remark states units or an axis only in a clause that says nothing else: "slope (deg): 10" does not.
+_UNITS = "|".join(UNIT_WORDS.values())
+_SAYS_UNITS = re.compile(
+    rf"(?i)(?:^|[#,;(])\W*(?:{Role.UNITS.value})\W+(?P<words>(?:(?:{_UNITS}|and|s)\b\W*)+)"
 )
-_NUMBER = r"(\d*[.,]?\d+(?:e-?\d+)?(?: ?/ ?\d+)?)"
-_CLAUSE = r"(?:^|[#,;|(])\W*"
+_SAYS_UNIT = re.compile(
+    r"(?i)\W*(?:(?:all|the|root|joint|dof)[ _])*"
+    r"(?:pos|positions?|root|xyz|translations?|lengths|angles|joints|dofs)"
+    rf"\W+(?:(?:are|is|given|in) )*(?P<words>{_UNITS})\W*"
+)
+_SAYS_UP = re.compile(
+    r"(?i)\W*(?:(?:world|frame|axes|coordinates?|system|convention|is|are)\W+)*([xyz])[ _-]up\W*"
+    r"|\W*up(?:[ _]?axis)?\s*[:=]\W*([xyz])\W*"
+)
+# A comma before three digits may part thousands.
+_NUMBER = r"((?:[1-9]\d*,\d{1,2}|0,\d+|\d*\.?\d+)(?:e[+-]?\d+)?(?: ?/ ?\d+)?)(?![.,]?\d)"
+_AFTER_KEY = rf"[\s:=,;\"']{{1,6}}{_NUMBER}\s?([a-zμ]*)"
+_START = r"(?i)(?:^|[#,;|(])\W*"
+_NUMBER_FPS = re.compile(r"(?i)(?<![\w.])(\d+(?:\.\d+|,9\d+)?)\s?fps\b(?!\s*[:=])()")
 # In the order in which they count. A frequency or a time step with another word before it is something
 # else's.
 _SAYS_RATE = [
-    re.compile(rf"(?i)(?<![a-z_])(?:{Role.RATE.value}|frame rate)[\s:=,;\"']{{1,6}}{_NUMBER}()"),
-    re.compile(rf"(?i)(?<![\w.]){_NUMBER}\s?fps\b()"),
-    re.compile(
-        rf"(?i){_CLAUSE}(?:(?:sampl\w+|frame).)?(?:{Role.FREQUENCY.value})[\s:=,;\"']{{1,6}}{_NUMBER}()"
-    ),
-    re.compile(rf"(?i){_CLAUSE}(?:{Role.PERIOD.value}|frame time)[\s:=,;\"']{{1,6}}{_NUMBER}\s?(ms\b|)"),
+    re.compile(rf"(?i)(?<!\w)(?:{Role.RATE.value}|frame rate){_AFTER_KEY}"),
+    re.compile(rf"{_START}(?:(?:sampl\w+|frame).)?(?:{Role.FREQUENCY.value}){_AFTER_KEY}"),
+    re.compile(rf"{_START}(?:{Role.PERIOD.value}|frame time){_AFTER_KEY}"),
 ]
+_PERIOD_UNITS = SECONDS | dict.fromkeys(("", "s", "sec", "seconds"), 1.0) | {"msec": 1e-3, "μs": 1e-6}
 _EARLIER_RATE = re.compile(r"(?i)\b(from|source|original\w*|was)\W+(fps\W+[\d.]+|[\d.]+\s?fps)")
-_SAYS_UP = re.compile(rf"(?i)(?<!from )\b([xyz])[ _-]up\b|{_CLAUSE}up(?:[ _]?axis)?\s*[:=,;]\W*([xyz])\b")
 _FROM = re.compile(r"(?i)\bfrom\W+(wxyz|xyzw)")  # What a file was converted from.
 _SAYS_ORDER = re.compile(r"(?i)(?:quat|(?<![a-z])rot|orient).{0,24}?(?<![a-z])(?:wxyz|xyzw)(?![a-z])")
 _IF_WRONG = "; if the header is wrong, pass header='ignore'"
@@ -121,30 +130,43 @@ def check_joints(file: Path, table: Table) -> None:
 def joint_scales(file: Path, table: Table, degrees: bool | None) -> list[float]:
     """What makes each joint's column radians, or metres."""
     units = [_unit_of(table, column) for column in range(7, table.values.shape[1])]
-    remarks = [remark for remark in table.remarks if _says_degrees(remark)]
+    is_said = "deg" in _units_in_remarks(table)
     if "rad" in units and "deg" not in units and degrees:
         raise ValueError(f"{file}: its header says radians, but degrees is True{_IF_WRONG}")
-    in_doubt = ("deg" in units and not remarks) or any(map(_RADIANS.search, remarks))
+    in_doubt = (
+        "rad" in _units_in_remarks(table)
+        if is_said
+        else "deg" in units or any(map(_says_degrees, table.remarks))
+    )
     if degrees is None and None in units and in_doubt:
         raise ValueError(
             f"{file}: its header says that some angles are in degrees, but not whether all joints are; "
             "pass degrees=True to convert them to radians, or degrees=False to keep the numbers"
         )
     scales = METRES | {"rad": 1.0, "deg": 1.0 if degrees is False else math.pi / 180}
-    return [scales[unit or ("deg" if degrees or remarks else "rad")] for unit in units]
+    return [scales[unit or ("deg" if degrees or is_said else "rad")] for unit in units]
 
 
 def metres(file: Path, table: Table) -> float:
     """What makes the root's position metres."""
-    units = {_unit_of(table, column) for column in range(3)} & METRES.keys()
-    units = units or {
-        unit_in(word) for remark in table.remarks for word in _SAYS_LENGTH.findall(remark[:1000])
-    }
-    if len(units) > 1:
+    units = METRES.keys() & {_unit_of(table, column) for column in range(3)}
+    if len(units := units or METRES.keys() & _units_in_remarks(table)) > 1:
         raise ValueError(
-            f"{file}: its header has the position in both {' and '.join(sorted(map(str, units)))}{_IF_WRONG}"
+            f"{file}: its header has the position in both {' and '.join(sorted(units))}{_IF_WRONG}"
         )
-    return METRES[next(iter(units), None) or "m"]
+    return METRES[next(iter(units), "m")]
+
+
+def _clauses(table: Table) -> list[str]:
+    return [clause for remark in table.remarks for clause in re.split(r"[,;|]|\. | and ", remark[:1000])]
+
+
+def _units_in_remarks(table: Table) -> set[str | None]:
+    found = [
+        *(_SAYS_UNITS.search(x[:1000]) for x in table.remarks),
+        *map(_SAYS_UNIT.fullmatch, _clauses(table)),
+    ]
+    return {unit_in(word) for match in found if match for word in re.findall(r"\w+|°", match["words"])}
 
 
 def _unit_of(table: Table, column: int) -> str | None:
@@ -161,19 +183,23 @@ def _unit_of(table: Table, column: int) -> str | None:
 def rate(file: Path, table: Table) -> float | None:
     """From a remark such as "fps: 120", "30 fps" or "dt = 0.02". Two that differ state none."""
     remarks = [_EARLIER_RATE.sub("", remark[:1000]) for remark in table.remarks]
+    before_fps = [x for remark in remarks for x in _NUMBER_FPS.findall(remark)]
+    remarks = [_NUMBER_FPS.sub("", remark) for remark in remarks]
     said = [[x for remark in remarks for x in pattern.findall(remark)] for pattern in _SAYS_RATE]
-    for found, is_period in (said[0] + said[1], False), (said[2], False), (said[3], True):
+    for found, is_period in (before_fps + said[0], False), (said[1], False), (said[2], True):
         rates = set()
         for text, unit in found:
             number, _, divisor = text.replace(",", ".").partition("/")
-            value = float(
-                f"{float(number) * SECONDS.get(unit.lower(), 1) / (float(divisor or 1) or math.nan):.15g}"
+            scale = (
+                _PERIOD_UNITS.get(unit.lower(), math.nan)
+                if is_period
+                else 1e3
+                if unit.lower() == "khz"
+                else 1
             )
-            if not 1e-30 < value < 1e30:
-                raise ValueError(
-                    f"{file}: a remark gives {text!r} for the rate; pass source_fps and skip=['fps']"
-                )
-            rates.add(rate_of_period(value) if is_period else value)
+            value = float(f"{float(number) * scale / (float(divisor or 1) or math.nan):.15g}")
+            if 1e-30 < value < 1e30:
+                rates.add(rate_of_period(value) if is_period else value)
         if rates:
             return rates.pop() if len(rates) == 1 else None
     return None
@@ -191,7 +217,7 @@ def clock(table: Table) -> tuple[int, str | None] | None:
 
 
 def up_axis(file: Path, table: Table) -> str | None:
-    axes = {"".join(found).lower() for remark in table.remarks for found in _SAYS_UP.findall(remark[:1000])}
+    axes = {(found[1] or found[2]).lower() for found in map(_SAYS_UP.fullmatch, _clauses(table)) if found}
     if len(axes) > 1:
         raise ValueError(
             f"{file}: its remarks name both {' and '.join(sorted(axes))} as the vertical axis; pass up"
@@ -277,6 +303,8 @@ def _without_clock(file: Path, table: Table, wants_rate: bool) -> tuple[Table, f
         return table, fps
     column, unit = named
     times = table.values[:, column]
+    if not np.isfinite(times).all():
+        raise ValueError(f"{file}, line {table.lines[np.isfinite(times).argmin()]}: the time is not a number")
     steps = np.diff(times)
     if not (steps > 0).all():
         return table, fps

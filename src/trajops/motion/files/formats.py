@@ -42,7 +42,7 @@ def read_file(file: Path, request: Request, may_be_no_clip: bool) -> list[Source
         raise FileNotFoundError(f"{file}: no such file")
     with file.open("rb") as stream:
         head = stream.read(256)
-    if may_be_no_clip and file.suffix.lower() == ".txt":
+    if may_be_no_clip and file.suffix.lower() in (".txt", ".tsv"):
         if (what := _foreign(head)) and what.startswith("JSON"):
             request.left_out[f"the file, which is {what}"].append(file)
             return []
@@ -55,9 +55,9 @@ def read_file(file: Path, request: Request, may_be_no_clip: bool) -> list[Source
             raise ValueError(f"{file}: it is {what}") from None
         if not (may_be_no_clip and isinstance(error, NoClipError)):
             raise
-        request.left_out["the file, which holds no clip, but something like a model or a bare array"].append(
-            file
-        )
+        request.left_out[
+            "the file, which holds no clip in a form that is read; load it alone to see why"
+        ].append(file)
         return []
     if not all(source.fields for source in sources):
         raise ValueError(f"{file}: skip leaves none of its fields")

@@ -24,6 +24,7 @@ from trajops.motion.clips import (
     NEARLY_UNIT,
     ORDERS,
     PLAIN,
+    QPOS,
     QUATERNIONS,
     ROTATION_VECTORS,
     WORLD_RATES,
@@ -189,6 +190,7 @@ def read_clips(
         kinds = meaning.with_evident_kinds(kinds, fields, lengths, metadata)
         for name in [name for name, kind in kinds.items() if kind == QUATERNIONS]:
             kinds[name], fields[name] = _with_order(sources, name, fields[name], request.quat_order)
+        _check_order_of_qpos(sources, kinds, request.quat_order)
         check_values(fields, kinds, lambda row: _place_of(sources, row))
     up = up or sources[0].up
     clips = Clips(fields, lengths, _names(read), max(rates), kinds, metadata, clip_metadata, up, cycles)
@@ -313,6 +315,17 @@ def _with_order(sources: list[Source], name: str, values: Tensor, given: str | N
         error = (length - 1).abs()
         values = torch.where(rows & (error > _ROUNDING) & (error <= NEARLY_UNIT), values / length, values)
     return first or QUATERNIONS, values
+
+
+def _check_order_of_qpos(sources: list[Source], kinds: Mapping[str, str], given: str | None) -> None:
+    """Refuse an order of xyzw that can only be meant for a qpos."""
+    source = next((source for source in sources if (source.quat_order or given) == "xyzw"), None)
+    qpos = meaning.named([name for name, kind in kinds.items() if kind == QPOS], meaning.Role.JOINTS)
+    if source and qpos and not source.is_library and "xyzw" not in kinds.values():
+        raise ValueError(
+            f"{source.origin}: {qpos[0]!r} is a qpos, whose quaternion is wxyz, but the order is given as "
+            "xyzw; if it is, save the root apart from the joints, as root_pos and root_quat"
+        )
 
 
 def _join(sources: list[Source], name: str) -> Tensor:

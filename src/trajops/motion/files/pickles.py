@@ -25,6 +25,8 @@ from trajops.motion.meaning import whole_rate
 def as_clips(file: Path, content: Any, request: Request) -> list[Source]:
     if not isinstance(content, dict):
         raise NoClipError(f"{file}: it must hold a dict of arrays or of clips, got {type(content).__name__}")
+    if any(str(key).endswith(".weight") or (key == "weight" and "bias" in content) for key in content):
+        raise NoClipError(f"{file}: it holds a model's weights, and no clip")
     clips = {str(key): x for key, x in content.items() if x is not None and str(key) not in request.skip}
     if not clips or "skeleton_tree" in content or not all(isinstance(clip, dict) for clip in clips.values()):
         return [_read_clip(str(file), content, request)]

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
@@ -74,8 +75,12 @@ def read_table(file: Path, allowance: Allowance, check_header: bool) -> Table:
     return Table(
         parse_cells(file, numbers, [cells[margin:width] for cells in body], margin),
         numbers,
-        [[cell.strip() for cell in cells[margin:width]] for cells in headers.values() if cells[margin:]],
-        [line for number, line in filled if number < numbers[0] and number not in headers],
+        [
+            [normalize("NFKC", cell).strip() for cell in cells[margin:width]]
+            for cells in headers.values()
+            if cells[margin:]
+        ],
+        [normalize("NFKC", line) for number, line in filled if number < numbers[0] and number not in headers],
     )
 
 

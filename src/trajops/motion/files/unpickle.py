@@ -313,7 +313,7 @@ class _Machine:
                 return lambda content: self._load_inner(io.BytesIO(content))
             case _ if path in GLOBALS:
                 return GLOBALS[path]
-        raise _RefusedError(
+        raise (_ModelError if module.startswith(("__torch__", "torch.nn.")) else _RefusedError)(
             f"it names {path[:120]!r}, which is never imported or called; "
             "only arrays, tensors, numbers, text, lists and dicts are read"
         )

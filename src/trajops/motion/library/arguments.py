@@ -170,7 +170,7 @@ def as_indices(name: str, value: TensorLike, first: Tensor, count: int | None = 
     indices = as_integers(name, value, None if isinstance(value, Tensor) else torch.device("cpu"))
     if indices.device == first.device:
         return indices
-    if count is not None and indices.is_cpu:  # The other device would clamp them.
+    if count is not None and (indices.is_cpu or first.is_cpu):  # It raises or clamps by where they lie now.
         indices = checked_indices(name, indices, 0, count - 1)
     return placed(indices, value, first)
 

@@ -11,10 +11,11 @@ from trajops._runtime.checks import describe
 from trajops.motion.clips import ORDERS, QPOS, QUATERNIONS, ROTATION_VECTORS, Clips
 from trajops.motion.library.arguments import without_false_wraps
 from trajops.motion.library.op import ColumnsJob, columns_op
-from trajops.motion.meaning import PER_BODY, PER_JOINT, Role, named, names_in, role_of
+from trajops.motion.meaning import CONSTANT, OF_THE_ROOT, PER_BODY, PER_JOINT, Role, named, names_in, role_of
 
 _NAMES = {"joints": (Role.JOINT_NAMES, Role.COLUMN_NAMES), "bodies": (Role.BODY_NAMES,)}
-_OF_THE_ROOT = Role.ROOT_POSITION, Role.SMPL_TRANSLATION, Role.ROOT_ROTATION, Role.MARKER_POSITIONS
+_NO_AXIS = Role.SMPL_TRANSLATION, Role.MARKER_POSITIONS
+_OF_ANY_AXIS = None, Role.OTHER_RATES
 _END_SITES = "end_parents", "end_offsets"
 
 
@@ -41,7 +42,7 @@ def _axis_by_name(name: str) -> str | None:
 
 def _columns(name: str, values: Tensor, kind: str | None, count: int) -> _Columns | None:
     """None if the field has no room for exactly `count`."""
-    if values.ndim < 2 or role_of(name) in _OF_THE_ROOT:
+    if values.ndim < 2 or role_of(name) in _NO_AXIS or OF_THE_ROOT.fullmatch(name):
         return None
     layouts = [_Columns(0, 1)]
     if values.ndim == 2:
@@ -51,7 +52,7 @@ def _columns(name: str, values: Tensor, kind: str | None, count: int) -> _Column
             layouts = [_Columns(7, 1) if kind == QPOS else _Columns(0, 3)]
         elif role_of(name) is Role.JOINT_VELOCITIES:
             layouts.append(_Columns(6, 1))
-        elif values.shape[1] == 3 and _axis_by_name(name) is None and (role_of(name) or "root" in name):
+        elif values.shape[1] == 3 and _axis_by_name(name) is None and role_of(name) not in _OF_ANY_AXIS:
             return None
     return next((x for x in layouts if values.shape[1] == x.before + x.each * count), None)
 
@@ -71,6 +72,14 @@ def _axis_of_entry(key: str, value: Any, names: Mapping[str, list[str]]) -> str 
         axes = list(_NAMES)
     else:
         axes = [axis for axis, roles in _NAMES.items() if role in roles or _axis_by_name(key) == axis]
+        if (
+            not axes
+            and has_items
+            and len(value) > 4
+            and not CONSTANT.fullmatch(key)
+            and key not in _END_SITES
+        ):
+            axes = list(_NAMES)  # Such as gains. Fewer numbers may be a vector.
     return next((axis for axis in axes if has_items and len(names.get(axis, ())) == len(value) > 0), None)
 
 
@@ -83,10 +92,11 @@ def select(clips: Clips, wanted: Mapping[str, Iterable[str] | None]) -> Clips:
         axes = _axes_of(name, values, kind, names)
         if not chosen.keys() & axes:
             continue
-        if len(axes) > 1 and chosen.get("joints") != chosen.get("bodies"):
+        may_be_a_vector = values.shape[1:] == (3,) and _axis_by_name(name) is None
+        if may_be_a_vector or (len(axes) > 1 and chosen.get("joints") != chosen.get("bodies")):
             raise ValueError(
-                f"{name!r} may have an entry for each joint or for each body; "
-                "with map, give it a name that begins with joint_ or body_"
+                f"{name!r} may have an entry for each joint or for each body, or be a vector; "
+                "with map, give it a name that begins with joint_, body_ or root_"
             )
         if (columns := _columns(name, values, kind, len(names[axes[0]]))) is None:
             raise ValueError(
@@ -147,7 +157,10 @@ def without_stale_names(old: Clips, new: Clips) -> Clips:
         had = {name for name, columns in fit[0].items() if columns and _axis_by_name(name) in (axis, None)}
         misfits = (name for name, columns in fit[1].items() if not columns and new.fields[name].ndim > 1)
         owned = had | {name for name in new.fields.keys() - old.fields.keys() if _is_standard(name, axis)}
-        if had and (owned.intersection(misfits) or not any(fit[1].values())):
+        if had and (
+            owned.intersection(misfits)
+            or not any(x and _axis_by_name(name) in (axis, None) for name, x in fit[1].items())
+        ):
             stale.add(axis)
 
     def kept(entries: Mapping[str, Any]) -> dict[str, Any]:

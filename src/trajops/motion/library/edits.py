@@ -30,6 +30,7 @@ from trajops.motion.library.axes import without_stale_names
 from trajops.motion.library.loops import closed_cycles
 from trajops.motion.library.op import CODES, LookupJob, VelocityJob, codes_of, lookup_op, velocity_op
 from trajops.motion.library.world import body_poses, in_world
+from trajops.motion.meaning import role_in
 from trajops.motion.metadata import check_same, layout_keys, split
 
 
@@ -172,7 +173,7 @@ def with_velocities(clips: Clips, first: Tensor, last: Tensor, sources: Mapping[
         if not values.is_floating_point():  # Large integers lose their last digits as floats.
             values = (values.long() - values[:1].long()).to(wide_dtype(values.device))
         fields[name] = velocity_op(VelocityJob(values, first, last, clips.fps, kind)).to(dtype)
-        world = in_world(source, clips.kinds.get(source))
+        world = in_world(role_in(source, values), clips.kinds.get(source))
         if kind == MARKERS:  # Their gaps stay.
             kinds[name] = MARKERS
         elif world is not None:

@@ -10,7 +10,6 @@ import triton.language as tl
 from torch import Tensor
 
 from trajops._runtime.gpu.jit import kernel, launch
-from trajops._runtime.values import checked_indices
 from trajops.motion import clips as motion_clips
 from trajops.motion.library.op import CODES, NEAR_A_FRAME, SMALLEST_SQUARE, LookupJob
 from trajops.motion.rotations_gpu import (
@@ -44,8 +43,6 @@ _TAU = tl.constexpr(math.tau)
 
 
 def read(job: LookupJob) -> list[Tensor]:
-    if job.clip.is_cpu:  # In the interpreter.
-        checked_indices("clip", job.clip, 0, len(job.first) - 1)
     count, widths = job.clip.numel(), tuple(values.shape[1:].numel() for values in job.fields)
     results = [values.new_empty((*job.clip.shape, *values.shape[1:])) for values in job.fields]
     if count * sum(widths) == 0:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from trajops._runtime.dtypes import compute_dtype
 from trajops.motion import rotations
@@ -18,11 +19,12 @@ from trajops.motion.clips import (
     QPOS,
     QUATERNIONS,
     ROTATION_VECTORS,
+    WORLD_RATES,
     WRAPS,
     Clips,
 )
 from trajops.motion.library.world import local_rotations, parents_of, root_joint
-from trajops.motion.meaning import VELOCITIES, WORLD_POSITIONS, Role, named, names_in, role_of
+from trajops.motion.meaning import VELOCITIES, WORLD_POSITIONS, Role, named, names_in, role_in, role_of
 
 _MOVING = Role.ROOT_POSITION, Role.SMPL_TRANSLATION, Role.BODY_POSITIONS, Role.MARKER_POSITIONS
 _PROBES = 9  # The frames of a clip that show whether a field travels.
@@ -60,9 +62,9 @@ def cycles_passed(position: Tensor, last: Tensor) -> Tensor:
 
 def _plan(clips: Clips, first: Tensor, last: Tensor) -> Loop:
     vectors = {name: x for name, x in clips.fields.items() if _holds_points(x, clips.kinds.get(name))}
-    qpos = {name: clips.fields[name] for name, kind in clips.kinds.items() if kind == QPOS}
+    poses = [name for name, kind in clips.kinds.items() if kind == QPOS]
     points = {name: math.prod(vectors[name].shape[1:-1]) for name in named(vectors, *_MOVING)}
-    points |= dict.fromkeys(qpos, 1)
+    points |= dict.fromkeys(named(poses, Role.JOINTS, Role.ROOT_STATE), 1)
     skeleton = named(vectors, Role.SKELETON_POSITIONS)
     if skeleton and root_joint(clips.metadata) == 0:
         points[skeleton[0]] = 1
@@ -83,12 +85,14 @@ def _plan(clips: Clips, first: Tensor, last: Tensor) -> Loop:
         name: x
         for name, x in vectors.items()
         if name not in points and x.is_floating_point() and clips.kinds.get(name, WRAPS) == WRAPS
-        if role_of(name) in (None, Role.OTHER_POSITIONS, Role.SKELETON_POSITIONS)
+        if role_in(name, x) in (None, Role.OTHER_POSITIONS, Role.SKELETON_POSITIONS)
     }
+    unknown |= {name: clips.fields[name][:, :3] for name in poses if name not in points}
     if unknown and root is not None:
         travel = _moves(root.flatten(1)[:, column : column + 3], first, last, clips.up)
         if travel.any():
-            shifts |= _followers(unknown, travel, first, last, clips.up)
+            for name, shift in _followers(unknown, travel, first, last, clips.up).items():
+                shifts[name] = pad(shift, (0, clips.fields[name].shape[-1] - 3))
             unknown = {}
     for name, values in unknown.items():
         if _travels(values, first, last, clips.up):
@@ -130,12 +134,12 @@ def _first_body(clips: Clips, moves: Tensor) -> int:
 def _followers(
     fields: Mapping[str, Tensor], travel: Tensor, first: Tensor, last: Tensor, up: str
 ) -> dict[str, Tensor]:
-    """The shifts of the points that travel with the root, whatever their names."""
-    follow = {name: _near(_moves(values, first, last, up), travel) for name, values in fields.items()}
+    """The shifts of the fields in which a point travels with the root. Only their fixed points stay."""
+    moves = {name: _moves(values, first, last, up) for name, values in fields.items()}
     return {
-        name: (travel * points[:, None]).reshape(len(first), *fields[name].shape[1:])
-        for name, points in follow.items()
-        if points.any()
+        name: (travel * move.any(2).any(0)[:, None]).reshape(len(first), *fields[name].shape[1:])
+        for name, move in moves.items()
+        if _near(move, travel).any()
     }
 
 
@@ -203,7 +207,12 @@ def closed_cycles(clips: Clips) -> list[int]:
     moving = closing = torch.zeros_like(last)
     for name, values in clips.fields.items():
         kind, role = clips.kinds.get(name), role_of(name)
-        if not values.is_floating_point() or not values.numel() or role in VELOCITIES or kind == MARKERS:
+        if (
+            not values.is_floating_point()
+            or not values.numel()
+            or role in VELOCITIES
+            or kind in (MARKERS, WORLD_RATES)
+        ):
             continue
         probes = values.detach()[first + frames].to(compute_dtype(values.dtype))
         if role in WORLD_POSITIONS and _holds_points(values, kind):

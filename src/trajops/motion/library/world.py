@@ -25,7 +25,7 @@ from trajops.motion.clips import (
     unknown_order,
 )
 from trajops.motion.library.arguments import without_false_wraps
-from trajops.motion.meaning import WORLD_POSITIONS, Role, named, names_in, role_of
+from trajops.motion.meaning import WORLD_POSITIONS, Role, is_qvel, named, role_in
 
 
 def root_joint(metadata: Mapping[str, Any]) -> int | None:
@@ -101,9 +101,8 @@ _ROTATIONS = Role.ROOT_ROTATION, Role.BODY_ROTATIONS
 _SKELETON = Role.SKELETON_POSITIONS, Role.SKELETON_ROTATIONS
 
 
-def in_world(name: str, kind: str | None) -> bool | None:
+def in_world(role: Role | None, kind: str | None) -> bool | None:
     """Whether all of a field is in the world's frame, or none of it. None for anything else."""
-    role = role_of(name)
     if kind == WORLD_RATES or role in (*_VECTORS, *_ROTATIONS):
         return role is not Role.SMPL_TRANSLATION or None
     local = Role.JOINTS, Role.JOINT_VELOCITIES, Role.SMPL_PARTS, Role.BODY_FRAME
@@ -121,10 +120,9 @@ def with_up(clips: Clips, up: str) -> Clips:
 
 
 def _turned(clips: Clips, name: str, values: Tensor, sign: int) -> Tensor:
-    kind, role = clips.kinds.get(name), role_of(name)
+    kind, role = clips.kinds.get(name), role_in(name, values)
     is_rotation = kind in (*ORDERS, QUATERNIONS, ROTATION_VECTORS)
     is_vector = values.ndim > 1 and values.shape[-1] == 3 and values.dtype.is_signed and kind != ANGLES
-    joints = names_in(clips.metadata, Role.JOINT_NAMES) or ()
     if role is Role.SMPL_TRANSLATION:
         raise ValueError(
             f"with_up cannot turn {name!r}: SMPL turns about the pelvis, whose place only its body model "
@@ -133,7 +131,7 @@ def _turned(clips: Clips, name: str, values: Tensor, sign: int) -> Tensor:
     if kind == QPOS and role is Role.JOINTS:
         parts = _vectors(values[:, :3], sign), _rotations(name, values[:, 3:7], "wxyz", sign), values[:, 7:]
         return torch.cat(parts, 1)
-    if role is Role.JOINT_VELOCITIES and values.ndim == 2 and _is_qvel(clips, values.shape[1], len(joints)):
+    if is_qvel(name, clips.fields, clips.metadata):
         return torch.cat(
             [_vectors(values[:, :3], sign), values[:, 3:]], 1
         )  # Its spin is in the root's frame.
@@ -146,7 +144,7 @@ def _turned(clips: Clips, name: str, values: Tensor, sign: int) -> Tensor:
         part = values[:, root]
         turned[:, root] = _rotations(name, part, kind, sign) if is_rotation else _vectors(part, sign)
         return turned
-    world = in_world(name, kind)
+    world = in_world(role, kind)
     if world and is_rotation:
         return _rotations(name, values, kind, sign)
     if world and is_vector and role not in _ROTATIONS:
@@ -163,11 +161,6 @@ def _turned(clips: Clips, name: str, values: Tensor, sign: int) -> Tensor:
         f"with_up cannot tell whether {name!r} is in the world's frame, or how to turn it. With map, drop it "
         f"or give it a name such as {name}_{'quat' if is_rotation else 'pos'}_w; or load it with {advice}"
     )
-
-
-def _is_qvel(clips: Clips, width: int, joints: int) -> bool:
-    widths = [clips.fields[name].shape[1] - 1 for name, kind in clips.kinds.items() if kind == QPOS]
-    return width in widths or (joints > 0 and width == 6 + joints)
 
 
 def _vectors(values: Tensor, sign: int) -> Tensor:

@@ -37,6 +37,16 @@ from trajops.rollout.returns.lambdas import LambdaJob, lambdas_op
 from trajops.rollout.returns.op import ReturnsJob, returns_op
 
 
+def check_rollout(
+    rewards: Any, name: str, values: Any, episodes: Episodes
+) -> tuple[Tensor, Tensor, Episodes]:
+    """The rewards, the floats `values` in their shape, and the episodes fitted to both."""
+    rewards, values = tensor_of("rewards", rewards), check_float_tensor(name, tensor_of(name, values))
+    check_device("rewards", rewards, values.device, name)
+    episodes = fitted_to_rewards(episodes, rewards)
+    return rewards, check_real(name, values, rewards.shape, rewards), episodes
+
+
 def check_real(name: str, value: object, shape: Sequence[int], rewards: Tensor) -> Tensor:
     """A tensor of real numbers beside `rewards`, from a tensor or an array."""
     tensor = tensor_of(name, value)
@@ -244,12 +254,8 @@ def _estimate(
     rho_clip: float = math.inf,
     c_clip: float = math.inf,
 ) -> tuple[Tensor, Tensor]:
-    rewards = tensor_of("rewards", rewards)
-    episodes, shape, device = fitted_to_rewards(episodes, rewards), rewards.shape, rewards.device
-    values, time_dim = (
-        check_float_tensor("values", check_real("values", values, shape, rewards)),
-        episodes.time_dim,
-    )
+    rewards, values, episodes = check_rollout(rewards, "values", values, episodes)
+    shape, device, time_dim = rewards.shape, rewards.device, episodes.time_dim
     gamma, gammas, lam, lams, dtype = check_factors(gamma, lam, rewards, episodes)
     endings = check_endings(terminated, episodes)
     if final_values is not None and endings is None:
@@ -357,11 +363,7 @@ def lambda_returns(
     >>> lambda_returns(torch.ones(2), torch.tensor([10.0, 20.0]), episodes, gamma=0.5)
     tensor([ 1., 11.])
     """
-    rewards = tensor_of("rewards", rewards)
-    episodes = fitted_to_rewards(episodes, rewards)
-    next_values = check_float_tensor(
-        "next_values", check_real("next_values", next_values, rewards.shape, rewards)
-    )
+    rewards, next_values, episodes = check_rollout(rewards, "next_values", next_values, episodes)
     gamma, gammas, lam, lams, dtype = check_factors(gamma, lam, rewards, episodes)
     dtype = dtype if dtype == next_values.dtype else torch.promote_types(dtype, next_values.dtype)
     rewards, dones, terminal = cut_at_real_ends(rewards, episodes, terminated)

@@ -139,41 +139,52 @@ def _prepare(grid: Grid, data: _Data) -> Span:
 
 
 @inline
-def _coefficients_along(data: _Data, at: int, count: int) -> tuple[Vector, ...]:
-    """With `count` steps left: which are terminal, and the weights of the next return and the next value."""
+def _coefficients_along(data: _Data, at: int, count: int, is_last: bool) -> tuple[Vector, ...]:
+    """Of `count` steps: which are terminal, and the weights of the next return and the next value."""
     gamma = load_first(data.gammas, at, count) if data.has_gammas else splat(data.x, data.gamma)
     lam = load_first(data.lams, at, count) if data.has_lams else splat(data.x, data.lam)
-    ends = load_flags(data.dones, at, data.x, count) | ~lanes_below(gamma, count - 1)
+    ends = load_flags(data.dones, at, data.x, count) | ~lanes_below(gamma, count - is_last)
     weight = select(ends, gamma, gamma * (1 - lam))
     return load_flags(data.terminal, at, data.x, count), select(ends, 0, gamma * lam), weight
 
 
 @inline
+def _forward_register(data: _Data, at: int, count: int, is_last: bool, later: Any) -> Any:
+    terminal, gate, weight = _coefficients_along(data, at, count, is_last)
+    bootstrap = select(terminal, 0, weight * load_first(data.next_values, at, count))
+    returns = sums_along(load_first(data.x, at, count) + bootstrap, gate, later)
+    store_first(data.results, at, returns, count)
+    return first_lane(returns)
+
+
+@inline
+def _backward_register(data: _Data, at: int, count: int, is_last: bool, earlier: tuple) -> tuple:
+    """Takes the gradient and the gate of the step before, and returns those of its own last step."""
+    terminal, gate, weight = _coefficients_along(data, at, count, is_last)
+    grads, gates = reversed_lanes(load_first(data.x, at, count)), reversed_lanes(behind(gate, earlier[1]))
+    grads = sums_along(grads, gates, earlier[0])
+    store_first(data.results, at, reversed_lanes(grads), count)
+    store_first(data.next_values, at, select(terminal, 0, weight * reversed_lanes(grads)), count)
+    return first_lane(grads), first_lane(reversed_lanes(gate))
+
+
+@inline
 def _forward_along(grid: Grid, carried: Span, data: _Data, row: int) -> None:
-    later, lanes = carried[row], lanes_of(data.x)
-    for t in range((grid.steps - 1) // lanes * lanes, -1, -lanes):
-        at, left = row * grid.steps + t, grid.steps - t
-        terminal, gate, weight = _coefficients_along(data, at, left)
-        bootstrap = select(terminal, 0, weight * load_first(data.next_values, at, left))
-        returns = sums_along(load_first(data.x, at, left) + bootstrap, gate, later)
-        store_first(data.results, at, returns, left)
-        later = first_lane(returns)
+    """All registers but the last are whole, and a constant count saves their masks."""
+    first, lanes = row * grid.steps, lanes_of(data.x)
+    whole = (grid.steps - 1) // lanes * lanes
+    later = _forward_register(data, first + whole, grid.steps - whole, True, carried[row])
+    for t in range(whole - lanes, -1, -lanes):
+        later = _forward_register(data, first + t, lanes, False, later)
 
 
 @inline
 def _backward_along(grid: Grid, carried: Span, data: _Data, row: int) -> None:
-    earlier = earlier_gate = carried[row]
-    for t in range(0, grid.steps, lanes_of(data.x)):
-        at, left = row * grid.steps + t, grid.steps - t
-        terminal, gate, weight = _coefficients_along(data, at, left)
-        grads, gates = (
-            reversed_lanes(load_first(data.x, at, left)),
-            reversed_lanes(behind(gate, earlier_gate)),
-        )
-        grads = sums_along(grads, gates, earlier)
-        store_first(data.results, at, reversed_lanes(grads), left)
-        store_first(data.next_values, at, select(terminal, 0, weight * reversed_lanes(grads)), left)
-        earlier, earlier_gate = first_lane(grads), first_lane(reversed_lanes(gate))
+    first, lanes = row * grid.steps, lanes_of(data.x)
+    whole, earlier = (grid.steps - 1) // lanes * lanes, (carried[row], carried[row])
+    for t in range(0, whole, lanes):
+        earlier = _backward_register(data, first + t, lanes, False, earlier)
+    _backward_register(data, first + whole, grid.steps - whole, True, earlier)
 
 
 _sweep_forward = sweeper(_line_at, _forward_step, _forward_along)
