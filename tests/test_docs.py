@@ -74,9 +74,25 @@ def test_docstring_examples():
     sources = [path for path in package.rglob("*.py") if ">>> " in path.read_text("utf-8")]
     names = [".".join(path.relative_to(package.parent).with_suffix("").parts) for path in sources]
     modules = [import_module(name.removesuffix(".__init__")) for name in names]
-    results = [doctest.testmod(module, extraglobs={"torch": torch}) for module in modules]
-    assert sum(result.attempted for result in results) > 0
-    assert sum(result.failed for result in results) == 0
+    finder, runner = doctest.DocTestFinder(), doctest.DocTestRunner()
+    for module in modules:
+        # A public class gives `trajops` as its module, so the finder passes over it in its own.
+        names = vars(module) | {"torch": torch}
+        own = [
+            x
+            for x in PUBLIC.values()
+            if isinstance(x, type)
+            and f"class {x.__name__}" in inspect.getsource(module)
+            and names.get(x.__name__) is x
+        ]
+        for tests in (
+            finder.find(module, globs=names),
+            *(finder.find(x, module=False, globs=names) for x in own),
+        ):
+            for test in tests:
+                runner.run(test)
+    assert runner.tries == sum(path.read_text("utf-8").count(">>> ") for path in sources)
+    assert runner.failures == 0
 
 
 def test_the_anchor_recipe_turns_by_the_yaw_of_the_relative_rotation(tmp_path, monkeypatch):

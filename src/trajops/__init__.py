@@ -97,3 +97,8 @@ __all__ = [
     "vtrace",
     "warp",
 ]
+
+# Pickles then name a class as users do, and outlive a move of its file.
+for _name in __all__:
+    if isinstance(_public := globals()[_name], type):
+        _public.__module__ = __name__

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import pickle
 import re
 import subprocess
 import sys
@@ -135,3 +136,10 @@ def test_only_triton_code_takes_eight_positional_parameters():
                 "_triton|gpu", str(path.relative_to(PACKAGE))
             ):
                 assert len([a for a in node.args.args if a.arg != "self"]) < 8, f"{path}: {node.name}"
+
+
+def test_public_classes_pickle_under_their_public_names():
+    classes = [x for x in map(vars(trajops).get, trajops.__all__) if isinstance(x, type)]
+    assert len(classes) > 10
+    for kind in classes:
+        assert pickle.dumps(kind, 0).startswith(f"ctrajops\n{kind.__name__}\n".encode())
