@@ -28,6 +28,14 @@ def assert_near(actual, expected, tolerance):
     np.testing.assert_allclose(actual.numpy(force=True), expected, rtol=tolerance, atol=tolerance)
 
 
+def assert_search_is_exact(queries, stream, k, **options):
+    found = trajops.dtw_search(queries, stream, k=k, **options)
+    queries, stream = (torch.as_tensor(given).numpy(force=True) for given in (queries, stream))
+    for query, *parts in zip(queries, *(part.tolist() for part in found), strict=True):
+        oracle.check_search(zip(*parts, strict=True), query, stream, **options)
+    return found
+
+
 def assert_matches_oracle(n, m, channels, gamma, band, cost, dtype=torch.float32, device="cpu"):
     """Values, gradients, and the alignment or the path, of a random batch with lengths `n` and `m`."""
     x, y, tolerance = ragged(n, channels, dtype, device), ragged(m, channels, dtype, device), TOLERANCE[dtype]

@@ -2,6 +2,20 @@ import pytest
 
 
 @pytest.fixture
+def small_blocks(monkeypatch):
+    """Sets the frames in a block and in a piece of a search, so that a short stream has many."""
+
+    def set_sizes(block, piece):
+        for module in "_matches", "_search":
+            monkeypatch.setattr(f"trajops.align.{module}.BLOCK", block)
+        monkeypatch.setattr("trajops.align._search._PIECE_ELEMENTS", piece)
+        monkeypatch.setattr("trajops.align._search._FIRST_PIECE", 5)
+        monkeypatch.setattr("trajops.align._search._GPU_SCALE", 1)
+
+    return set_sizes
+
+
+@pytest.fixture
 def body(monkeypatch):
     """The GPU's body of `align`, with tiles so small that every input spans several."""
     from trajops.align._triton import body

@@ -1,9 +1,11 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
 import trajops
+from tests.oracles import align as oracle
 
 
 def bumps(lengths=(30, 24, 27, 30)):
@@ -28,7 +30,54 @@ def test_it_scales_with_the_data(scale):
     plain = trajops.barycenter(bumps(), gamma=0.1)
     scaled = trajops.barycenter([series * scale for series in bumps()], gamma=0.1 * scale**2)
     torch.testing.assert_close(scaled / scale, plain, rtol=0, atol=2e-3)
-    assert plain.max() > 1.3 * trajops.barycenter(bumps(), max_iter=0).max()
+    assert plain.max() > 1.3 * stretched(bumps()).mean(0).max()
+
+
+def stretched(every):
+    """To the longest, as `[B, N, 1]`."""
+    times = np.linspace(0, 1, max(map(len, every)))
+    return np.stack([np.interp(times, np.linspace(0, 1, len(x)), x[:, 0]) for x in every])[..., None]
+
+
+def test_the_default_keeps_peaks_and_has_no_scale():
+    x = [(series - series.mean()) / series.std() for series in bumps()]
+    centre = trajops.barycenter(x)
+    assert centre.max() > 0.95 * min(series.max() for series in x)
+    torch.testing.assert_close(trajops.barycenter([100 * series for series in x]) / 100, centre)
+
+
+@pytest.mark.parametrize("gamma", [0, 0.5])
+@pytest.mark.parametrize("seed", range(4))
+def test_it_starts_from_the_better_of_the_mean_and_the_medoid(gamma, seed):
+    random = np.random.default_rng(seed)
+    x = [random.normal(size=(n, 1)) if seed % 2 else np.eye(n)[n % 3 + 1, :, None] * n for n in (5, 9, 7, 6)]
+    weights = random.random(4)
+
+    def objective(centre, gamma):
+        return weights @ [oracle.from_series(centre, series, gamma)[0] for series in x]
+
+    medoid = stretched(x)[np.argmin([objective(series, 0) for series in x])]
+    starts = np.average(stretched(x), 0, weights), medoid
+    expected = min(starts, key=lambda start: objective(start, gamma))
+    assert (expected is medoid) != seed % 2
+    np.testing.assert_allclose(
+        trajops.barycenter(x, weights=weights, gamma=gamma, max_iter=0), expected, atol=1e-12
+    )
+
+
+@pytest.mark.parametrize("count", [20, 300])
+def test_shifted_steps_are_not_stuck_near_their_mean(count):
+    """A dip and then a step, at varying times. Their mean is a ramp, which DBA cannot leave."""
+    times = torch.arange(60) - torch.randint(8, 45, (count, 1))
+    x = (times >= 0).float() - 2.0 * ((times >= -3) & (times < 0)) + 0.02 * torch.randn(count, 60)
+    centres = torch.stack([trajops.barycenter(x), trajops.barycenter(x, init=x.mean(0))])
+    default, from_the_mean = trajops.pairwise_dtw(centres, x).mean(1)
+    assert default <= trajops.pairwise_dtw(x).mean(1).min() < from_the_mean / 2
+
+
+def test_series_of_no_weight_are_not_the_medoid_of_a_sample():
+    x, weights = torch.eye(9)[torch.arange(900) % 7 + 1], (torch.arange(900) % 3 == 1).float()
+    assert trajops.barycenter(x * (5 - 4 * weights[:, None]), weights=weights, max_iter=0).max() == 1
 
 
 def test_init_sets_the_length_and_is_left_alone(capsys):
@@ -48,7 +97,7 @@ def test_padding_and_constant_data():
     ("changes", "message"),
     [
         ({"x": []}, "at least one series"),
-        ({"x": torch.tensor([[[0.0]], [[math.nan]]])}, "NaN or inf in series 1"),
+        ({"x": torch.tensor([[[0.0]], [[math.inf]]])}, "NaN or inf in series 1"),
         ({"weights": [1, -1, 1, 1]}, "weights must be finite, not negative"),
         ({"weights": [0, 0, 0, 0]}, "not all 0"),
         ({"weights": [1]}, "weights must be 4 numbers"),

@@ -124,4 +124,4 @@ def test_kmeans_of_equal_series_and_its_refusals(capsys):
     with pytest.raises(ValueError, match=r"init must be \[2, time, 1\]"):
         trajops.dtw_kmeans(x, 2, init=x)
     with pytest.raises(ValueError, match="x must be finite"):
-        trajops.dtw_kmeans(x * math.nan, 2)
+        trajops.dtw_kmeans(x * math.inf, 2)

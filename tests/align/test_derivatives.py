@@ -175,7 +175,8 @@ def test_opcheck_of_the_cpu_ops():
         ("alignment_tangent", x, -x, None, None, torch.tensor(1.0), 2),
         ("hard_block", x.float(), y.float(), None, None, "manhattan", 2, False, None),
         ("monotonic_alignment", x.mT.contiguous(), None, None),
-        ("match_ends", x, y.flatten(0, 1), column, 0, "sqeuclidean"),
+        ("match_ends", x, y.flatten(0, 1), column, 0, "sqeuclidean", torch.tensor(0.5)),
+        ("unpadded_lengths", x, None, torch.arange(2), "x", "x_lengths"),
         ("score_windows", x, y.flatten(0, 1), limits, 1, True, "sqeuclidean"),
     ):
         outcomes = torch.library.opcheck(getattr(torch.ops.trajops, name), (*arguments, "numba"))

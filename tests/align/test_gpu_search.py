@@ -2,12 +2,12 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 import trajops
+from tests.align.batches import assert_search_is_exact
 from tests.gpu_build import build
 from tests.gpu_ops import DeviceOps
 from tests.gpu_watch import watched
@@ -35,24 +35,29 @@ def walks(*shape):
 
 
 def assert_as_oracle(queries, stream, k, **options):
-    found = trajops.dtw_search(queries.to(DEVICE), stream.to(DEVICE), k=k, **options)
-    expected = np.array([oracle.search(query, stream.numpy(), k, **options) for query in queries.numpy()])
-    np.testing.assert_allclose(torch.stack(found, 2).cpu(), expected, rtol=1e-9, atol=1e-12)
-    return found
+    return assert_search_is_exact(queries.to(DEVICE), stream.to(DEVICE), k, **options)
 
 
 @pytest.mark.parametrize(
-    ("shape", "frames", "cost"),
-    [((2, 3, 1), 14, "sqeuclidean"), ((1, 9, 2), 15, "manhattan"), ((1, 1, 5), 9, "euclidean")],
+    ("shape", "frames", "cost", "penalty"),
+    [((2, 3, 1), 14, "sqeuclidean", 0), ((1, 6, 2), 15, "manhattan", 0.5), ((1, 1, 5), 9, "euclidean", 0)],
 )
-def test_matches_and_their_ties(kernel, shape, frames, cost):
+def test_matches_and_their_ties(kernel, shape, frames, cost, penalty, small_blocks):
+    small_blocks(4, 999)
     stream = walks(frames, shape[2])
     stream[6, 0] = math.nan
-    assert_as_oracle(walks(*shape), stream, 4, cost=cost)
+    assert_as_oracle(walks(*shape), stream, 4, cost=cost, penalty=penalty)
 
 
-def test_a_match_that_outlasts_several_segments_and_pieces(kernel, monkeypatch):
-    monkeypatch.setattr("trajops.align._search._FIRST_PIECE", 6)
+@pytest.mark.parametrize("cycle", [[0.0, 1, 3], [0.0] * 3])
+def test_matches_that_lie_back_to_back(kernel, cycle, small_blocks):
+    small_blocks(4, 1)
+    query, stream = torch.tensor([0.0, 3, 0]).double(), torch.tensor(cycle * 6).double()
+    assert_as_oracle(query[None, :, None], stream[:, None], 5, penalty=0.1 * cycle[1])
+
+
+def test_a_match_that_outlasts_several_segments_and_pieces(kernel, small_blocks):
+    small_blocks(4, 1)
     stream = torch.tensor([9.0, 1, *[5] * 24, 2, 9]).double()[:, None]
     found = assert_as_oracle(torch.tensor([[[1.0], [5], [2]]]).double(), stream, 2)
     assert [part[0, 0] for part in found] == [0, 1, 27]
@@ -60,14 +65,14 @@ def test_a_match_that_outlasts_several_segments_and_pieces(kernel, monkeypatch):
 
 def test_every_end_and_the_last_column_past_32_bits_of_frames(kernel):
     column = torch.stack([torch.randint(4, (2, 5)), 2**40 - torch.arange(1, 6).expand(2, 5)], 1).double()
-    job = Stretch(walks(2, 5, 1), walks(11, 1), column, 2**40, "manhattan")
+    job = Stretch(walks(2, 5, 1), walks(11, 1), column, 2**40, "manhattan", 0.25)
     on_device = Stretch(*(tensor.to(DEVICE) for tensor in job[:3]), *job[3:])
     assert_close(match_ends(on_device), match_ends(job, "torch"), rtol=0, atol=0, check_device=False)
 
 
 def test_windows_and_neighbours(kernel):
     queries, stream, candidates = walks(1, 5, 1), walks(7, 1), walks(3, 6, 1)
-    assert_as_oracle(queries, stream, 2, fixed_length=True, band=1)
+    assert_as_oracle(queries, stream, 2, fixed_length=True, band=1, penalty=0.5)
     values, indices = trajops.nearest_dtw(queries.to(DEVICE), candidates.to(DEVICE), k=2)
     every = sorted((oracle.from_series(queries[0], y, 0)[0], index) for index, y in enumerate(candidates))
     assert list(zip(values[0].tolist(), indices[0].tolist(), strict=True)) == every[:2]
@@ -76,7 +81,7 @@ def test_windows_and_neighbours(kernel):
 def stretch(count, length, frames, channels=3, cost="sqeuclidean"):
     queries = torch.empty(count, length, channels, dtype=torch.float64, device="meta")
     column = queries.new_empty(count, 2, length)
-    return Stretch(queries, queries.new_empty(frames, channels), column, frames, cost)
+    return Stretch(queries, queries.new_empty(frames, channels), column, frames, cost, 0.5)
 
 
 def test_no_wait_for_the_host_and_no_more_torch_ops_for_longer_series(bodies_on_meta):

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -39,7 +40,7 @@ def test_the_smallest_of_each_row(queries, longest, spread, channels, k, band, c
         for size, count in zip(longest, (queries, 150), strict=True)
     )
     x, y = (ragged(lengths.tolist(), channels, dtype).detach().cumsum(1).round() for lengths in (n, m))
-    y[5, 0], y[140, 0] = math.nan, math.inf
+    y[140, 0] = math.inf
     options = {"x_lengths": n, "y_lengths": m, "band": band, "cost": cost}
     expected = every_pair(x, y, **options)
     assert_close(trajops.pairwise_dtw(x, y, **options), expected, equal_nan=True)
@@ -62,19 +63,58 @@ def test_a_ragged_set_against_itself(band):
 
 
 def test_known_values(every_backend, device):
-    y = torch.tensor([[math.nan, 0], [1, 0], [0, 1], [0, 0]], device=device)[..., None]
+    y = torch.tensor([[math.inf, 0], [1, 0], [0, 1], [0, 0]], device=device)[..., None]
     values, indices = trajops.nearest_dtw(y[3:], y, k=4)
-    assert_close(values.cpu(), torch.tensor([[0, 1, 1, math.nan]]), equal_nan=True)
+    assert_close(values.cpu(), torch.tensor([[0, 1, 1, math.inf]]))
     assert indices.tolist() == [[3, 1, 2, 0]]
 
 
-def test_nan_and_inf_come_last_across_blocks(backend, monkeypatch):
+def test_inf_comes_last_across_blocks(backend, monkeypatch):
     monkeypatch.setattr(_nearest, "_FIRST_CANDIDATES", 1)
-    y = torch.full((40, 2, 1), math.nan)
-    y[20], y[30] = math.inf, 1
+    y = torch.full((40, 2, 1), math.inf)
+    y[20], y[30] = 2, 1
     values, indices = trajops.nearest_dtw(torch.cat([y[30:31], y[:1]]), y, k=3)
-    assert_close(values, torch.tensor([[0, math.inf, math.nan], [math.nan] * 3]), equal_nan=True)
+    assert values.tolist() == [[0, 2, math.inf], [math.inf] * 3]
     assert indices.tolist() == [[30, 20, 0], [0, 1, 2]]
+
+
+@pytest.mark.parametrize("cost", ["sqeuclidean", "cosine", lambda x, y: torch.cdist(x, y).nan_to_num()])
+@pytest.mark.parametrize(("series", "time"), [(3, 0), (290, 17), (599, 38), (599, 39)])
+def test_a_nan_is_found_in_a_candidate_that_a_bound_rules_out(backend, cost, series, time):
+    y = torch.randn(600, 40, 2)
+    y[series] += 100
+    y[series, time, 1] = math.nan
+    with pytest.raises(ValueError, match=f"^y may hold NaN only as padding .* series {series} at {time}$"):
+        trajops.nearest_dtw(y[:2], y, band=2, cost=cost)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.float32])
+def test_a_memory_map_is_read_a_piece_at_a_time(tmp_path, dtype, monkeypatch):
+    monkeypatch.setattr(_nearest, "_PIECE_ELEMENTS", 100)
+    x, y, lengths = (
+        torch.randn(3, 5, requires_grad=True),
+        torch.randint(3, (50, 9)),
+        torch.randint(1, 10, (50,)),
+    )
+    np.save(tmp_path / "y.npy", y.numpy().astype(dtype))
+    mapped, options = np.load(tmp_path / "y.npy", mmap_mode="r"), {"k": 20, "band": 0.3, "y_lengths": lengths}
+    expected = trajops.nearest_dtw(x, y.float(), **options)
+
+    sizes, as_set_pair = [], _nearest.as_set_pair
+    monkeypatch.setattr(
+        _nearest, "as_set_pair", lambda *given: sizes.append(given[1].size) or as_set_pair(*given)
+    )
+    found = trajops.nearest_dtw(x, mapped, **options)
+    assert_close(*((*each, torch.autograd.grad(each[0].sum(), x)) for each in (found, expected)))
+    assert max(sizes) == 99
+
+
+def test_a_nan_in_a_later_piece_is_named(monkeypatch):
+    monkeypatch.setattr(_nearest, "_PIECE_ELEMENTS", 100)
+    y = np.zeros((50, 9), np.float16)
+    y[47, 2] = np.nan
+    with pytest.raises(ValueError, match="series 47 at 2"):
+        trajops.nearest_dtw(y[:1], y)
 
 
 @pytest.mark.parametrize("cost", ["cosine", lambda x, y: torch.cdist(x, y, p=3)])

@@ -50,10 +50,14 @@ def test_a_nan_stays_in_its_own_series():
 @pytest.mark.parametrize(
     ("lengths", "values", "error", "message"),
     [
-        ([2, 0, 1], torch.ones(3, 2), ValueError, r"x\[1\] must be \[time, channels\] and not empty"),
-        ([2, 1], torch.ones(3), ValueError, "add a channel axis"),
-        ([2, 1], torch.ones(3, 0), ValueError, r"x\[0\] must be \[time, channels\] and not empty"),
-        ([2, 1], torch.ones(3, 2, dtype=torch.int64), TypeError, r"x\[0\]"),
+        (
+            [2, 0, 1],
+            torch.ones(3, 2),
+            ValueError,
+            r"x\[1\] must be \[time, channels\] or \[time\] and not empty",
+        ),
+        ([2, 1], torch.ones(3, 0), ValueError, r"x\[0\] must be .* and not empty"),
+        ([2, 1], torch.ones(3, 2, dtype=torch.bool), TypeError, r"x\[0\]"),
     ],
 )
 def test_a_faulty_series_is_named(lengths, values, error, message):

@@ -9,21 +9,11 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import trajops
-from tests.align.batches import series
-from tests.oracles import align as oracle
+from tests.align.batches import assert_search_is_exact, series
 from trajops.align import _search
 
 COSTS = st.sampled_from(["sqeuclidean", "euclidean", "manhattan", "cosine"])
-
-
-def assert_as_oracle(queries, stream, k, piece=None, **options):
-    with pytest.MonkeyPatch.context() as patch:
-        if piece:
-            patch.setattr(_search, "_FIRST_PIECE", piece)
-        values, starts, ends = trajops.dtw_search(queries, stream, k=k, **options)
-    expected = np.array([oracle.search(query, stream, k, **options) for query in queries])
-    np.testing.assert_allclose(values, expected[..., 0], rtol=1e-9, atol=1e-12)
-    assert (starts.tolist(), ends.tolist()) == (expected[..., 1].tolist(), expected[..., 2].tolist())
+PENALTIES = st.sampled_from([0, 0, 0.25, 3])
 
 
 def drawn(seed, length, frames, channels, whole):
@@ -42,18 +32,67 @@ def drawn(seed, length, frames, channels, whole):
 @given(
     seed=st.integers(0, 999),
     length=st.integers(1, 6) | st.integers(15, 40),
-    frames=st.integers(0, 40) | st.integers(250, 330),
+    frames=st.integers(1, 40) | st.integers(100, 300),
     channels=st.integers(1, 3),
     whole=st.booleans(),
-    k=st.integers(1, 6),
-    piece=st.sampled_from([1, 7, None]),
+    k=st.integers(1, 6) | st.just(40),
+    sizes=st.sampled_from([(1, 1), (3, 50), (16, 1), (16, 999), (512, 999)]),
     cost=COSTS,
+    penalty=PENALTIES,
 )
-def test_matches_of_any_length(seed, length, frames, channels, whole, k, piece, cost, backend):
+def test_matches_of_any_length(
+    seed, length, frames, channels, whole, k, sizes, cost, penalty, backend, small_blocks
+):
     whole &= cost in ("sqeuclidean", "manhattan")
     queries, stream = drawn(seed, length, frames, channels + (cost == "cosine"), whole)
-    if frames:
-        assert_as_oracle(queries, stream, k, piece, cost=cost)
+    small_blocks(*sizes)
+    assert_search_is_exact(queries, stream, k, cost=cost, penalty=penalty)
+
+
+STREAMS = {
+    "periodic": np.tile([0.0, 1, 3, 1], 30),
+    "flat": np.zeros(70),
+    "tied": np.random.default_rng(0).integers(0, 2, 120).astype(float),
+    "plateaus": np.repeat([0.0, 3, 0, 1, 3, 1, 0], [3, 40, 1, 25, 2, 9, 50]),
+    "ever worse": np.arange(90.0),
+    "ever better": np.arange(90.0)[::-1].copy(),
+}
+
+
+@pytest.mark.parametrize("stream", STREAMS.values(), ids=STREAMS)
+@pytest.mark.parametrize("options", [{}, {"penalty": 0.5}, {"penalty": 0.5, "fixed_length": True}])
+def test_streams_that_repeat_and_tie(stream, options, backend, small_blocks):
+    small_blocks(8, 1)
+    queries = np.array([[0.0, 1, 3, 1], [1, 3, 0, 0]])[..., None]
+    for k in 3, 50:
+        assert_search_is_exact(queries, stream[:, None], k, **options)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_matches_that_lie_back_to_back_are_all_found(seed):
+    cycle = np.cos(np.linspace(0, 2 * np.pi, 50, endpoint=False))
+    stream = np.tile(cycle, 20) + 0.05 * np.random.default_rng(seed).normal(size=1000)
+    values, starts, ends = trajops.dtw_search(cycle, stream, k=20)
+    assert values.max() < 1
+    assert sorted(((starts + ends) // 100)[0].tolist()) == list(range(20))
+
+
+def test_a_penalty_prefers_a_pulse_to_a_glitch():
+    query, stream = np.pad(np.ones(20), 5), np.zeros(400)
+    stream[100], stream[250:280] = 1, 0.95
+    assert 100 in range(*map(int, trajops.dtw_search(query, stream)[1:]))
+    _, start, end = trajops.dtw_search(query, stream, penalty=0.1)
+    assert 240 < start <= 250 < 280 <= end < 290
+
+
+def test_a_flat_tail_is_swept_twice_at_most(monkeypatch):
+    """Every best path in the tail starts before it, at the first match."""
+    swept, match_ends = [], _search.match_ends
+    monkeypatch.setattr(_search, "match_ends", lambda job: swept.append(len(job.stream)) or match_ends(job))
+    query = np.array([3.0, 5, 0])
+    values, starts, _ = trajops.dtw_search(query, np.concatenate([[3, 4, 0, 9], query, np.zeros(10**5)]), k=2)
+    assert (values.tolist(), starts.tolist()) == ([[0, 1]], [[4, 0]])
+    assert 10**5 < sum(swept) < 2.1e5
 
 
 @pytest.mark.contract
@@ -67,17 +106,22 @@ def test_matches_of_any_length(seed, length, frames, channels, whole, k, piece, 
     band=st.none() | st.integers(0, 3),
     normalize=st.booleans(),
     cost=COSTS,
+    penalty=PENALTIES,
 )
-def test_windows(seed, length, frames, channels, whole, k, band, normalize, cost, backend):
+def test_windows(
+    seed, length, frames, channels, whole, k, band, normalize, cost, penalty, backend, small_blocks
+):
     whole &= cost in ("sqeuclidean", "manhattan") and not normalize
     queries, stream = drawn(seed, length, frames, channels + (cost == "cosine"), whole)
-    assert_as_oracle(queries, stream, k, 5, fixed_length=True, band=band, normalize=normalize, cost=cost)
+    small_blocks(4, 999)
+    options = {"band": band, "normalize": normalize, "cost": cost, "penalty": penalty}
+    assert_search_is_exact(queries, stream, k, fixed_length=True, **options)
 
 
 def test_known_values(every_backend, device):
     stream = series(1, 2, math.nan, 1, 4, device=device)[0]
-    found = trajops.dtw_search(series(1, 2, device=device), stream, k=3)
-    assert [part.tolist() for part in found] == [[[0, 1, math.inf]], [[0, 3, -1]], [[2, 4, -1]]]
+    found = trajops.dtw_search(series(1, 2, device=device), stream, k=4)
+    assert [part.tolist() for part in found] == [[[0, 1, 13, math.inf]], [[0, 3, 4, -1]], [[2, 4, 5, -1]]]
     assert not found[0].requires_grad
 
 
@@ -159,7 +203,9 @@ def test_queries_and_streams_with_no_match(fixed_length):
     [
         ({"band": 2}, "fixed_length must be True with a band"),
         ({"normalize": True}, "fixed_length must be True with normalize"),
-        ({"stream": np.zeros(9)}, r"stream must be \[time, 1\].*shape \[9\]: add a channel axis"),
+        ({"query": torch.zeros(1, 3, 2), "stream": np.zeros(9)}, r"stream must be \[time, 2\].*shape \[9\]"),
+        ({"query": torch.zeros(3, 1)}, r"query must be \[batch, time, channels\]"),
+        ({"penalty": -1}, "penalty must be at least 0"),
         ({"stream": torch.zeros(9, 2)}, r"stream must be \[time, 1\]"),
         ({"query": [torch.zeros(3, 1), torch.zeros(2, 1)]}, "query must hold series of one length"),
         ({"cost": torch.cdist}, "cost must be one of"),
@@ -171,6 +217,22 @@ def test_refusals(arguments, message):
         trajops.dtw_search(**{"query": torch.zeros(1, 3, 1), "stream": torch.zeros(9, 1)} | arguments)
 
 
-def test_a_recording_of_integers_is_named_as_it_was_given():
-    with pytest.raises(TypeError, match=r"stream must be float.*int16 array of shape \[9, 1\]"):
-        trajops.dtw_search(torch.zeros(1, 3, 1), np.zeros((9, 1), np.int16))
+@pytest.mark.parametrize("dtype", ["<i2", ">i2", "<u2", "<i4"])
+@pytest.mark.parametrize("fixed_length", [False, True])
+def test_a_memory_map_of_integers_is_converted_a_piece_at_a_time(tmp_path, dtype, fixed_length, monkeypatch):
+    stream = np.random.default_rng(0).integers(0, 999, 5000).astype(dtype)
+    np.save(tmp_path / "stream.npy", stream)
+    mapped, options = np.load(tmp_path / "stream.npy", mmap_mode="r"), {"k": 3, "fixed_length": fixed_length}
+    floats = torch.tensor(stream.astype(np.float64 if dtype == "<i4" else np.float32))[:, None]
+    expected = trajops.dtw_search(floats[None, 700:709], floats, **options)
+    assert_close(trajops.dtw_search(mapped[700:709], floats[:, 0].to(torch.int16), **options), expected)
+
+    sizes, as_frames = [], _search.as_frames
+    monkeypatch.setattr(_search, "_PIECE_ELEMENTS", 1024)
+    monkeypatch.setattr(_search, "as_frames", lambda *given: sizes.append(len(given[1])) or as_frames(*given))
+    assert_close(trajops.dtw_search(mapped[700:709], mapped, **options), expected)
+    assert 1024 <= max(sizes) < 1100
+
+
+def test_lists_of_numbers():
+    assert [part.item() for part in trajops.dtw_search([1, 2], [5, 1, 2.5, 7])] == [0.25, 1, 3]

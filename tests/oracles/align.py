@@ -159,26 +159,38 @@ def normal(series):
     return result
 
 
-def search(query, stream, k, fixed_length=False, band=None, normalize=False, cost="sqeuclidean"):
-    """k times (value, start, end)."""
-    candidates, n, prepare = [], len(query), normal if normalize else np.asarray
+def every_match(query, stream, fixed_length=False, band=None, normalize=False, cost="sqeuclidean", penalty=0):
+    """`[start, end]`: the DTW of the query with `stream[start:end]`, or inf if that can be no match."""
+    n, m, prepare = len(query), len(stream), normal if normalize else np.asarray
+    values = np.full((m + 1, m + 1), math.inf)
     if fixed_length:
-        for start in range(len(stream) - n + 1):
+        for start in range(m - n + 1):
             if np.isfinite(window := stream[start : start + n]).all():
-                value, _ = from_costs(cost_matrix(prepare(query), prepare(window), cost), 0, band)
-                candidates.append((value, start, start + n))
-    else:
-        costs, best = np.nan_to_num(cost_matrix(query, stream, cost), nan=math.inf, posinf=math.inf), {}
-        for i, j in np.ndindex(costs.shape):
-            before = [best[i - a, j - b] for a, b in MOVES["symmetric1"] if i >= a and j >= b]
-            total, start = min(before if i else [(0, j), *before], key=lambda option: option[0])
-            best[i, j] = total + costs[i, j], start
-        candidates = [(*best[n - 1, j], j + 1) for j in range(len(stream))]
-    chosen = []
-    for value, start, end in sorted(candidates, key=lambda match: (match[0], match[2])):
-        if value < math.inf and len(chosen) < k and all(end <= s or e <= start for _, s, e in chosen):
-            chosen.append((value, start, end))
-    return chosen + [(math.inf, -1, -1)] * (k - len(chosen))
+                costs = cost_matrix(prepare(query), prepare(window), cost)
+                values[start, start + n] = with_steps(costs, 0, band, penalty=penalty)[0]
+        return values
+    np.fill_diagonal(values, 0)  # The recurrence of `dtw`, for all starts at once.
+    for costs in np.nan_to_num(cost_matrix(query, stream, cost), nan=math.inf, posinf=math.inf):
+        above, values = values, np.full_like(values, math.inf)
+        for end in range(1, m + 1):
+            sideways = np.minimum(above[:end, end], values[:end, end - 1]) + penalty
+            values[:end, end] = costs[end - 1] + np.minimum(above[:end, end - 1], sideways)
+    return values
+
+
+def check_search(found, query, stream, **options):
+    """Each of `found`, (value, start, end), must be the best match that those before it leave.
+
+    Of equal matches it must be one with the earliest end.
+    """
+    values = every_match(query, stream, **options)
+    for value, start, end in found:
+        if (best := values.min()) == math.inf:
+            assert (value, start, end) == (math.inf, -1, -1)
+            continue
+        assert end == values.min(0).argmin()
+        np.testing.assert_allclose([value, values[start, end]], best, rtol=1e-9, atol=1e-12)
+        values[:end, start + 1 :] = math.inf
 
 
 def monotonic(scores):

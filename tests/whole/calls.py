@@ -319,7 +319,10 @@ def build(scale=1, seed=0):
             trajops.nearest_dtw,
             many | {"y": pair["y"], "y_lengths": lengths["y_lengths"], "k": 2},
         ),
-        "dtw_search": (trajops.dtw_search, {"query": pair["x"], "stream": floats(40, 2), "k": 2}),
+        "dtw_search": (
+            trajops.dtw_search,
+            {"query": pair["x"], "stream": floats(40, 2), "k": 2, "penalty": 0.5},
+        ),
         "dtw_search in windows": (
             trajops.dtw_search,
             {"query": pair["x"], "stream": floats(40, 2), "fixed_length": True, "normalize": True, "band": 2},

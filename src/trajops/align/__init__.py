@@ -17,6 +17,9 @@ from trajops.align._nearest import nearest_dtw
 from trajops.align._pairwise import pairwise_dtw
 from trajops.align._paths import dtw_path, dtw_path_from_cost, warp
 from trajops.align._search import dtw_search
+from trajops.align._sets import SeriesSet as SeriesSet
+from trajops.align._sets import as_set as as_set
+from trajops.align._sets import band_in_frames as band_in_frames
 
 __all__ = [
     "SoftDTWLoss",

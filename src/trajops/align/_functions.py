@@ -7,9 +7,11 @@ from torch import Tensor
 
 from trajops._runtime.checks import TensorLike
 from trajops._runtime.dtypes import compute_dtype
-from trajops.align._options import Cost, check_options, check_pinned, soft_options
-from trajops.align._series import SeriesLike, as_costs, as_series_pair
+from trajops.align._options import Cost, Options, check_divergence, check_options, soft_options
+from trajops.align._series import Series, SeriesLike, as_costs, as_series_pair
 from trajops.align._steps import check_steps
+
+_ROUNDINGS = 4  # What a frame may add to a value's error, in units of the last place.
 
 
 def soft_dtw(
@@ -31,8 +33,8 @@ def soft_dtw(
         R[i, j] = cost(x[i], y[j]) - gamma * log(sum of exp(-R / gamma) at [i-1, j-1], [i-1, j], [i, j-1])
 
     Args:
-        x: `[B, N, D]`, a list of `[n, D]`, a `PackedSequence` or a jagged nested tensor. NumPy arrays
-            serve as tensors.
+        x: `[B, N, D]`, a list of `[n, D]` or `[n]`, a `PackedSequence` or a jagged nested tensor. NumPy
+            arrays serve as tensors. Integers count as float32, or as float64 above 16 bits.
         y: `[B, M, D]`, or any of those. Mixed float dtypes promote.
         gamma: the smoothing, above 0, in the unit of the costs. A 0-d tensor gets a gradient.
         band: keep only the cells within this many steps of the pair's own diagonal.
@@ -77,12 +79,13 @@ def soft_dtw_divergence(
 ) -> Tensor:
     """`soft_dtw(x, y) - (soft_dtw(x, x) + soft_dtw(y, y)) / 2`, `[B]` (Blondel, Mensch and Vert 2021).
 
-    It is 0 for equal series. It can be negative with a band and unequal lengths, or `"asymmetric"` steps.
+    It is 0 for equal series, and rounding does not make it negative. A band with unequal lengths can.
 
     Args:
         x, y: `[B, N, D]` and `[B, M, D]`, or any form that `soft_dtw` takes.
         x_lengths, y_lengths: `[B]`, the lengths of a padded `x` and `y`.
-        gamma, band, cost, steps, penalty: as in `soft_dtw`.
+        gamma, band, cost, penalty: as in `soft_dtw`.
+        steps: as in `soft_dtw`, but not `"asymmetric"`.
         open_begin, open_end: must be false.
 
     >>> x = torch.tensor([[[0.0], [1.0], [2.0]]])
@@ -90,16 +93,29 @@ def soft_dtw_divergence(
     (tensor([-1.1904]), tensor([0.]))
     """
     options = soft_options(gamma, band, cost, check_steps(steps, penalty, open_begin, open_end))
-    check_pinned(options.steps)
+    check_divergence(options.steps)
     first, second = as_series_pair(x, y, x_lengths, y_lengths)
-    across = options.wide_values(first, second)
-    result = divergence_of(across, options.wide_values(first, first), options.wide_values(second, second))
-    return result.to(compute_dtype(first.frames.dtype))
+    across, x_own, y_own = (
+        options.wide_values(*pair) for pair in ((first, second), (first, first), (second, second))
+    )
+    error = rounding_error(options, first, x_own) + rounding_error(options, second, y_own)
+    return divergence_of(across, x_own + y_own, error).to(compute_dtype(first.frames.dtype))
 
 
-def divergence_of(across: Tensor, x_with_itself: Tensor, y_with_itself: Tensor) -> Tensor:
+def rounding_error(options: Options, series: Series, own: Tensor) -> Tensor:
+    """`[B]`: a bound on the error of `own`, each series' value with itself, or of that with a near copy."""
+    frames = series.frames.shape[1] if series.lengths is None else series.lengths
+    unit = _ROUNDINGS * torch.finfo(compute_dtype(series.frames.dtype)).eps
+    return unit * (own.abs() + options.gamma * frames).detach()
+
+
+def divergence_of(across: Tensor, own: Tensor, error: Tensor) -> Tensor:
+    """`own` is the sum of both sides' values with themselves. Down to `-error`, a negative result is 0."""
+    result = across - own / 2
+    value = result.detach()
+    result = result - torch.where((value < 0) & (value > -error), value, 0)
     # A pair with no path stays at inf, with zero gradient.
-    return torch.where(across == math.inf, across, across - (x_with_itself + y_with_itself) / 2)
+    return torch.where(across == math.inf, across, result)
 
 
 def soft_alignment(

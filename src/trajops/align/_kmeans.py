@@ -4,17 +4,16 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
 
 from trajops._runtime.checks import TensorLike, check_bool, check_float, check_int, check_seed
 from trajops._runtime.dtypes import compute_dtype, wide_dtype
 from trajops._runtime.modes import check_not_traced
 from trajops._runtime.progress import progress_bar
-from trajops.align._barycenter import Descent, averaged, check_data, check_init, descended
-from trajops.align._functions import divergence_of
+from trajops.align._barycenter import Descent, averaged, check_data, check_init, descended, stretched
 from trajops.align._options import Options, check_options
-from trajops.align._pairwise import pairwise_dtw, with_themselves
-from trajops.align._series import Series, SeriesLike, as_series
+from trajops.align._pairwise import divergences, pairwise_dtw, with_themselves
+from trajops.align._series import SeriesLike
+from trajops.align._sets import SeriesSet, as_set, band_in_frames
 
 _DESCENT_STEPS, _DESCENT_TOL = 5, 1e-5
 _LEAST_GAIN = 1e-3  # As a part of the summed distances.
@@ -26,7 +25,7 @@ def dtw_kmeans(
     *,
     lengths: TensorLike = None,
     gamma: float = 0.0,
-    band: int | None = None,
+    band: float | None = None,
     init: TensorLike = None,
     max_iter: int = 50,
     seed: int = 0,
@@ -39,11 +38,11 @@ def dtw_kmeans(
     distance falls by less than a thousandth. There is no gradient.
 
     Args:
-        x: the series, `[P, N, D]` or any form that `soft_dtw` takes.
+        x: the series, `[P, N, D]` or any form that `pairwise_dtw` takes. Trailing frames of NaN are padding.
         k: the number of clusters.
         lengths: `[P]`, the lengths of a padded `x`.
         gamma: 0 for `dtw` and a step of DBA; more for `soft_dtw_divergence` and a few steps of L-BFGS.
-        band: as in `soft_dtw`.
+        band: as in `pairwise_dtw`.
         init: `[k, N, D]`, the first centres. By default k-means++ draws series, and stretches them to the
             longest one's length.
         max_iter: the most iterations.
@@ -70,12 +69,12 @@ def dtw_kmeans(
 
 @torch.no_grad()
 def kmeans_with_iterations(
-    x: SeriesLike,
+    x: SeriesLike | SeriesSet,
     k: int,
     *,
-    lengths: TensorLike,
+    lengths: TensorLike = None,
     gamma: float,
-    band: int | None,
+    band: float | None,
     init: TensorLike = None,
     max_iter: int,
     seed: int,
@@ -83,15 +82,17 @@ def kmeans_with_iterations(
 ) -> tuple[Tensor, Tensor, int]:
     """For `trajops.interop`: `dtw_kmeans`, and the number of iterations that it took."""
     check_not_traced("dtw_kmeans")
-    options = check_options(gamma := check_float("gamma", gamma, minimum=0), band)
+    gamma = check_float("gamma", gamma, minimum=0)
     k, max_iter = check_int("k", k, minimum=1), check_int("max_iter", max_iter, minimum=0)
     seed, progress = check_seed(seed), check_bool("progress", progress)
-    given = as_series("x", x, "lengths", lengths)
-    frames, lengths = check_data(given)
-    if k > len(frames):
-        raise ValueError(f"k must be at most the number of series in x, {len(frames)}, got {k}")
-    data = _Data(Series(frames.to(compute_dtype(given.frames.dtype)), given.lengths), lengths, options)
-    centres = data.draw(k, seed) if init is None else check_init(init, data.series.frames, k)
+    given = check_data(x, lengths)
+    if k > given.size:
+        raise ValueError(f"k must be at most the number of series in x, {given.size}, got {k}")
+    series, longest = given.map(lambda part: part.to(compute_dtype(given.dtype))), given.longest()
+    start = None if init is None else check_init(init, series, k)
+    width = band_in_frames(band, lambda: max(longest, 0 if start is None else start.shape[1]))
+    data = _Data(series, check_options(gamma, width))
+    centres = data.draw(k, longest, seed) if start is None else start
     (distances, labels), done = data.distances(centres).min(1), 0
     with progress_bar(progress, max_iter, "iteration") as advance:
         for done in range(1, max_iter + 1):
@@ -101,39 +102,36 @@ def kmeans_with_iterations(
             if labels.equal(old_labels) and before - distances.sum() <= _LEAST_GAIN * before.abs():
                 advance(max_iter - done)
                 break
-    if given.frames.dtype != centres.dtype:  # Rounding a centre may change who is nearest to it.
-        labels = data.distances(centres.to(given.frames.dtype).to(centres.dtype)).argmin(1)
-    return centres.to(given.frames.dtype), labels, done
+    if given.dtype != centres.dtype:  # Rounding a centre may change who is nearest to it.
+        labels = data.distances(centres.to(given.dtype).to(centres.dtype)).argmin(1)
+    return centres.to(given.dtype), labels, done
 
 
 class _Data:
-    def __init__(self, series: Series, lengths: Tensor, options: Options) -> None:
-        self.series, self.lengths, self.options = series, lengths.tolist(), options
-        self.own = with_themselves(options, series)[:, None] if options.gamma else None
+    def __init__(self, series: SeriesSet, options: Options) -> None:
+        self.series, self.options = series, options
+        self.own = with_themselves(options, series) if options.gamma else None
 
     def distances(self, centres: Tensor) -> Tensor:
         """[P, k]: each series' `dtw` to each centre, or with `gamma` their divergence."""
-        (frames, lengths), (gamma, band, *_) = self.series, self.options
-        across = pairwise_dtw(frames, centres, gamma=gamma, band=band, x_lengths=lengths)
+        others = as_set("centres", centres, "lengths", None)
+        across = pairwise_dtw(self.series, others, gamma=self.options.gamma, band=self.options.band)
         if self.own is None:
             return across
-        return divergence_of(across, self.own, with_themselves(self.options, Series(centres, None)))
+        return divergences(across, self.own, with_themselves(self.options, others))
 
-    def stretched(self, indices: list[int], length: int) -> Tensor:
-        chosen = (self.series.frames[index, None, : self.lengths[index]].mT for index in indices)
-        return torch.cat(
-            [interpolate(one, length, mode="linear", align_corners=True) for one in chosen]
-        ).mT.contiguous()
+    def as_centres(self, indices: Tensor, length: int) -> Tensor:
+        return self.series.select(indices.to(self.series.device)).each(lambda part: stretched(part, length))
 
-    def draw(self, k: int, seed: int) -> Tensor:
+    def draw(self, k: int, length: int, seed: int) -> Tensor:
         """Greedy k-means++: of a few series drawn by their distance, take the one that gains most."""
         random, trials = torch.Generator().manual_seed(seed), 2 + int(math.log(k))
-        nearest = torch.full((len(self.lengths),), math.inf, dtype=torch.float64, device="cpu")
+        nearest = torch.full((self.series.size,), math.inf, dtype=torch.float64, device="cpu")
         centres: list[Tensor] = []
         for _ in range(k):
             chances = nearest if 0 < nearest.sum() < math.inf else torch.ones_like(nearest)
             drawn = torch.multinomial(chances, trials if centres else 1, replacement=True, generator=random)
-            candidates = self.stretched(drawn.tolist(), max(self.lengths))
+            candidates = self.as_centres(drawn, length)
             lowered = self.distances(candidates).cpu().clamp(min=0).minimum(nearest[:, None])
             best = int(lowered.sum(0).argmin())
             centres.append(candidates[best])
@@ -146,12 +144,14 @@ class _Data:
             centres, wide = centres.clone(), wide_dtype(centres.device)
             descent = Descent(_DESCENT_STEPS, _DESCENT_TOL, centres.dtype, divergence=True)
             for label in counts.nonzero()[:, 0].tolist():
-                frames, lengths = self.series.select((labels == label).nonzero()[:, 0])
-                members, start = Series(frames.to(wide), lengths), centres[label].to(wide)
-                weights = start.new_full((len(frames),), 1 / len(frames))
+                members = self.series.select((labels == label).nonzero()[:, 0]).map(
+                    lambda part: part.to(wide)
+                )
+                start = centres[label].to(wide)
+                weights = start.new_full((members.size,), 1 / members.size)
                 centres[label] = descended(self.options, members, start, weights, descent)
         else:
             centres = averaged(self.options, self.series, centres, labels, torch.ones_like(distances))[0]
         if len(empty := (counts == 0).nonzero()[:, 0]):
-            centres[empty] = self.stretched(distances.topk(len(empty)).indices.tolist(), centres.shape[1])
+            centres[empty] = self.as_centres(distances.topk(len(empty)).indices, centres.shape[1])
         return centres

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from trajops._runtime.checks import TensorLike, check_bool, check_choice
 from trajops.align._functions import soft_dtw, soft_dtw_divergence
-from trajops.align._options import Cost, check_pinned, soft_options
+from trajops.align._options import Cost, check_divergence, soft_options
 from trajops.align._series import SeriesLike
 from trajops.align._steps import PLAIN, check_steps
 
@@ -46,7 +46,7 @@ class SoftDTWLoss(nn.Module):
         self.steps, self.penalty, self.open_begin, self.open_end = checked
         self.divergence = check_bool("divergence", divergence)
         if divergence:
-            check_pinned(checked)
+            check_divergence(checked)
         self.reduction = check_choice("reduction", reduction, ("mean", "sum", "none"))
 
     def forward(

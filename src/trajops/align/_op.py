@@ -116,7 +116,7 @@ class Block(NamedTuple):
     cost: str
     band: int | None
     mirrored: bool  # Whether x is y.
-    limits: Tensor | None = None  # [P]: a value above it, or a NaN, may come as inf.
+    limits: Tensor | None = None  # [P]: a value above it may come as inf, and so may the NaN of a NaN in x.
 
 
 def steps_of(job: Job) -> Steps:

@@ -99,10 +99,14 @@ def check_options(
     return Options(gamma, None if band is None else check_int("band", band, minimum=0), cost, steps)
 
 
-def check_pinned(steps: Steps) -> None:
+def check_divergence(steps: Steps) -> None:
     if steps.is_open():
         raise ValueError(
             "open_begin and open_end must be False for a divergence, which compares whole series"
+        )
+    if steps.pattern == "asymmetric":
+        raise ValueError(
+            "steps must not be 'asymmetric' for a divergence, which would not be least for equal series"
         )
 
 

@@ -15,11 +15,12 @@ from trajops._runtime.modes import is_recorded, uncompiled
 from trajops._runtime.progress import progress_bar
 from trajops._runtime.rows import add_rows
 from trajops.align._autograd import gradients_of
-from trajops.align._functions import divergence_of
+from trajops.align._functions import divergence_of, rounding_error
 from trajops.align._gamma import check_gamma, times
 from trajops.align._op import Block, Pairs, band_width, hard_block, padded_sizes
-from trajops.align._options import Cost, Options, check_options, check_pinned
-from trajops.align._series import Series, SeriesLike, as_series, as_series_pair, check_lengths
+from trajops.align._options import Cost, Options, check_divergence, check_options
+from trajops.align._series import Series, SeriesLike, check_lengths
+from trajops.align._sets import SeriesSet, as_set, as_set_pair, band_in_frames
 from trajops.align._steps import check_steps
 
 _CHUNK_CELLS = {"torch": 1 << 24, "numba": 1 << 27, "triton": 1 << 31}
@@ -29,12 +30,12 @@ _BLOCK_MULTIPLE = 16
 
 
 def pairwise_dtw(
-    x: SeriesLike,
-    y: SeriesLike | None = None,
+    x: SeriesLike | SeriesSet,
+    y: SeriesLike | SeriesSet | None = None,
     *,
     gamma: float | Tensor = 0.0,
     divergence: bool = False,
-    band: int | None = None,
+    band: float | None = None,
     x_lengths: TensorLike = None,
     y_lengths: TensorLike = None,
     cost: Cost = "sqeuclidean",
@@ -47,67 +48,115 @@ def pairwise_dtw(
     """`[P, Q]`: each of x's P series against each of y's Q. It is differentiable.
 
     Args:
-        x: `[P, N, D]`, or any form that `soft_dtw` takes.
+        x: `[P, N, D]`, any form that `soft_dtw` takes, or for one channel `[P, N]`, also as a DataFrame.
         y: `[Q, M, D]`. By default `x`, which with a named cost and symmetric steps takes half the work.
         x_lengths, y_lengths: `[P]` and `[Q]`, the lengths of a padded `x` and `y`.
         gamma: 0 for `dtw`; more, or a 0-d tensor, for `soft_dtw`.
         divergence: subtract the mean of each side's value against itself, as `soft_dtw_divergence` does.
+        band: as in `soft_dtw`, or a float below 1: that fraction of the longest series, rounded down.
         progress: show a progress bar.
-        band, cost, steps, penalty, open_begin, open_end: as in `soft_dtw`.
+        cost, steps, penalty, open_begin, open_end: as in `soft_dtw`.
 
     >>> pairwise_dtw([torch.zeros(2, 1), torch.ones(3, 1)])
     tensor([[0., 3.],
             [3., 0.]])
     """
-    options = check_options(
-        check_gamma(gamma, may_be_zero=True), band, cost, check_steps(steps, penalty, open_begin, open_end)
-    )
+    gamma, pattern = check_gamma(gamma, may_be_zero=True), check_steps(steps, penalty, open_begin, open_end)
     divergence, progress = check_bool("divergence", divergence), check_bool("progress", progress)
     if divergence:
-        check_pinned(options.steps)
+        check_divergence(pattern)
     if y is not None:
-        first, second = as_series_pair(x, y, x_lengths, y_lengths, matched=False)
+        first, second = as_set_pair(x, y, x_lengths, y_lengths)
     elif y_lengths is None:
-        first = second = as_series("x", x, "x_lengths", x_lengths)
+        first = second = as_set("x", x, "x_lengths", x_lengths)
     else:
         raise ValueError("y_lengths must be None when y is omitted")
     if not is_recorded():  # The ops check them too, but would count the index from their chunk.
-        check_lengths("x_lengths", first.lengths, first.frames.shape[1])
-        check_lengths("y_lengths", second.lengths, second.frames.shape[1])
-    shape, device = (len(first.frames), len(second.frames)), first.frames.device
-    dtype = compute_dtype(first.frames.dtype)
+        for name, side in (("x_lengths", first), ("y_lengths", second)):
+            for (frames, lengths), _ in side.groups:
+                check_lengths(name, lengths, frames.shape[1])
+    width = band_in_frames(band, lambda: max(first.longest(), second.longest()))
+    options, shape = check_options(gamma, width, cost, pattern), (int(first.size), int(second.size))
+    dtype, device = compute_dtype(first.dtype), first.device
     working = wide_dtype(device) if divergence or isinstance(gamma, Tensor) else dtype
     check_fits(f"a result of {shape[0]:,} x {shape[1]:,} pairs", math.prod(shape) * working.itemsize, device)
     if 0 in shape:
-        return (first.frames[:, :, :0].sum((1, 2))[:, None] + second.frames[:, :, :0].sum((1, 2))).to(dtype)
+        rows, columns = (side.each(lambda part: part.frames[..., :0].sum((1, 2))) for side in (first, second))
+        return (rows[:, None] + columns).to(dtype)
 
-    in_kernels = isinstance(cost, str) and not options.scales_penalty()
-    symmetric = y is None and in_kernels and options.steps.is_symmetric()
+    symmetric = y is None and _in_kernels(options) and options.steps.is_symmetric()
     with progress_bar(progress, _count(shape, symmetric), "pair") as advance:
-        if in_kernels:
-            values = uncompiled(_AllValues.apply)(*options.pairs(first, second), symmetric, working, advance)
-            values = times(values, gamma) if isinstance(gamma, Tensor) else values
-        else:  # Autograd has to see each chunk, as a cost function may have parameters.
-            size = _CHUNK_ELEMENTS // (first.frames.shape[1] * second.frames.shape[1])
-            chunks = _chunks(shape, False, size, device)
-            values = _filled(
-                shape,
-                False,
-                chunks,
-                lambda i, j: options.values(options.pairs(first.select(i), second.select(j)), working),
-                advance,
-            )
+        values = _between_sets(options, first, second, symmetric, working, advance)
     if not divergence:
         return values.to(dtype)
-    x_own = values.diagonal() if y is None else with_themselves(options, first)
-    y_own = x_own if y is None else with_themselves(options, second)
-    return divergence_of(values, x_own[:, None], y_own).to(dtype)
+    x_own = with_themselves(options, first, values.diagonal() if y is None else None)
+    return divergences(values, x_own, x_own if y is None else with_themselves(options, second)).to(dtype)
 
 
-def with_themselves(options: Options, series: Series) -> Tensor:
-    size = max(1, _CHUNK_CELLS["torch"] // series.frames.shape[1] ** 2)
-    parts = (series.select(slice(start, start + size)) for start in range(0, len(series.frames), size))
-    return torch.cat([options.wide_values(part, part) for part in parts])
+def with_themselves(options: Options, x: SeriesSet, known: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Each series' value with itself, unless it is `known`, and a bound on its rounding error."""
+
+    def values_of(series: Series) -> Tensor:
+        size = max(1, _CHUNK_CELLS["torch"] // series.frames.shape[1] ** 2)
+        parts = (series.select(slice(start, start + size)) for start in range(0, len(series.frames), size))
+        return torch.cat([options.wide_values(part, part) for part in parts])
+
+    own = x.each(values_of) if known is None else known
+    errors = [rounding_error(options, series, own.detach()[places]) for series, places in x.groups]
+    return own, x.in_order(errors)
+
+
+def divergences(across: Tensor, x_own: tuple[Tensor, Tensor], y_own: tuple[Tensor, Tensor]) -> Tensor:
+    """`[P, Q]`, from the values of all pairs and what `with_themselves` gave for each side."""
+    return divergence_of(across, x_own[0][:, None] + y_own[0], x_own[1][:, None] + y_own[1])
+
+
+def _in_kernels(options: Options) -> bool:
+    return isinstance(options.cost, str) and not options.scales_penalty()
+
+
+def _between_sets(
+    options: Options,
+    x: SeriesSet,
+    y: SeriesSet,
+    symmetric: bool,
+    dtype: torch.dtype,
+    advance: Callable[[int], object],
+) -> Tensor:
+    if len(x.groups) == len(y.groups) == 1:
+        return _between(options, x.groups[0].series, y.groups[0].series, symmetric, dtype, advance)
+    result = torch.empty(x.size, y.size, dtype=dtype, device=x.device)
+    for index, (first, rows) in enumerate(x.groups):
+        for second, columns in y.groups[index if symmetric else 0 :]:
+            mirrored = symmetric and rows is columns
+            result[rows[:, None], columns] = values = _between(
+                options, first, second, mirrored, dtype, advance
+            )
+            if symmetric and not mirrored:
+                result[columns[:, None], rows] = values.T
+    return result
+
+
+def _between(
+    options: Options,
+    x: Series,
+    y: Series,
+    symmetric: bool,
+    dtype: torch.dtype,
+    advance: Callable[[int], object],
+) -> Tensor:
+    if _in_kernels(options):
+        values = uncompiled(_AllValues.apply)(*options.pairs(x, y), symmetric, dtype, advance)
+        return times(values, options.gamma) if isinstance(options.gamma, Tensor) else values
+    # Autograd has to see each chunk, as a cost function may have parameters.
+    shape, size = (len(x.frames), len(y.frames)), _CHUNK_ELEMENTS // (x.frames.shape[1] * y.frames.shape[1])
+    return _filled(
+        shape,
+        False,
+        _chunks(shape, False, size, x.frames.device),
+        lambda i, j: options.values(options.pairs(x.select(i), y.select(j)), dtype),
+        advance,
+    )
 
 
 def _count(shape: tuple[int, int], symmetric: bool) -> int:

@@ -21,6 +21,7 @@ class Stretch(NamedTuple):
     column: Tensor  # [Q, 2, N]: for each row, the best sum at the frame before, and where its path starts.
     offset: int
     cost: str
+    penalty: float
 
 
 class Ends(NamedTuple):
@@ -48,11 +49,16 @@ def normalized(windows: Tensor) -> Tensor:
     return centred * torch.where(deviation > 0, 1 / deviation, 0)
 
 
-def score_copied_windows(job: Windows) -> Tensor:
+def score_copied_windows(job: Windows, penalty: float = 0.0, starts: Tensor | None = None) -> Tensor:
+    """Of every window, or of those at `starts`."""
     windows = job.stream.unfold(0, job.queries.shape[1], 1).mT
-    parts = windows.split(max(_WINDOW_ELEMENTS // windows[0].numel(), 1))
+    size = max(_WINDOW_ELEMENTS // windows[0].numel(), 1)
+    parts = windows.split(size) if starts is None else (windows[some] for some in starts.split(size))
     prepared = map(normalized, parts) if job.normalize else parts
-    return torch.cat([pairwise_dtw(job.queries, part, band=job.band, cost=job.cost) for part in prepared], 1)
+    return torch.cat(
+        [pairwise_dtw(job.queries, part, band=job.band, cost=job.cost, penalty=penalty) for part in prepared],
+        1,
+    )
 
 
 def _match_by_rows(job: Stretch) -> Ends:
@@ -62,12 +68,12 @@ def _match_by_rows(job: Stretch) -> Ends:
     starts = sums + torch.arange(job.offset, job.offset + len(stream) + 1, device=stream.device)
     for row in range(queries.shape[1]):
         costs = cost_of(queries[:, row, None] - stream, job.cost).nan_to_num(math.inf, math.inf)
-        from_up = sums[:, 1:] < sums[:, :-1]
-        sums, starts = (torch.where(from_up, both[:, 1:], both[:, :-1]) for both in (sums, starts))
+        up, diagonal = sums[:, 1:] + job.penalty, sums[:, :-1]
+        sums, starts = up.minimum(diagonal), torch.where(up < diagonal, starts[:, 1:], starts[:, :-1])
         sums = torch.cat([column[:, 0, row, None], sums + costs], 1)
         starts = torch.cat([column[:, 1, row, None], starts], 1)
         # Runs of steps along the row, whose length doubles. Once none gains, no longer one can.
-        run = 1
+        costs, run = costs + job.penalty, 1
         while run <= len(stream) and (gains := (through := sums[:, :-run] + costs) < sums[:, run:]).any():
             sums[:, run:] = torch.where(gains, through, sums[:, run:])
             starts[:, run:] = torch.where(gains, starts[:, :-run], starts[:, run:])

@@ -17,15 +17,20 @@ from trajops._runtime.checks import (
     can_read,
     check_device,
     check_float_tensor,
+    check_tensor,
     describe,
 )
-from trajops._runtime.dtypes import as_dtype, compute_dtype, without_autocast
+from trajops._runtime.dtypes import as_dtype, compute_dtype, wide_dtype, without_autocast
 from trajops._runtime.rows import take_rows
 from trajops._runtime.torch_internals import stated_lengths
 from trajops._runtime.values import checked_indices
 
-# Padded [B, N, D], a list of [n, D], a PackedSequence, or a jagged nested tensor.
-SeriesLike: TypeAlias = Tensor | np.ndarray | PackedSequence | Sequence[Tensor | np.ndarray]
+# Padded [B, N, D], a list of [n, D] or [n], a PackedSequence, or a jagged nested tensor.
+SeriesLike: TypeAlias = Tensor | np.ndarray | PackedSequence | Sequence[TensorLike]
+
+_FLOATS = torch.float32, torch.float64, torch.float16, torch.bfloat16
+_SHORT_INTEGERS = torch.int8, torch.uint8, torch.int16, torch.uint16  # float32 holds them exactly.
+_LONG_INTEGERS = torch.int32, torch.uint32, torch.int64, torch.uint64
 
 
 class Series(NamedTuple):
@@ -39,6 +44,9 @@ class Series(NamedTuple):
 
     def detach(self) -> "Series":
         return Series(self.frames.detach(), self.lengths)
+
+    def to(self, dtype: torch.dtype) -> "Series":
+        return Series(as_dtype(dtype, self.frames), self.lengths)
 
     def zero_padded(self) -> Tensor:
         return without_padding(self.frames, self.lengths)
@@ -71,11 +79,37 @@ def computable(tensor: Tensor) -> Tensor:
     return as_dtype(compute_dtype(tensor.dtype), tensor)
 
 
-def as_floats(name: str, value: object, device: torch.device | None = None) -> Tensor:
-    """A float tensor as it is, or a copy of a NumPy array on `device`."""
-    return check_float_tensor(
-        name, as_tensor(name, value, device) if isinstance(value, np.ndarray) else value
-    )
+def unwrapped(value: Any) -> Any:
+    """A DataFrame, or whatever else NumPy can view, as an array. An array of arrays as a list."""
+    if isinstance(value, Tensor) or not hasattr(type(value), "__array__") or torch.compiler.is_compiling():
+        return value
+    array = np.asarray(value)
+    if array.dtype != object:
+        return array
+    return array.tolist() if array.ndim == 1 else _array_of(array.tolist())
+
+
+def _array_of(numbers: Sequence[Any]) -> Any:
+    """Rows of unequal lengths stay as they are, for a later check to refuse."""
+    try:
+        return np.array(numbers)
+    except (ValueError, RuntimeError):
+        return numbers
+
+
+def as_frames(name: str, value: object, device: torch.device | None = None) -> Tensor:
+    """Floats of any shape. A float tensor stays as it is; anything else is copied, an array to `device`."""
+    value = _array_of(value) if isinstance(value, list | tuple) else unwrapped(value)
+    if isinstance(value, np.ndarray):
+        if not (torch.compiler.is_compiling() or value.dtype.isnative):
+            value = value.astype(value.dtype.newbyteorder("="))
+        value = as_tensor(name, value, device)
+    frames = check_tensor(name, value)
+    if frames.dtype in _FLOATS:
+        return frames
+    if frames.dtype not in _SHORT_INTEGERS + _LONG_INTEGERS:
+        raise TypeError(f"{name} must hold floats or integers, got {describe(frames)}")
+    return frames.to(torch.float32 if frames.dtype in _SHORT_INTEGERS else wide_dtype(frames.device))
 
 
 def borrowed(value: Any, beside: object = None) -> Any:
@@ -87,12 +121,16 @@ def borrowed(value: Any, beside: object = None) -> Any:
     return torch.from_numpy(value) if in_place and on_host else value
 
 
+def is_padded(value: object) -> bool:
+    return isinstance(value, np.ndarray) or (isinstance(value, Tensor) and not value.is_nested)
+
+
 def as_series(
     name: str, value: SeriesLike, lengths_name: str, lengths: TensorLike, device: torch.device | None = None
 ) -> Series:
     """NumPy arrays go to `device`."""
-    if isinstance(value, np.ndarray) or (isinstance(value, Tensor) and not value.is_nested):
-        frames = as_floats(name, value, device)
+    if is_padded(value := unwrapped(value)):
+        frames = as_frames(name, value, device)
     elif lengths is not None:
         raise ValueError(f"{lengths_name} must be None, as {name} is not padded and has its own lengths")
     else:
@@ -107,7 +145,6 @@ def as_series_pair(
     x_lengths: TensorLike,
     y_lengths: TensorLike,
     *,
-    matched: bool = True,
     other: str = "y",
 ) -> tuple[Series, Series]:
     """Both sides, in one dtype and on one device. Messages call y `other`."""
@@ -120,8 +157,8 @@ def as_series_pair(
     check_device(other, second.frames, first.frames.device, "x")
     if second.frames.dtype != first.frames.dtype:
         dtype = torch.promote_types(first.frames.dtype, second.frames.dtype)
-        first, second = (Series(side.frames.to(dtype), side.lengths) for side in (first, second))
-    if matched and second.frames.shape[0] != first.frames.shape[0]:
+        first, second = first.to(dtype), second.to(dtype)
+    if second.frames.shape[0] != first.frames.shape[0]:
         raise ValueError(
             f"{other} must hold as many series as x, {first.frames.shape[0]}, got {second.frames.shape[0]}; "
             "pairwise_dtw compares every series with every other"
@@ -133,7 +170,7 @@ def as_costs(
     name: str, costs: TensorLike, x_lengths: TensorLike, y_lengths: TensorLike
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """A matrix for each pair, and its lengths."""
-    costs = as_floats(name, costs)
+    costs = check_float_tensor(name, as_tensor(name, costs) if isinstance(costs, np.ndarray) else costs)
     if costs.is_nested or costs.ndim != 3 or (costs.shape[0] and not (costs.shape[1] and costs.shape[2])):
         raise ValueError(f"{name} must be [batch, N, M], with N and M from 1, got {describe(costs)}")
     return costs, as_lengths("x_lengths", x_lengths, costs, 1), as_lengths("y_lengths", y_lengths, costs, 2)
@@ -177,7 +214,8 @@ def _check_padded(name: str, frames: Tensor) -> None:
 
 def _pad(name: str, value: object, device: torch.device | None) -> tuple[Tensor, TensorLike]:
     if isinstance(value, PackedSequence):
-        return pad_packed_sequence(value, batch_first=True)
+        frames, lengths = pad_packed_sequence(value, batch_first=True)
+        return as_frames(name, frames[..., None] if frames.ndim == 2 else frames), lengths
     if isinstance(value, Tensor):
         if value.layout == torch.jagged and (padded := _pad_jagged(value)) is not None:
             return padded
@@ -186,21 +224,31 @@ def _pad(name: str, value: object, device: torch.device | None) -> tuple[Tensor,
         raise TypeError(
             f"{name} must be a tensor or an array, a list of them, or a PackedSequence, got {describe(value)}"
         )
-    items = [as_floats(f"{name}[{index}]", item, device) for index, item in enumerate(value)]
-    for index, item in enumerate(items):
-        label = f"{name}[{index}]"
-        if item.ndim != 2 or not item.numel():
-            hint = ": add a channel axis with .unsqueeze(-1)" if item.ndim == 1 else ""
-            raise ValueError(f"{label} must be [time, channels] and not empty, got {describe(item)}{hint}")
+    if not value:
+        return torch.empty(0, 1, 1, device=device or "cpu"), None
+    return pad_items(as_items(name, value, device))
+
+
+def as_items(name: str, listed: Sequence[object], device: torch.device | None) -> list[Tensor]:
+    """Each series of a list as `[time, channels]`, all in one dtype and on one device."""
+    items: list[Tensor] = []
+    for index, given in enumerate(listed):
+        item = as_frames(label := f"{name}[{index}]", given, device)
+        if item.ndim not in (1, 2) or not item.numel():
+            raise ValueError(
+                f"{label} must be [time, channels] or [time] and not empty, got {describe(item)}"
+            )
+        items.append(item[:, None] if item.ndim == 1 else item)
         check_device(label, item, items[0].device, f"{name}[0]")
-        if item.shape[1] != items[0].shape[1]:
+        if items[-1].shape[1] != items[0].shape[1]:
             raise ValueError(
                 f"{label} must have the channels of {name}[0], {describe(items[0])}, got {describe(item)}"
             )
-    if not items:
-        return torch.empty(0, 1, 1, device=device or "cpu"), None
     dtype = reduce(torch.promote_types, [item.dtype for item in items])
-    items = [as_dtype(dtype, item) for item in items]
+    return [as_dtype(dtype, item) for item in items]
+
+
+def pad_items(items: list[Tensor]) -> tuple[Tensor, list[int] | None]:
     lengths = [item.shape[0] for item in items]
     with without_autocast(items[0]):  # It refuses to join tensors of the half type that is not its own.
         if min(lengths) == max(lengths):

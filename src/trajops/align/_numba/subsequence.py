@@ -38,6 +38,7 @@ class _Problem(NamedTuple):
     frames: int
     channels: int
     cost: int
+    penalty: float
     offset: int
     values: Span
     starts: Span
@@ -63,6 +64,7 @@ def match_ends(job: Stretch) -> Ends:
         frames=frames,
         channels=channels,
         cost=COST_CODES[job.cost],
+        penalty=job.penalty,
         offset=job.offset,
         values=pointers.to(values),
         starts=pointers.to(starts),
@@ -136,10 +138,10 @@ def _sweep(
             behind(load_wide(starts, bottom), problem.offset + start + step + 1),
         )
         memory = sums, starts, x, y + (_BLOCK - 1 - step % _BLOCK)
-        if problem.cost == SQEUCLIDEAN and channels == 1:
-            _advance(memory, corner, above, height, 1, SQEUCLIDEAN)
+        if problem.cost == SQEUCLIDEAN and channels == 1 and not problem.penalty:
+            _advance(memory, corner, above, height, 1, SQEUCLIDEAN, -0.0)  # LLVM drops a sum with -0, not 0.
         else:
-            _advance(memory, corner, above, height, channels, problem.cost)
+            _advance(memory, corner, above, height, channels, problem.cost, problem.penalty)
         corner, frame, lane = above, step - last_lane, step - count + 1
         if writes and 0 <= frame < count:
             problem.values[query * problem.frames + start + frame] = sums[last_at]
@@ -167,6 +169,7 @@ def _advance(
     height: int,
     channels: int,
     cost: int,
+    penalty: float,
 ) -> None:
     (sums, starts, x, y), (diagonal, diagonal_start), (up, up_start) = memory, corner, above
     frames = load_wide(y, 0)
@@ -177,8 +180,10 @@ def _advance(
             difference = load_wide(x, channel * height * _LANES + at) - load_wide(y, channel * _LINE)
             costs = add_difference(costs, difference, cost)
         left, left_start = load_wide(sums, at), load_wide(starts, at)
-        others, others_start = minimum(left, diagonal), select(left < diagonal, left_start, diagonal_start)
-        up_start = select((up < diagonal) & (up <= left), up_start, others_start)
+        up, across = up + penalty, left + penalty
+        others = minimum(across, diagonal)
+        others_start = select(across < diagonal, left_start, diagonal_start)
+        up_start = select((up < diagonal) & (up <= across), up_start, others_start)
         up = minimum(up, others) + (sqrt(costs) if cost == EUCLIDEAN else costs)
         store(sums, at, up)
         store(starts, at, up_start)

@@ -49,6 +49,7 @@ def match_ends(job: Stretch) -> Ends:
             frames=frames,
             channels=channels,
             offset=job.offset,
+            penalty=job.penalty,
             lead=lead,
             segment=segment,
             COST=job.cost,
@@ -72,6 +73,7 @@ class Search(NamedTuple):
     frames: tl.tensor
     channels: tl.tensor
     offset: tl.tensor
+    penalty: tl.tensor
 
 
 @kernel
@@ -86,6 +88,7 @@ def sweep_segments(
     frames: tl.int64,
     channels: tl.int64,
     offset: tl.int64,
+    penalty: tl.float64,
     lead: tl.int64,
     segment: tl.int64,
     COST: tl.constexpr,
@@ -105,6 +108,7 @@ def sweep_segments(
         frames,
         channels,
         offset,
+        tl.full((), penalty, tl.float64),
     )
     if CHECKS:
         index = tl.full((), 1, tl.int64)
@@ -154,6 +158,7 @@ def _sweep(
                 costs=search.scratch + lane * TILE,
                 extent=(rows, frames),
                 frame=frame,
+                penalty=search.penalty,
                 corner=corner,
                 left=entering,
                 top=Edge(search.scratch + (TILE + 2 - 2 * turn) * TILE, top > 0),
@@ -177,6 +182,7 @@ def _sweep_tile(
     costs: tl.tensor,
     extent: tl.tuple,
     frame: tl.tensor,
+    penalty: tl.tensor,
     corner: tl.tuple,
     left: tl.tuple,
     top: Edge,
@@ -203,8 +209,8 @@ def _sweep_tile(
         next_cost = tl.load(costs + column + 1, (column >= -1) & (column < end - 1), INF)
         next_top = _load(top.pointer + step, TILE, top.exists & (step < columns), (0, frame + (step + 1)))
 
-        best = _where(up[0] < diagonal[0], up, diagonal)
-        lowest, start = _where(left[0] < best[0], left, best)
+        best = _where(up[0] + penalty < diagonal[0], (up[0] + penalty, up[1]), diagonal)
+        lowest, start = _where(left[0] + penalty < best[0], (left[0] + penalty, left[1]), best)
         match = lowest + tl.where(cost < INF, cost, INF), start  # No match covers a NaN.
         _store(bottom + column, TILE, match, inside & (lane == rows - 1))
         diagonal, left, column = up, _where(inside, match, left), column + 1

@@ -102,6 +102,7 @@ def _dtw_search(given: Inputs) -> list[Tensor]:
     plateau = torch.cat([first, first[-1].expand(given.size(130, 2000, 2000), -1), last])
     return [
         *trajops.dtw_search(long_query, torch.cat([stream, plateau]), k=3),
+        *trajops.dtw_search(query, stream, k=2, penalty=0.5),
         *trajops.dtw_search(query, stream, k=3, fixed_length=True, band=3),
     ]
 

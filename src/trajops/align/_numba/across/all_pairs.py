@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.lanes import mask_bits
 from trajops._runtime.cpu.parallel import parallel_for
 from trajops._runtime.cpu.pointers import Pointers, spans
-from trajops._runtime.cpu.span import lanes_of
+from trajops._runtime.cpu.span import Span, lanes_of, load
 from trajops._runtime.cpu.target import VECTOR_BYTES, flush_denormals, restore_denormals
 from trajops._runtime.memory import empty, scratch
 from trajops._runtime.threads import Team, team_for
@@ -94,6 +95,15 @@ def _is_bounded(problem: Problem, query: int) -> bool:
     return problem.limits[query] < math.inf
 
 
+@inline
+def _lanes_with_nan(packed: Span, vectors: int) -> int:
+    lanes = lanes_of(packed)
+    clean = load(packed, 0) <= math.inf
+    for at in range(lanes, vectors * lanes, lanes):
+        clean = clean & (load(packed, at) <= math.inf)
+    return ((1 << lanes) - 1) & ~mask_bits(clean)
+
+
 @routine
 def _compare_run(index: int, worker: int, problem: Problem) -> None:
     x_start, x_stop, y_start, y_stop = task_of(problem, index)
@@ -109,6 +119,11 @@ def _compare_run(index: int, worker: int, problem: Problem) -> None:
     for start in range(y_start, y_stop, lanes):
         count = min(lanes, y_stop - start)
         pack(problem, memory, order + start, count)
+        # A bound may pass over a candidate before it meets the NaN.
+        faulty = _lanes_with_nan(memory.y, problem.y_lengths[order[start + count - 1]] * problem.channels)
+        for lane in range(count if faulty else 0):
+            for place in range(x_stop - x_start if faulty >> lane & 1 else 0):
+                problem.values[queries[place] * problem.y_count + order[start + lane]] = math.nan
         for place in range(x_stop - x_start):
             query, everyone = queries[place], (1 << count) - 1
             within = everyone
