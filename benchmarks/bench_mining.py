@@ -44,6 +44,7 @@ def normal(series):
 
 
 def all_pairs():
+    import tsdistances
     from aeon.distances import dtw_pairwise_distance
     from dtaidistance import dtw
 
@@ -52,6 +53,7 @@ def all_pairs():
     peers = {
         "aeon": lambda: dtw_pairwise_distance(x),
         "dtaidistance": lambda: dtw.distance_matrix_fast(x, use_pruning=True, parallel=False) ** 2,
+        "tsdistances": lambda: tsdistances.dtw_distance(x, par=False),
         "wildboar": lambda: wildboar().pairwise_distance(x, metric="dtw") ** 2,
     }
     for theirs in peers.values():
@@ -299,7 +301,7 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="tslearn|numba|sklearn|aeon")
     torch.manual_seed(0)
     peers = "aeon", "dtaidistance", "wildboar", "monotonic-alignment-search", "tslearn", "dtw-python", "ddtw"
-    print_machine(*peers, *TORCHDTW)
+    print_machine(*peers, "tsdistances", *TORCHDTW)
     header = ["work", "trajops", "peer", "ratio", f"trajops on {ALL_THREADS} threads"]
     print_table("One thread on each side", header, map(row, sys.argv[1:] or JOBS))
     if len(sys.argv) == 1:

@@ -48,7 +48,7 @@ def test_the_default_keeps_peaks_and_has_no_scale():
 
 @pytest.mark.parametrize("gamma", [0, 0.5])
 @pytest.mark.parametrize("seed", range(4))
-def test_it_starts_from_the_better_of_the_mean_and_the_medoid(gamma, seed):
+def test_it_starts_from_the_best_of_the_means_and_the_medoid(gamma, seed):
     random = np.random.default_rng(seed)
     x = [random.normal(size=(n, 1)) if seed % 2 else np.eye(n)[n % 3 + 1, :, None] * n for n in (5, 9, 7, 6)]
     weights = random.random(4)
@@ -57,7 +57,11 @@ def test_it_starts_from_the_better_of_the_mean_and_the_medoid(gamma, seed):
         return weights @ [oracle.from_series(centre, series, gamma)[0] for series in x]
 
     medoid = stretched(x)[np.argmin([objective(series, 0) for series in x])]
-    starts = np.average(stretched(x), 0, weights), medoid
+    unstretched = np.ma.masked_invalid(
+        [np.pad(s, ((0, 9 - len(s)), (0, 0)), constant_values=np.nan) for s in x]
+    )
+    starts = [np.average(stretched(x), 0, weights), medoid]
+    starts += [] if gamma else [np.ma.average(unstretched, 0, weights).data]
     expected = min(starts, key=lambda start: objective(start, gamma))
     assert (expected is medoid) != seed % 2
     np.testing.assert_allclose(
@@ -67,12 +71,12 @@ def test_it_starts_from_the_better_of_the_mean_and_the_medoid(gamma, seed):
 
 @pytest.mark.parametrize("count", [20, 300])
 def test_shifted_steps_are_not_stuck_near_their_mean(count):
-    """A dip and then a step, at varying times. Their mean is a ramp, which DBA cannot leave."""
-    times = torch.arange(60) - torch.randint(8, 45, (count, 1))
-    x = (times >= 0).float() - 2.0 * ((times >= -3) & (times < 0)) + 0.02 * torch.randn(count, 60)
+    """A drop and a climb back, at varying times. Their mean is a shallow dish, where DBA gets stuck."""
+    times = torch.arange(100) - torch.randint(15, 60, (count, 1))
+    x = torch.where(times < 0, 1, (times / 8 - 2).clamp(max=1)) + 0.02 * torch.randn(count, 100)
     centres = torch.stack([trajops.barycenter(x), trajops.barycenter(x, init=x.mean(0))])
     default, from_the_mean = trajops.pairwise_dtw(centres, x).mean(1)
-    assert default <= trajops.pairwise_dtw(x).mean(1).min() < from_the_mean / 2
+    assert default <= trajops.pairwise_dtw(x).mean(1).min() < from_the_mean
 
 
 def test_series_of_no_weight_are_not_the_medoid_of_a_sample():

@@ -5,11 +5,15 @@ import math
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import trajops
 from tests.align.batches import assert_near, ragged, series
 from tests.oracles import align as oracle
+from trajops.align._dba import Averaging, averaged
+from trajops.align._sets import as_set
 
 
 def test_known_values(every_backend, device):
@@ -67,6 +71,60 @@ def test_dba_follows_its_definition(backend):
     assert_near(
         trajops.barycenter(every, gamma=0, weights=weights, band=2, init=init, max_iter=3), centre, 1e-12
     )
+
+
+@pytest.mark.contract
+@given(
+    seed=st.integers(0, 999),
+    count=st.integers(1, 40),
+    longest=st.integers(1, 30),
+    rows=st.integers(1, 30),
+    channels=st.integers(1, 3),
+    band=st.none() | st.integers(0, 5),
+    guess=st.sampled_from([0, 0.5, 1, math.inf]),
+    whole=st.booleans(),
+)
+def test_a_step_of_the_kernel_of_dba_whatever_its_limits(
+    seed, count, longest, rows, channels, band, guess, whole
+):
+    """Whole numbers tie often."""
+    pytest.importorskip("numba")
+    torch.manual_seed(seed)
+    lengths, weights = torch.randint(1, longest + 1, (count,)), torch.randint(3, (2, count)).double()
+    x, centres = ragged(lengths.tolist(), channels).detach().double(), torch.randn(2, rows, channels).double()
+    x, centres = (part.cumsum(1).round() if whole else part.cumsum(1) for part in (x, centres))
+    values, moved = torch.zeros_like(weights), centres.clone()
+    for centre, shares, value, target in zip(centres, weights, values, moved, strict=True):
+        sums, counts = np.zeros((rows, channels)), np.zeros((rows, 1))
+        for index in shares.nonzero()[:, 0]:
+            own = x[index, : lengths[index]].numpy()
+            value[index], path = oracle.from_costs(np.square(own[:, None] - centre.numpy()).sum(2), 0, band)
+            sums += float(shares[index]) * path.T @ own
+            counts += float(shares[index]) * path.sum(0)[:, None]
+        if shares.any():
+            target.copy_(torch.tensor(sums / counts))
+    before = guess * (values + (guess == math.inf))
+    with trajops.use_backend("numba"):
+        found = averaged(
+            as_set("x", x, "lengths", lengths), Averaging(centres, weights, before, band, 1, 0.0)
+        )
+    assert_close((found.centres, found.values), (moved, torch.where(weights > 0, values, before)))
+
+
+def test_dba_stops_alike_on_every_backend_with_any_threads_and_with_a_bar(threads):
+    pytest.importorskip("numba")
+    x = [series.double() for series in three_shapes()]
+    with trajops.use_backend("torch"):
+        expected = trajops.barycenter(x, tol=0.3)
+    threads(1)
+    alone = trajops.barycenter(x, tol=0.3)
+    assert_close(alone, expected)
+    assert not alone.allclose(trajops.barycenter(x, tol=1e-9))
+    assert trajops.barycenter(x, tol=0.3, progress=True).equal(alone)
+    many = torch.randn(100, 50, 2)
+    alone = trajops.barycenter(many, max_iter=3)
+    threads(3)
+    assert trajops.barycenter(many, max_iter=3).equal(alone)
 
 
 def three_shapes():

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import trajops
 from tests.oracles import align as oracle
-from trajops.align import _barycenter, _pairwise, _sets
+from trajops.align import _pairwise, _sets
 
 AS_PADDING = {
     "nearest_dtw": lambda x, **options: trajops.nearest_dtw(x, x, k=3, **options),
@@ -44,7 +44,7 @@ def split(monkeypatch):
 
     def start():
         monkeypatch.setattr(_sets, "_FEW_FRAMES", 0)
-        monkeypatch.setattr(_barycenter, "_CHUNK_ELEMENTS", 800)
+        monkeypatch.setattr(_sets, "_CHUNK_ELEMENTS", 800)
         assert len(_sets.as_set("x", uneven(), "lengths", None).groups) == 4
 
     return start
@@ -170,6 +170,13 @@ def test_groups_change_no_result(function, form, split):
     assert_close(function(form(x)), expected)
 
 
+def test_a_group_of_no_weight_does_not_move_the_barycenter(backend, split):
+    x, init = uneven(), torch.zeros(4, 2)
+    split()
+    found = trajops.barycenter(x, weights=[len(series) < 9 for series in x], init=init)
+    assert_close(found, trajops.barycenter([series for series in x if len(series) < 9], init=init))
+
+
 @pytest.mark.parametrize("cost", ["sqeuclidean", lambda x, y: (x[:, :, None] - y[:, None]).square().sum(3)])
 def test_pairs_across_groups_and_their_gradients(cost, backend, split, capsys):
     x = [series.round().requires_grad_() for series in uneven()]  # Whole numbers tie.
@@ -203,7 +210,7 @@ class LargestTensor(TorchDispatchMode):
 )
 def test_one_long_series_pads_no_other(name, monkeypatch):
     pytest.importorskip("numba")
-    for module in _barycenter, _pairwise:
+    for module in _sets, _pairwise:
         monkeypatch.setattr(module, "_CHUNK_ELEMENTS", 20_000)
     x = [torch.randn(n) for n in [3] * 99 + [1000]]
     with LargestTensor() as largest:

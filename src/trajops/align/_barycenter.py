@@ -1,7 +1,7 @@
 """The mean of a set of series under soft-DTW or DTW."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -19,16 +19,14 @@ from trajops._runtime.checks import (
 from trajops._runtime.dtypes import compute_dtype, wide_dtype
 from trajops._runtime.modes import check_not_traced
 from trajops._runtime.progress import progress_bar
-from trajops._runtime.rows import add_rows
+from trajops.align._dba import Averaging, averaged
 from trajops.align._options import Options, check_options
 from trajops.align._pairwise import pairwise_dtw
-from trajops.align._paths import aligned_sums
 from trajops.align._series import Series, SeriesLike, as_frames, check_lengths, unwrapped, within
-from trajops.align._sets import Group, SeriesSet, as_set, band_in_frames
+from trajops.align._sets import SeriesSet, as_set, band_in_frames
 
 _SMOOTHING = 10
 _MEDOID_SAMPLE = 256
-_CHUNK_ELEMENTS = 1 << 22  # Of what is held for the series that are aligned at once; on a GPU, 16 times it.
 
 
 @torch.no_grad()
@@ -55,9 +53,10 @@ def barycenter(
         gamma: 0 runs DBA (Petitjean et al. 2011): each iteration replaces a frame by the mean of those
             aligned with it. Above 0, in the unit of the costs, L-BFGS minimises `soft_dtw`.
         band: as in `pairwise_dtw`.
-        init: `[N, D]`, where to start. By default it starts from the series' weighted mean, and again from
-            their medoid, and returns the better result. Both are stretched to the longest series. Of more
-            than 256 series, the medoid is that of a fixed sample.
+        init: `[N, D]`, where to start. By default it returns the best result from several starts: the series'
+            weighted mean and their medoid, both stretched to the longest series, and in DBA of unequal
+            lengths also the mean with no stretching. Of more than 256 series, the medoid is that of a fixed
+            sample.
         max_iter: the most iterations from each start.
         tol: stop when an iteration gains less, with the data scaled to unit variance.
         progress: show a progress bar.
@@ -75,37 +74,28 @@ def barycenter(
     start = None if init is None else check_init(init, data)
     width = band_in_frames(band, lambda: max(longest, 0 if start is None else len(start)))
     options = check_options(gamma, width)
-    starts = (
-        [start]
-        if start is not None
-        else [_mean(data, weights, longest), _medoid(data, weights, longest, width)]
-    )
-
-    with progress_bar(progress, len(starts) * max_iter, "iteration") as advance:
-        descent, centres = Descent(max_iter, tol, compute_dtype(given.dtype), advance), []
-        for centre in starts:
-            if not gamma:
-                centres.append(_average(options, data, centre, weights, descent))
-                continue
-            # A smoother problem first steers past the poor minima that lie near the plain mean.
-            smooth = max_iter // 4 if init is None and not centres else 0
-            for factor, iterations in ((_SMOOTHING, smooth), (1, max_iter - smooth)):
-                stage = descent._replace(iterations=iterations)
-                centre = descended(options._replace(gamma=factor * gamma), data, centre, weights, stage)
-            centres.append(centre)
-    best = 0
-    if len(centres) > 1:
-        best = int((weights @ pairwise_dtw(data, torch.stack(centres), gamma=gamma, band=width)).argmin())
-    return centres[best].to(given.dtype, copy=True)
+    starts = _starts(data, weights, options, compute_dtype(given.dtype)) if start is None else start[None]
+    with progress_bar(progress, (len(starts) if gamma else 1) * max_iter, "iteration") as advance:
+        if gamma:
+            descent = Descent(max_iter, tol, compute_dtype(given.dtype), advance)
+            centre = _by_lbfgs(options, data, starts, weights, descent)
+        else:
+            every, least_gain = (
+                weights.expand(len(starts), -1),
+                tol * _origin_and_spread(data, weights)[1] ** 2,
+            )
+            unknown = torch.full_like(every, math.inf)
+            job = Averaging(starts, every, unknown, width, 1 if progress else max_iter, least_gain)
+            centre = _by_dba(job, data, max_iter, advance)
+    return centre.to(given.dtype, copy=True)
 
 
-def _chunks(x: SeriesSet, length: int) -> Iterator[Group]:
-    """A few series at a time, as each takes memory for a whole centre of this length."""
-    most = _CHUNK_ELEMENTS if x.device.type == "cpu" else 16 * _CHUNK_ELEMENTS
-    for series, places in x.groups:
-        size = max(most // ((series.frames.shape[1] + length) * (x.channels + 4)), 1)
-        for start in range(0, len(places), size):
-            yield Group(series.select(part := slice(start, start + size)), places[part])
+class Descent(NamedTuple):
+    iterations: int
+    tol: float
+    dtype: torch.dtype  # That of the alignments.
+    advance: Callable[[int], object] = lambda _: None
+    divergence: bool = False
 
 
 def stretched(series: Series, length: int) -> Tensor:
@@ -120,14 +110,28 @@ def stretched(series: Series, length: int) -> Tensor:
     return frames[rows, before].lerp(frames[rows, (before + 1).minimum(last)], fraction[..., None])
 
 
-def _mean(x: SeriesSet, weights: Tensor, length: int) -> Tensor:
-    total = weights.new_zeros(length, x.channels)
-    for series, places in _chunks(x, length):
-        total += (weights[places, None, None] * stretched(series, length)).sum(0)
-    return total
+def _starts(x: SeriesSet, weights: Tensor, options: Options, dtype: torch.dtype) -> Tensor:
+    length = x.longest()
+    mean = weights.new_zeros(length, x.channels)
+    for series, places in x.chunks(length):
+        mean += (weights[places, None, None] * stretched(series, length)).sum(0)
+    starts = [mean, stretched(_medoid(x, weights, options.band, dtype), length)[0]]
+    if not options.gamma and (len(x.groups) > 1 or x.groups[0].series.lengths is not None):
+        sums, counts = torch.zeros_like(mean), weights.new_zeros(length, 1)
+        for (frames, lengths), places in x.groups:
+            frames = frames[:, :length]
+            real = frames.new_ones(frames.shape[:2]) if lengths is None else within(lengths, frames.shape[1])
+            shares = (weights[places, None] * real)[..., None]
+            sums[: frames.shape[1]] += (shares * frames).sum(0)
+            counts[: frames.shape[1]] += shares.sum(0)
+        if not (unstretched := torch.where(counts > 0, sums / counts, mean)).allclose(
+            mean, rtol=1e-9, atol=0
+        ):
+            starts.append(unstretched)
+    return torch.stack(starts)
 
 
-def _medoid(x: SeriesSet, weights: Tensor, length: int, band: int | None) -> Tensor:
+def _medoid(x: SeriesSet, weights: Tensor, band: int | None, dtype: torch.dtype) -> Series:
     """The series with the least weighted `dtw` to the others."""
     chosen = weights.nonzero()[:, 0]
     if len(chosen) > _MEDOID_SAMPLE:  # Draw by weight. A fixed seed, as even steps could follow a pattern.
@@ -138,8 +142,8 @@ def _medoid(x: SeriesSet, weights: Tensor, length: int, band: int | None) -> Ten
     else:
         weights = weights[chosen]
     sample = x if len(chosen) == x.size else x.select(chosen)
-    best = (pairwise_dtw(sample, band=band) @ weights).argmin()
-    return stretched(sample.select(best[None]).groups[0].series, length)[0]
+    distances = pairwise_dtw(sample.map(lambda series: series.to(dtype)), band=band)
+    return sample.select((distances * weights).sum(1).argmin()[None]).groups[0].series
 
 
 def _origin_and_spread(x: SeriesSet, weights: Tensor) -> tuple[Tensor, float]:
@@ -152,38 +156,31 @@ def _origin_and_spread(x: SeriesSet, weights: Tensor) -> tuple[Tensor, float]:
     return origin, float((real - origin).square().mean().sqrt())
 
 
-def averaged(
-    options: Options, x: SeriesSet, centres: Tensor, labels: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor]:
-    """One step of DBA for each of `centres`, with the series of its label, and their values before it."""
-    sums, counts = torch.zeros_like(centres), torch.zeros_like(centres[..., :1])
-    values = centres.new_empty(x.size, dtype=wide_dtype(x.device))
-    for series, places in _chunks(x, centres.shape[1]):
-        own, factors = labels[places], weights[places, None, None]
-        values[places], frames, met = aligned_sums(options, series, Series(centres[own], None))
-        sums, counts = add_rows(sums, own, frames * factors), add_rows(counts, own, met * factors)
-    return torch.where(counts > 0, sums / counts, centres), values
+def _by_dba(job: Averaging, x: SeriesSet, steps: int, advance: Callable[[int], object]) -> Tensor:
+    """The best result from the job's centres, after at most so many steps. It takes `job.steps` at a time."""
+    every = job.weights
+    while steps:
+        job = job._replace(**averaged(x, job)._asdict())
+        taken = job.steps if job.weights.any() else steps
+        advance(taken)
+        steps -= taken
+    if len(every) == 1:
+        return job.centres[0]
+    values = averaged(x, job._replace(weights=every, steps=1)).values
+    return job.centres[torch.where(every > 0, every * values, 0).sum(1).argmin()]
 
 
-def _average(options: Options, x: SeriesSet, centre: Tensor, weights: Tensor, descent: "Descent") -> Tensor:
-    labels, before = torch.zeros_like(weights, dtype=torch.int64), math.inf
-    least_gain = descent.tol * _origin_and_spread(x, weights)[1] ** 2
-    for done in range(1, descent.iterations + 1):
-        (centre,), values = averaged(options, x, centre[None], labels, weights)
-        descent.advance(1)
-        if not before - (now := float(weights @ values)) > least_gain:
-            descent.advance(descent.iterations - done)
-            break
-        before = now
-    return centre
-
-
-class Descent(NamedTuple):
-    iterations: int
-    tol: float
-    dtype: torch.dtype  # That of the alignments.
-    advance: Callable[[int], object] = lambda _: None
-    divergence: bool = False
+def _by_lbfgs(options: Options, x: SeriesSet, starts: Tensor, weights: Tensor, descent: Descent) -> Tensor:
+    """The result from the one start, or the better of those from the mean and the medoid."""
+    if len(starts) == 1:
+        return descended(options, x, starts[0], weights, descent)
+    # A smoother problem first steers past the poor minima that lie near the mean.
+    (mean, medoid), smooth = starts, descent.iterations // 4
+    for factor, iterations in ((_SMOOTHING, smooth), (1, descent.iterations - smooth)):
+        stage = descent._replace(iterations=iterations)
+        mean = descended(options._replace(gamma=factor * options.gamma), x, mean, weights, stage)
+    centres = torch.stack([mean, descended(options, x, medoid, weights, descent)])
+    return centres[(weights @ pairwise_dtw(x, centres, gamma=options.gamma, band=options.band)).argmin()]
 
 
 def descended(options: Options, x: SeriesSet, start: Tensor, weights: Tensor, descent: Descent) -> Tensor:
@@ -214,7 +211,7 @@ def descended(options: Options, x: SeriesSet, start: Tensor, weights: Tensor, de
             torch.zeros_like(centre),
             centre[None].to(descent.dtype),
         )
-        for series, places in _chunks(targets, len(centre)):
+        for series, places in targets.chunks(len(centre)):
             copies = Series(alone.expand(len(places), -1, -1), None)
             values, gradients, _ = options.pairs(copies, series).run("gradient")
             value += weights[places] @ values

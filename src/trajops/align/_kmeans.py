@@ -9,7 +9,8 @@ from trajops._runtime.checks import TensorLike, check_bool, check_float, check_i
 from trajops._runtime.dtypes import compute_dtype, wide_dtype
 from trajops._runtime.modes import check_not_traced
 from trajops._runtime.progress import progress_bar
-from trajops.align._barycenter import Descent, averaged, check_data, check_init, descended, stretched
+from trajops.align._barycenter import Descent, check_data, check_init, descended, stretched
+from trajops.align._dba import Averaging, averaged
 from trajops.align._options import Options, check_options
 from trajops.align._pairwise import divergences, pairwise_dtw, with_themselves
 from trajops.align._series import SeriesLike
@@ -139,9 +140,9 @@ class _Data:
         return torch.stack(centres)
 
     def moved(self, centres: Tensor, labels: Tensor, distances: Tensor) -> Tensor:
-        counts = labels.bincount(minlength=len(centres))
+        counts, wide = labels.bincount(minlength=len(centres)), wide_dtype(centres.device)
         if self.options.gamma:
-            centres, wide = centres.clone(), wide_dtype(centres.device)
+            centres = centres.clone()
             descent = Descent(_DESCENT_STEPS, _DESCENT_TOL, centres.dtype, divergence=True)
             for label in counts.nonzero()[:, 0].tolist():
                 members = self.series.select((labels == label).nonzero()[:, 0]).map(
@@ -151,7 +152,10 @@ class _Data:
                 weights = start.new_full((members.size,), 1 / members.size)
                 centres[label] = descended(self.options, members, start, weights, descent)
         else:
-            centres = averaged(self.options, self.series, centres, labels, torch.ones_like(distances))[0]
+            belongs = labels == torch.arange(len(centres), device=labels.device)[:, None]
+            weights, values = belongs.to(wide), distances.to(wide).expand_as(belongs)
+            job = Averaging(centres.to(wide), weights, values, self.options.band, steps=1, least_gain=0.0)
+            centres = averaged(self.series, job).centres.to(centres.dtype)
         if len(empty := (counts == 0).nonzero()[:, 0]):
             centres[empty] = self.as_centres(distances.topk(len(empty)).indices, centres.shape[1])
         return centres

@@ -99,6 +99,8 @@ def _array_of(numbers: Sequence[Any]) -> Any:
 
 def as_frames(name: str, value: object, device: torch.device | None = None) -> Tensor:
     """Floats of any shape. A float tensor stays as it is; anything else is copied, an array to `device`."""
+    if isinstance(value, Tensor) and value.dtype in _FLOATS:
+        return value
     value = _array_of(value) if isinstance(value, list | tuple) else unwrapped(value)
     if isinstance(value, np.ndarray):
         if not (torch.compiler.is_compiling() or value.dtype.isnative):
@@ -238,9 +240,9 @@ def as_items(name: str, listed: Sequence[object], device: torch.device | None) -
             raise ValueError(
                 f"{label} must be [time, channels] or [time] and not empty, got {describe(item)}"
             )
-        items.append(item[:, None] if item.ndim == 1 else item)
+        items.append(item := item[:, None] if item.ndim == 1 else item)
         check_device(label, item, items[0].device, f"{name}[0]")
-        if items[-1].shape[1] != items[0].shape[1]:
+        if item.shape[1] != items[0].shape[1]:
             raise ValueError(
                 f"{label} must have the channels of {name}[0], {describe(items[0])}, got {describe(item)}"
             )

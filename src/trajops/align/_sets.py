@@ -35,6 +35,7 @@ from trajops.align._series import (
 
 # A set is split if padding would multiply its frames by more than the first, and take them past the second.
 _MOST_PADDING, _FEW_FRAMES = 3, 1 << 14
+_CHUNK_ELEMENTS = 1 << 22  # On a GPU, 16 times as many.
 
 
 class Group(NamedTuple):
@@ -64,11 +65,23 @@ class SeriesSet:
 
     def select(self, chosen: Tensor) -> "SeriesSet":
         """The series at these indices, of which there must be some. They may repeat."""
+        if len(self.groups) == 1:
+            return SeriesSet(
+                [Group(self.groups[0].series.select(chosen), torch.arange(len(chosen), device=self.device))]
+            )
         groups = []
         for series, places in self.groups:
             if len(found := torch.isin(chosen, places).nonzero()[:, 0]):
                 groups.append(Group(series.select(torch.searchsorted(places, chosen[found])), found))
         return SeriesSet(groups)
+
+    def chunks(self, length: int, centres: int = 1) -> Iterator[Group]:
+        """A few series at a time, so that there is memory to align each with some centres of this length."""
+        most = _CHUNK_ELEMENTS if self.device.type == "cpu" else 16 * _CHUNK_ELEMENTS
+        for series, places in self.groups:
+            size = max(most // (centres * (series.frames.shape[1] + length) * (self.channels + 4)), 1)
+            for start in range(0, len(places), size):
+                yield Group(series.select(part := slice(start, start + size)), places[part])
 
     def longest(self) -> int:
         """The frames of the longest series. This waits for the device."""
@@ -86,7 +99,10 @@ class SeriesSet:
         groups = []
         for series, places in self.groups:
             frames, lengths = series.detach()
-            if only_ends and can_read(frames) and not _ends_in_nan(frames, lengths):
+            if (
+                can_read(frames)
+                and not (_last_frames(frames, lengths) if only_ends else frames).sum().isnan()
+            ):
                 groups.append(Group(series, places))
             else:
                 lengths = _unpadded_lengths(_Padded(frames, lengths, places, name, lengths_name))
@@ -207,9 +223,9 @@ def _unpacked(value: Any) -> Any:
     return value
 
 
-def _ends_in_nan(frames: Tensor, lengths: Tensor | None) -> bool:
-    last = frames[:, -1, 0] if lengths is None else frames[:, :, 0].gather(1, lengths[:, None] - 1)
-    return bool(last.isnan().any())
+def _last_frames(frames: Tensor, lengths: Tensor | None) -> Tensor:
+    """In the first channel."""
+    return frames[:, -1, 0] if lengths is None else frames[:, :, 0].gather(1, lengths[:, None] - 1)
 
 
 class _Padded(NamedTuple):
