@@ -234,5 +234,10 @@ def test_a_memory_map_of_integers_is_converted_a_piece_at_a_time(tmp_path, dtype
     assert 1024 <= max(sizes) < 1100
 
 
+def test_a_recording_of_flags_is_named_as_it_was_given():
+    with pytest.raises(TypeError, match=r"stream must hold floats or integers.*bool array of shape \[9, 1\]"):
+        trajops.dtw_search(torch.zeros(1, 3, 1), np.zeros((9, 1), bool))
+
+
 def test_lists_of_numbers():
     assert [part.item() for part in trajops.dtw_search([1, 2], [5, 1, 2.5, 7])] == [0.25, 1, 3]

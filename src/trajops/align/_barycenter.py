@@ -74,18 +74,15 @@ def barycenter(
     start = None if init is None else check_init(init, data)
     width = band_in_frames(band, lambda: max(longest, 0 if start is None else len(start)))
     options = check_options(gamma, width)
-    starts = _starts(data, weights, options, compute_dtype(given.dtype)) if start is None else start[None]
+    starts = _starts(data, weights, options) if start is None else start[None]
     with progress_bar(progress, (len(starts) if gamma else 1) * max_iter, "iteration") as advance:
         if gamma:
             descent = Descent(max_iter, tol, compute_dtype(given.dtype), advance)
             centre = _by_lbfgs(options, data, starts, weights, descent)
         else:
-            every, least_gain = (
-                weights.expand(len(starts), -1),
-                tol * _origin_and_spread(data, weights)[1] ** 2,
-            )
+            every, spread = weights.expand(len(starts), -1), _origin_and_spread(data, weights)[1]
             unknown = torch.full_like(every, math.inf)
-            job = Averaging(starts, every, unknown, width, 1 if progress else max_iter, least_gain)
+            job = Averaging(starts, every, unknown, width, 1 if progress else max_iter, tol * spread * spread)
             centre = _by_dba(job, data, max_iter, advance)
     return centre.to(given.dtype, copy=True)
 
@@ -102,36 +99,30 @@ def stretched(series: Series, length: int) -> Tensor:
     """`[B, length, D]`, by linear interpolation."""
     frames, steps = series.frames, max(length - 1, 1)
     rows = torch.arange(len(frames), device=frames.device)[:, None]
-    last = (
-        torch.full_like(rows, frames.shape[1] - 1) if series.lengths is None else series.lengths[:, None] - 1
-    )
+    last = (torch.full_like(rows, frames.shape[1]) if series.lengths is None else series.lengths[:, None]) - 1
     times = torch.arange(length, device=frames.device) * last
     before, fraction = times // steps, (times % steps).to(frames.dtype) / steps
     return frames[rows, before].lerp(frames[rows, (before + 1).minimum(last)], fraction[..., None])
 
 
-def _starts(x: SeriesSet, weights: Tensor, options: Options, dtype: torch.dtype) -> Tensor:
+def _starts(x: SeriesSet, weights: Tensor, options: Options) -> Tensor:
     length = x.longest()
     mean = weights.new_zeros(length, x.channels)
     for series, places in x.chunks(length):
         mean += (weights[places, None, None] * stretched(series, length)).sum(0)
-    starts = [mean, stretched(_medoid(x, weights, options.band, dtype), length)[0]]
-    if not options.gamma and (len(x.groups) > 1 or x.groups[0].series.lengths is not None):
-        sums, counts = torch.zeros_like(mean), weights.new_zeros(length, 1)
-        for (frames, lengths), places in x.groups:
-            frames = frames[:, :length]
-            real = frames.new_ones(frames.shape[:2]) if lengths is None else within(lengths, frames.shape[1])
-            shares = (weights[places, None] * real)[..., None]
-            sums[: frames.shape[1]] += (shares * frames).sum(0)
-            counts[: frames.shape[1]] += shares.sum(0)
-        if not (unstretched := torch.where(counts > 0, sums / counts, mean)).allclose(
-            mean, rtol=1e-9, atol=0
-        ):
-            starts.append(unstretched)
-    return torch.stack(starts)
+    starts = [mean, stretched(_medoid(x, weights, options.band), length)[0]]
+    if options.gamma or (len(x.groups) == 1 and x.groups[0].series.lengths is None):
+        return torch.stack(starts)
+    # Series that start in step and only end at different times are nearer to their mean frame by frame.
+    sums, counts = torch.zeros_like(mean), weights.new_zeros(length)
+    for (frames, lengths), places in x.groups:
+        own, longest = weights[places], min(frames.shape[1], length)
+        sums[:longest] += (own[:, None, None] * frames[:, :longest]).sum(0)
+        counts[:longest] += own.sum() if lengths is None else own @ within(lengths, longest).to(own.dtype)
+    return torch.stack([*starts, torch.where(counts[:, None] > 0, sums / counts[:, None], mean)])
 
 
-def _medoid(x: SeriesSet, weights: Tensor, band: int | None, dtype: torch.dtype) -> Series:
+def _medoid(x: SeriesSet, weights: Tensor, band: int | None) -> Series:
     """The series with the least weighted `dtw` to the others."""
     chosen = weights.nonzero()[:, 0]
     if len(chosen) > _MEDOID_SAMPLE:  # Draw by weight. A fixed seed, as even steps could follow a pattern.
@@ -142,8 +133,7 @@ def _medoid(x: SeriesSet, weights: Tensor, band: int | None, dtype: torch.dtype)
     else:
         weights = weights[chosen]
     sample = x if len(chosen) == x.size else x.select(chosen)
-    distances = pairwise_dtw(sample.map(lambda series: series.to(dtype)), band=band)
-    return sample.select((distances * weights).sum(1).argmin()[None]).groups[0].series
+    return sample.select((pairwise_dtw(sample, band=band) @ weights).argmin()[None]).groups[0].series
 
 
 def _origin_and_spread(x: SeriesSet, weights: Tensor) -> tuple[Tensor, float]:
@@ -206,11 +196,8 @@ def descended(options: Options, x: SeriesSet, start: Tensor, weights: Tensor, de
 
     def objective() -> Tensor:
         nonlocal shown
-        value, gradient, alone = (
-            weights.new_zeros(()),
-            torch.zeros_like(centre),
-            centre[None].to(descent.dtype),
-        )
+        value, gradient = weights.new_zeros(()), torch.zeros_like(centre)
+        alone = centre[None].to(descent.dtype)
         for series, places in targets.chunks(len(centre)):
             copies = Series(alone.expand(len(places), -1, -1), None)
             values, gradients, _ = options.pairs(copies, series).run("gradient")

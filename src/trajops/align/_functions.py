@@ -11,7 +11,7 @@ from trajops.align._options import Cost, Options, check_divergence, check_option
 from trajops.align._series import Series, SeriesLike, as_costs, as_series_pair
 from trajops.align._steps import check_steps
 
-_ROUNDINGS = 4  # What a frame may add to a value's error, in units of the last place.
+_ROUNDINGS = 2  # In units of the last place. Trials from gamma 1e-3 to 1e4 came to 0.3 at most.
 
 
 def soft_dtw(

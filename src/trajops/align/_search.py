@@ -91,8 +91,12 @@ def dtw_search(
     penalty, progress = check_float("penalty", penalty, minimum=0), check_bool("progress", progress)
     stream = as_frames("stream", stream).numpy() if isinstance(stream, list | tuple) else unwrapped(stream)
     queries = _as_queries(query, stream.device if isinstance(stream, Tensor) else None)
-    # None of the stream is copied here.
-    sample = as_frames("stream", stream[:0] if is_padded(stream) and stream.ndim else stream, queries.device)
+    try:  # None of the stream is copied here.
+        sample = as_frames(
+            "stream", stream[:0] if is_padded(stream) and stream.ndim else stream, queries.device
+        )
+    except TypeError:
+        raise TypeError(f"stream must hold floats or integers, got {describe(stream)}") from None
     check_device("stream", sample, queries.device, "query")
     channels = None if sample.is_nested or sample.ndim not in (1, 2) else (*sample.shape, 1)[1]
     if channels is None or (len(queries) and channels != queries.shape[2]):

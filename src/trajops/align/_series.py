@@ -17,7 +17,6 @@ from trajops._runtime.checks import (
     can_read,
     check_device,
     check_float_tensor,
-    check_tensor,
     describe,
 )
 from trajops._runtime.dtypes import as_dtype, compute_dtype, wide_dtype, without_autocast
@@ -106,12 +105,11 @@ def as_frames(name: str, value: object, device: torch.device | None = None) -> T
         if not (torch.compiler.is_compiling() or value.dtype.isnative):
             value = value.astype(value.dtype.newbyteorder("="))
         value = as_tensor(name, value, device)
-    frames = check_tensor(name, value)
-    if frames.dtype in _FLOATS:
-        return frames
-    if frames.dtype not in _SHORT_INTEGERS + _LONG_INTEGERS:
-        raise TypeError(f"{name} must hold floats or integers, got {describe(frames)}")
-    return frames.to(torch.float32 if frames.dtype in _SHORT_INTEGERS else wide_dtype(frames.device))
+    if not isinstance(value, Tensor) or value.dtype not in _FLOATS + _SHORT_INTEGERS + _LONG_INTEGERS:
+        raise TypeError(f"{name} must hold floats or integers, got {describe(value)}")
+    if value.dtype in _FLOATS:
+        return value
+    return value.to(torch.float32 if value.dtype in _SHORT_INTEGERS else wide_dtype(value.device))
 
 
 def borrowed(value: Any, beside: object = None) -> Any:

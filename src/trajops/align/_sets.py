@@ -35,7 +35,7 @@ from trajops.align._series import (
 
 # A set is split if padding would multiply its frames by more than the first, and take them past the second.
 _MOST_PADDING, _FEW_FRAMES = 3, 1 << 14
-_CHUNK_ELEMENTS = 1 << 22  # On a GPU, 16 times as many.
+_CHUNK_ELEMENTS = 1 << 21  # On a GPU, 16 times as many.
 
 
 class Group(NamedTuple):
