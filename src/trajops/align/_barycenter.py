@@ -74,13 +74,19 @@ def barycenter(
     start = None if init is None else check_init(init, data)
     width = band_in_frames(band, lambda: max(longest, 0 if start is None else len(start)))
     options = check_options(gamma, width)
-    starts = _starts(data, weights, options) if start is None else start[None]
+    origin, spread = _origin_and_spread(data, weights)
+    if start is None:
+        # In these units, float32 is enough to pick the medoid, and twice as fast.
+        scaled = data.map(lambda part: Series(((part.frames - origin) / (spread or 1)).float(), part.lengths))
+        starts = _starts(data, weights, _medoid(scaled, weights, width), unstretched=not gamma)
+    else:
+        starts = start[None]
     with progress_bar(progress, (len(starts) if gamma else 1) * max_iter, "iteration") as advance:
         if gamma:
             descent = Descent(max_iter, tol, compute_dtype(given.dtype), advance)
             centre = _by_lbfgs(options, data, starts, weights, descent)
         else:
-            every, spread = weights.expand(len(starts), -1), _origin_and_spread(data, weights)[1]
+            every = weights.expand(len(starts), -1)
             unknown = torch.full_like(every, math.inf)
             job = Averaging(starts, every, unknown, width, 1 if progress else max_iter, tol * spread * spread)
             centre = _by_dba(job, data, max_iter, advance)
@@ -105,13 +111,13 @@ def stretched(series: Series, length: int) -> Tensor:
     return frames[rows, before].lerp(frames[rows, (before + 1).minimum(last)], fraction[..., None])
 
 
-def _starts(x: SeriesSet, weights: Tensor, options: Options) -> Tensor:
+def _starts(x: SeriesSet, weights: Tensor, medoid: Tensor, *, unstretched: bool) -> Tensor:
     length = x.longest()
     mean = weights.new_zeros(length, x.channels)
     for series, places in x.chunks(length):
         mean += (weights[places, None, None] * stretched(series, length)).sum(0)
-    starts = [mean, stretched(_medoid(x, weights, options.band), length)[0]]
-    if options.gamma or (len(x.groups) == 1 and x.groups[0].series.lengths is None):
+    starts = [mean, stretched(x.select(medoid).groups[0].series, length)[0]]
+    if not unstretched or (len(x.groups) == 1 and x.groups[0].series.lengths is None):
         return torch.stack(starts)
     # Series that start in step and only end at different times are nearer to their mean frame by frame.
     sums, counts = torch.zeros_like(mean), weights.new_zeros(length)
@@ -122,8 +128,8 @@ def _starts(x: SeriesSet, weights: Tensor, options: Options) -> Tensor:
     return torch.stack([*starts, torch.where(counts[:, None] > 0, sums / counts[:, None], mean)])
 
 
-def _medoid(x: SeriesSet, weights: Tensor, band: int | None) -> Series:
-    """The series with the least weighted `dtw` to the others."""
+def _medoid(x: SeriesSet, weights: Tensor, band: int | None) -> Tensor:
+    """`[1]`: the index of the series with the least weighted `dtw` to the others."""
     chosen = weights.nonzero()[:, 0]
     if len(chosen) > _MEDOID_SAMPLE:  # Draw by weight. A fixed seed, as even steps could follow a pattern.
         draws = torch.rand(_MEDOID_SAMPLE, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -133,7 +139,7 @@ def _medoid(x: SeriesSet, weights: Tensor, band: int | None) -> Series:
     else:
         weights = weights[chosen]
     sample = x if len(chosen) == x.size else x.select(chosen)
-    return sample.select((pairwise_dtw(sample, band=band) @ weights).argmin()[None]).groups[0].series
+    return chosen[(pairwise_dtw(sample, band=band) * weights).sum(1).argmin(0, keepdim=True)]
 
 
 def _origin_and_spread(x: SeriesSet, weights: Tensor) -> tuple[Tensor, float]:

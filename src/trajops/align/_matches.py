@@ -56,7 +56,7 @@ class BestWindows:
 
 
 def summarise(values: np.ndarray, starts: np.ndarray, offset: int) -> np.ndarray:
-    """`[Q, 4, blocks]`, from the best match that ends at each frame from `offset` on, `[Q, M]`.
+    """`[blocks, Q, 4]`, from the best match that ends at each frame from `offset` on, `[Q, M]`.
 
     For each `BLOCK` of frames: the best match that ends in it, and the earliest start of any that does.
     """
@@ -67,9 +67,8 @@ def summarise(values: np.ndarray, starts: np.ndarray, offset: int) -> np.ndarray
     best = values.argmin(2, keepdims=True)
     ends = best[..., 0] + offset + 1 + BLOCK * np.arange(values.shape[1])
     earliest = starts.min(2, initial=math.inf, where=values < math.inf)
-    return np.stack(
-        [*(np.take_along_axis(part, best, 2)[..., 0] for part in (values, starts)), ends, earliest], 1
-    )
+    value, start = (np.take_along_axis(part, best, 2)[..., 0] for part in (values, starts))
+    return np.stack([value, start, ends, earliest], dtype=np.float64).T
 
 
 def best_of_any_length(

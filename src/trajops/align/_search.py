@@ -221,13 +221,14 @@ class _Scan:
 
     def _sweep(self, queries: Tensor, pieces: Iterable[Tensor]) -> np.ndarray:
         """The summaries of the blocks of the stream that these pieces form."""
-        column, offset, parts = queries.new_full((len(queries), 2, queries.shape[1]), math.inf), 0, []
+        column, offset = queries.new_full((len(queries), 2, queries.shape[1]), math.inf), 0
+        kept = bytearray()  # A small array for each piece would keep glibc from reusing the pieces' memory.
         for piece in pieces:
             stretch = Stretch(queries, piece, column, offset, self.job.cost, self.job.penalty)
             values, starts, column = match_ends(stretch)
-            parts.append(summarise(as_array(values), as_array(starts), offset))
+            kept += summarise(as_array(values), as_array(starts), offset).tobytes()
             offset += len(piece)
-        return np.concatenate(parts, 2)
+        return np.frombuffer(kept).reshape(-1, len(queries), 4).transpose(1, 2, 0)
 
     def _sweep_again(self, query: Tensor, numbers: np.ndarray, matches: np.ndarray) -> np.ndarray:
         """The blocks with these numbers are swept as one stream, with NaN where no path may go."""
