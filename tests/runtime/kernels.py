@@ -8,8 +8,8 @@ from trajops._runtime.cpu import powers
 from trajops._runtime.cpu import span as memory
 from trajops._runtime.cpu import vector as v
 from trajops._runtime.cpu.jit import kernel, routine
+from trajops._runtime.cpu.launch import spans
 from trajops._runtime.cpu.parallel import parallel_for, parallel_stages
-from trajops._runtime.cpu.pointers import spans
 from trajops._runtime.cpu.span import lanes_of, load, span, store
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 

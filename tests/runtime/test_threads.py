@@ -68,7 +68,7 @@ def test_ctrl_c_cancels_the_tasks_that_have_not_begun(threads, ctrl_c):
     visits, workers = np.zeros(2_000_000), np.full(2_000_000, -1)
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
-        run_interruptibly(kernels.visit, math.inf, team_for(math.inf), visits, workers, -1)
+        run_interruptibly(lambda team: kernels.visit(team, visits, workers, -1), team_for(math.inf))
     assert visits.any()
     assert not visits.all()
 

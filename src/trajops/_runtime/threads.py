@@ -41,18 +41,16 @@ def team_for(microseconds: float) -> Team:
     return Team(int(min(threads, microseconds / _MICROSECONDS_PER_THREAD)), launcher) if launcher else ALONE
 
 
-def run_interruptibly(kernel: Callable[..., Any], microseconds: float, team: Team, *arguments: Any) -> Any:
-    """`kernel(team, *arguments)`. Long work runs on another thread, so that this one can hear Ctrl-C."""
-    if microseconds < INTERRUPTIBLE_FROM or threading.current_thread() is not threading.main_thread():
-        return kernel(team, *arguments)
+def run_interruptibly(kernel: Callable[[Team], Any], team: Team) -> Any:
+    """`kernel(team)`, on another thread, so that this one can hear Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread():
+        return kernel(team)
     from concurrent.futures import ThreadPoolExecutor
 
     cancelled = ctypes.c_int64(0)
     with ThreadPoolExecutor(1) as pool:
         try:
-            return pool.submit(
-                lambda: kernel(team._replace(cancelled=ctypes.addressof(cancelled)), *arguments)
-            ).result()
+            return pool.submit(lambda: kernel(team._replace(cancelled=ctypes.addressof(cancelled)))).result()
         finally:
             cancelled.value = 1
 

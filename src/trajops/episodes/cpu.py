@@ -14,8 +14,8 @@ from torch import Tensor
 from trajops._runtime import memory
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.launch import (
-    Bytes,
     Flags,
+    Typed,
     Values,
     launch,
     unpack,
@@ -134,8 +134,7 @@ class _Reduction(NamedTuple):
     steps: int
     inner: int
     x: Values = None
-    results: Bytes = None
-    zero: Any = 0  # Of the results' type.
+    results: Typed = torch.empty(0, device="cpu")
     features: int = 0
     how: int = 0
 
@@ -151,7 +150,7 @@ def reduce(job: ReduceJob) -> Tensor:
     count = launch(_number_segments, _Reduction(*rows))
     results = memory.empty((count, *features), torch.float64 if is_float else torch.int64)
     read_as = compute_dtype(x.dtype) if is_float else torch.bool if x.dtype == torch.bool else torch.int64
-    operands = _Reduction(*rows, x, results, 0.0 if is_float else 0, math.prod(features), _CODES[job.how])
+    operands = _Reduction(*rows, x, results, math.prod(features), _CODES[job.how])
     launch(_reduce, operands, read_as, x.numel() / _VALUES_PER_MICROSECOND)
     return as_dtype(job.result_dtype(), results)
 
@@ -216,7 +215,7 @@ def _reduce_strip(job: _Reduction, strip: int, features: int, how: int) -> None:
             begins = (cuts[row] != 0) | (t == 0)
             segment = segments[row] + begins
             segments[row] = segment
-            result = reinterpret(job.results, type(job.zero)) + segment * features
+            result = job.results + segment * features
             for i in range(features):
                 value = x[row * features + i]
                 combined = _combine(result[i], value, how)

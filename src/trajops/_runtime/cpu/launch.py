@@ -38,6 +38,7 @@ Values: TypeAlias = Annotated[Any, "values"]  # Of the launch's dtype.
 Doubles: TypeAlias = Annotated[Any, torch.float64]
 Indices: TypeAlias = Annotated[Any, torch.int64]
 Flags: TypeAlias = Annotated[Any, torch.bool]  # The span holds bytes of 0 and 1.
+Typed: TypeAlias = Annotated[Any, "typed"]  # Of its own dtype, for which the kernel is compiled again.
 Bytes: TypeAlias = Annotated[Any, "bytes"]  # A tensor of any dtype.
 Scratch: TypeAlias = Annotated[Any, "scratch"]  # The body gives a number of bytes. They are uninitialised.
 
@@ -65,8 +66,9 @@ def launch(
     dtype: torch.dtype = torch.bool,
     microseconds: float = 0,
     team: Team | None = None,
+    rest: tuple = (),
 ) -> Any:
-    """Run `kernel`, and return its result.
+    """Run `kernel`, with any `rest` as further arguments, and return its result.
 
     `microseconds` is roughly what one thread would take. It decides on the threads, unless the body has
     already needed its `team`, and on whether Ctrl-C can stop the work.
@@ -82,14 +84,16 @@ def launch(
             kept.append(block)
             given += address, value
         else:
-            wanted = dtype if kind == "values" else value.dtype if kind == "bytes" else kind
+            wanted = dtype if kind == "values" else value.dtype if isinstance(kind, str) else kind
             if value.dtype != wanted or not value.is_contiguous():
                 kept.append(value := value.to(wanted).contiguous())
             given += value.data_ptr(), value.nbytes
+            if kind == "typed":
+                given.append(_ZEROS[wanted])
     team = team or team_for(microseconds)
     if microseconds < INTERRUPTIBLE_FROM:
-        return kernel((*given, *team))
-    return run_interruptibly(lambda team: kernel((*given, *team)), microseconds, team)
+        return kernel((*given, *team), *rest)
+    return run_interruptibly(lambda team: kernel((*given, *team), *rest), team)
 
 
 @intrinsic
@@ -98,13 +102,14 @@ def unpack(typing: Any, given: Any, operands: Any) -> Any:
     places, fields, place = [], [], 1
     for kind in (kinds := _kinds_of(operands.instance_class)):
         if kind is not None:
-            fields.append(SpanType(given[0] if kind == "values" else _ELEMENTS.get(kind, types.uint8)))
+            zero = given[place + 2 if kind == "typed" else 0]
+            fields.append(SpanType(zero if kind in ("values", "typed") else _ELEMENTS.get(kind, types.uint8)))
         else:
             fields.append(
                 span_type_of(given[place]) if isinstance(given[place], types.Array) else given[place]
             )
         places.append(place)
-        place += 1 if kind is None else 2
+        place += 1 if kind is None else 3 if kind == "typed" else 2
     team = types.BaseTuple.from_types(given.types[place:], Team)
     record = types.BaseTuple.from_types(fields, operands.instance_class)
     result = types.Tuple([team, record])
@@ -123,6 +128,22 @@ def unpack(typing: Any, given: Any, operands: Any) -> Any:
         return context.make_tuple(builder, result, parts)
 
     return result(given, operands), build
+
+
+@intrinsic
+def spans(typing: Any, fields: Any) -> Any:
+    """A NamedTuple like this one, with a span in place of each C-contiguous array."""
+    kinds = [span_type_of(field) if isinstance(field, types.Array) else field for field in fields]
+    result = types.BaseTuple.from_types(kinds, fields.instance_class)
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        items = zip(cgutils.unpack_tuple(builder, values[0]), fields, kinds, strict=True)
+        built = [
+            x if field == kind else make_array_span(context, builder, field, x) for x, field, kind in items
+        ]
+        return context.make_tuple(builder, result, built)
+
+    return result(fields), build
 
 
 @inline

@@ -16,14 +16,14 @@ import numpy as np
 import torch
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.launch import Doubles, Typed, launch, unpack
 from trajops._runtime.cpu.loops import WIDE_LANES, clear_elements, fill_vectors, load_wide
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.pointers import Pointers, spans
 from trajops._runtime.cpu.span import Span, store
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import any_lane, fma, full_like, minimum, select
 from trajops._runtime.memory import as_array, scratch
-from trajops._runtime.threads import Team, run_interruptibly, team_for
+from trajops._runtime.threads import team_for
 from trajops.align._dba import Averaged, Averaging, portable
 from trajops.align._numba.job import band_of_row, lengths_array
 from trajops.align._op import band_width
@@ -36,10 +36,10 @@ _STRIDE = 4  # The columns by which a row grows at a time.
 
 
 class _Problem(NamedTuple):
-    x: Span
-    centres: Span
-    weights: Span
-    values: Span
+    x: Doubles
+    centres: Typed
+    weights: Typed
+    values: Typed
     lengths: Span
     labels: Span  # For each pair, its centre.
     members: Span  # For each pair, its series.
@@ -73,14 +73,14 @@ def averaged(job: Averaging) -> Averaged:
     labels, ranks = as_array(job.weights)[:, order].nonzero()
     firsts = np.flatnonzero((np.arange(len(labels)) - labels.searchsorted(labels)) % _LANES == 0)
     microseconds = len(labels) * rows * padded * (1 + channels / 4) * 3e-4
-    team, pointers = team_for(microseconds), Pointers()
+    team = team_for(microseconds)
     results = Averaged._make(given.clone(memory_format=torch.contiguous_format) for given in job[:3])
     size = (3 + padded * channels + (rows + 1) * (padded + 1)) * _LANES
     problem = _Problem(
-        x=pointers.to(job.x, torch.float64),
-        centres=pointers.to(results.centres),
-        weights=pointers.to(results.weights),
-        values=pointers.to(results.values),
+        x=job.x,
+        centres=results.centres,
+        weights=results.weights,
+        values=results.values,
         lengths=lengths,
         labels=labels.copy(),
         members=order[ranks],
@@ -97,15 +97,14 @@ def averaged(job: Averaging) -> Averaged:
         memory_size=size,
     )
     # A thread of its own pays only if the steps are long. They seldom number more than a hundred.
-    run_interruptibly(
-        _take_steps, microseconds * min(job.steps, 100), team, problem, len(firsts), min(job.steps, 2**62)
-    )
+    rest = len(firsts), min(job.steps, 2**62)
+    launch(_take_steps, problem, microseconds=microseconds * min(job.steps, 100), team=team, rest=rest)
     return results
 
 
 @kernel
-def _take_steps(team: Team, pointers: _Problem, tasks: int, steps: int) -> None:
-    problem = spans(pointers)
+def _take_steps(given: tuple, tasks: int, steps: int) -> None:
+    team, problem = unpack(given, _Problem)
     for _ in range(steps):
         parallel_for(team, _sum_task, tasks, (problem,))
         first, moving = 0, False

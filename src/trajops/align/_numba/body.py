@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from trajops._runtime.cpu.pointers import Pointers
+from trajops._runtime.cpu.launch import launch
 from trajops._runtime.memory import empty, scratch
-from trajops._runtime.threads import run_interruptibly, team_for
+from trajops._runtime.threads import team_for
 from trajops.align._numba.cells import SAFE_FLOAT32_COST, SMALLEST_GAMMA
 from trajops.align._numba.groups import align_groups
 from trajops.align._numba.job import COST_CODES, WANT_CODES, lengths_array
@@ -81,13 +81,13 @@ def _plan_for(job: Job) -> Plan:
 
 def run_kernel(job: Job, plan: Plan) -> Results:
     _, rows, columns = padded_sizes(job.x, job.y)
-    results, pointers, dtype = new_results(job, empty), Pointers(), job.x.dtype
+    results, dtype = new_results(job, empty), job.x.dtype
     if job.want == "alignment":
         results.x_result.zero_()
     given, in_panels = job.y is None, plan.groups.geometry.in_panels
     problem = Problem(
-        x=pointers.to(job.x),
-        y=pointers.to(job.y, dtype),
+        x=job.x,
+        y=job.y,
         x_lengths=plan.x_lengths,
         y_lengths=plan.y_lengths,
         padded_rows=rows,
@@ -97,14 +97,14 @@ def run_kernel(job: Job, plan: Plan) -> Results:
         gamma=max(job.gamma, SMALLEST_GAMMA) if job.gamma else 0.0,
         band=plan.call.band,
         want=plan.call.want,
-        values=pointers.to(results.values),
-        x_result=pointers.to(results.x_result),
-        y_result=pointers.to(results.y_result),
+        values=results.values,
+        x_result=results.x_result,
+        y_result=results.y_result,
         given=given or None,
         packed=not (given or in_panels) or None,
         panels=in_panels or None,
     )
-    run_interruptibly(
-        align_groups, plan.microseconds, plan.team, problem, plan.groups, scratch(plan.scratch_bytes)
+    launch(
+        align_groups, problem, dtype, plan.microseconds, plan.team, (plan.groups, scratch(plan.scratch_bytes))
     )
     return results

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.launch import spans, unpack
 from trajops._runtime.cpu.loops import ceil_div, fill_vectors
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.pointers import spans
 from trajops._runtime.cpu.span import Span, keep_alive, lanes_of, reinterpret, span
 from trajops._runtime.memory import CACHE_LINE
 from trajops._runtime.threads import Team
@@ -34,8 +34,9 @@ class Groups(NamedTuple):
 
 
 @kernel
-def align_groups(team: Team, pointers: Problem, arrays: Groups, scratch: np.ndarray) -> None:
-    problem, groups = spans(pointers), spans(arrays)
+def align_groups(given: tuple, arrays: Groups, scratch: np.ndarray) -> None:
+    team, problem = unpack(given, Problem)
+    groups = spans(arrays)
     alone = Team(size=1, launcher=0, cancelled=team.cancelled)
     group_team, tile_team = (alone, team) if groups.shares_tiles else (team, alone)
     count = ceil_div(groups.batch * groups.geometry.depth, lanes_of(problem.x))

@@ -21,6 +21,7 @@ and its last is odd. A *tile* is a run of passes of one strip.
 from typing import NamedTuple
 
 from trajops._runtime.cpu.jit import inline
+from trajops._runtime.cpu.launch import Typed, Values
 from trajops._runtime.cpu.span import Span
 
 ROW_BLOCK = 4  # Rows whose costs are summed in registers together.
@@ -42,10 +43,10 @@ class Geometry(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """A call's arguments and results. A body gives pointers in place of the spans."""
+    """A call's arguments and results."""
 
-    x: Span  # Or the given costs.
-    y: Span
+    x: Values  # Or the given costs.
+    y: Values
     x_lengths: Span
     y_lengths: Span
     padded_rows: int
@@ -55,9 +56,9 @@ class Problem(NamedTuple):
     gamma: float
     band: int
     want: int
-    values: Span
-    x_result: Span  # x's gradient, or the alignment.
-    y_result: Span
+    values: Typed
+    x_result: Typed  # x's gradient, or the alignment.
+    y_result: Typed
     # Where the costs come from: one is True. The others are None, so that their code is not compiled.
     given: bool | None  # See `matrices.py`.
     packed: bool | None  # See `few_channels.py`.

@@ -6,40 +6,38 @@ from typing import NamedTuple
 import torch
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.launch import Indices, Values, launch, unpack
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.pointers import Pointers, spans
 from trajops._runtime.cpu.span import Span
 from trajops._runtime.memory import empty
-from trajops._runtime.threads import Team, team_for
 from trajops.align._nearest import Merge, Nearest
 
 
 class _Problem(NamedTuple):
-    block: Span
+    block: Values
     width: int
     offset: int
-    values: Span
-    indices: Span
+    values: Values
+    indices: Indices
     k: int
 
 
 def merge(job: Merge) -> Nearest:
-    (rows, width), pointers = job.block.shape, Pointers()
+    (rows, width) = job.block.shape
     if job.values.shape[1]:  # Worst first, they are a heap.
         values, indices = job.values.flip(1), job.indices.flip(1)
     else:
         values = empty((rows, job.k), job.block.dtype).fill_(math.nan)
         indices = empty((rows, job.k), torch.int64).fill_(2**62)
-    problem = _Problem(
-        pointers.to(job.block), width, job.offset, pointers.to(values), pointers.to(indices), job.k
-    )
-    _merge_all(team_for(rows * width * 1e-3), problem, rows)
+    problem = _Problem(job.block, width, job.offset, values, indices, job.k)
+    launch(_merge_all, problem, job.block.dtype, rows * width * 1e-3, rest=(rows,))
     return Nearest(values, indices)
 
 
 @kernel
-def _merge_all(team: Team, pointers: _Problem, rows: int) -> None:
-    parallel_for(team, _merge_row, rows, (spans(pointers),))
+def _merge_all(given: tuple, rows: int) -> None:
+    team, problem = unpack(given, _Problem)
+    parallel_for(team, _merge_row, rows, (problem,))
 
 
 @routine

@@ -15,14 +15,14 @@ import torch
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.lanes import behind
+from trajops._runtime.cpu.launch import Doubles, Typed, launch, unpack
 from trajops._runtime.cpu.loops import WIDE_LANES, load_wide
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.pointers import Pointers, spans
 from trajops._runtime.cpu.span import Span, store
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import Vector, full_like, minimum, select, sqrt
 from trajops._runtime.memory import empty, scratch
-from trajops._runtime.threads import Team, team_for
+from trajops._runtime.threads import team_for
 from trajops.align._numba.job import COST_CODES, EUCLIDEAN, SQEUCLIDEAN, add_difference
 from trajops.align._search_ops import Ends, Stretch
 
@@ -32,17 +32,17 @@ _LINE = _BLOCK + _LANES
 
 
 class _Problem(NamedTuple):
-    queries: Span
-    stream: Span
+    queries: Typed
+    stream: Typed
     length: int
     frames: int
     channels: int
     cost: int
     penalty: float
     offset: int
-    values: Span
-    starts: Span
-    columns: Span  # [query, part, at its start and at its stop, sums and starts, row]
+    values: Doubles
+    starts: Doubles
+    columns: Doubles  # [query, part, at its start and at its stop, sums and starts, row]
     parts: int
     lead: int  # The frames by which a part begins early.
     memory: Span
@@ -51,36 +51,36 @@ class _Problem(NamedTuple):
 
 def match_ends(job: Stretch) -> Ends:
     (queries, length, channels), frames = job.queries.shape, len(job.stream)
-    team, pointers, lead = team_for(queries * frames * length * 1e-4), Pointers(), 8 * length + 256
+    team, lead = team_for(queries * frames * length * 1e-4), 8 * length + 256
     parts = max(min(team.size // math.gcd(team.size, queries), frames // (4 * lead)), 1)
     values, starts = empty((queries, frames), torch.float64), empty((queries, frames), torch.float64)
     columns = empty((queries, parts, 2, 2, length), torch.float64)
     columns[:, 0, 0] = job.column
     size = -(-length // _LANES) * _LANES * (channels + 2) + channels * _LINE
     problem = _Problem(
-        queries=pointers.to(job.queries),
-        stream=pointers.to(job.stream),
+        queries=job.queries,
+        stream=job.stream,
         length=length,
         frames=frames,
         channels=channels,
         cost=COST_CODES[job.cost],
         penalty=job.penalty,
         offset=job.offset,
-        values=pointers.to(values),
-        starts=pointers.to(starts),
-        columns=pointers.to(columns),
+        values=values,
+        starts=starts,
+        columns=columns,
         parts=parts,
         lead=lead,
         memory=scratch(team.size * size * 8).view(np.float64),
         memory_size=size,
     )
-    _match_all(team, problem, queries)
+    launch(_match_all, problem, team=team, rest=(queries,))
     return Ends(values, starts, columns[:, -1, 1].contiguous())
 
 
 @kernel
-def _match_all(team: Team, pointers: _Problem, queries: int) -> None:
-    problem = spans(pointers)
+def _match_all(given: tuple, queries: int) -> None:
+    team, problem = unpack(given, _Problem)
     parallel_for(team, _match_part, queries * problem.parts, (problem, True))
     for task in range(queries * problem.parts):
         guessed, length, same = problem.columns + 4 * task * problem.length, problem.length, True

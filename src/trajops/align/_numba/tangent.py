@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.launch import Doubles, Typed, launch, unpack
 from trajops._runtime.cpu.loops import fill_vectors
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.pointers import Pointers, spans
 from trajops._runtime.cpu.span import Span, gather, lanes_of, load, scatter, splat, store
 from trajops._runtime.cpu.target import VECTOR_BYTES, flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import Vector, any_lane, fma, maximum, select
 from trajops._runtime.memory import empty, scratch
-from trajops._runtime.threads import Team, run_interruptibly, team_for
+from trajops._runtime.threads import team_for
 from trajops.align._numba.cells import SMALLEST_GAMMA, forbidden_exponent, normalised, soft_cell
 from trajops.align._numba.job import lengths_array
 from trajops.align._op import Tangent, band_width
@@ -33,9 +33,9 @@ _DIAGONALS = 9  # Three fields for each of the last three diagonals.
 
 
 class _Problem(NamedTuple):
-    costs: Span
-    direction: Span
-    result: Span
+    costs: Typed
+    direction: Typed
+    result: Doubles
     x_lengths: Span
     y_lengths: Span
     padded_rows: int
@@ -51,12 +51,12 @@ def tangent(job: Tangent) -> Tensor:
     batch, rows, columns = job.costs.shape
     result = empty(job.costs.shape, torch.float64).zero_()
     microseconds = job.costs.numel() * 5e-3
-    team, pointers = team_for(microseconds if batch > 1 else 0), Pointers()
+    team = team_for(microseconds if batch > 1 else 0)
     size = _DIAGONALS * (rows + 2 * _LANES) + 6 * (rows * columns + (rows + columns) * _LANES)
     problem = _Problem(
-        costs=pointers.to(job.costs),
-        direction=pointers.to(job.direction),
-        result=pointers.to(result),
+        costs=job.costs,
+        direction=job.direction,
+        result=result,
         x_lengths=lengths_array(job.x_lengths, batch, rows),
         y_lengths=lengths_array(job.y_lengths, batch, columns),
         padded_rows=rows,
@@ -67,13 +67,14 @@ def tangent(job: Tangent) -> Tensor:
         memory=scratch(min(team.size, batch) * size * 8).view(np.float64),
         memory_size=size,
     )
-    run_interruptibly(_differentiate, microseconds, team, problem, batch)
+    launch(_differentiate, problem, microseconds=microseconds, team=team, rest=(batch,))
     return result
 
 
 @kernel
-def _differentiate(team: Team, problem: _Problem, batch: int) -> None:
-    parallel_for(team, _differentiate_pair, batch, (spans(problem),))
+def _differentiate(given: tuple, batch: int) -> None:
+    team, problem = unpack(given, _Problem)
+    parallel_for(team, _differentiate_pair, batch, (problem,))
 
 
 @routine

@@ -64,7 +64,7 @@ class _Masks(NamedTuple):
 
 
 def _addresses(tables: Tables) -> tuple[int, ...]:
-    """What `_state_at` takes. `Pointers` would add a quarter to the time of a step of 4,096 environments."""
+    """What `_state_at` takes. The tables never change their layout, so they need none of `launch`."""
     size = tables.draws.nbytes
     if not tables.clip.nbytes == tables.frame.nbytes == tables.global_frame.nbytes == size:
         raise ValueError("the sampler's clip, frame and global_frame must keep their shape")

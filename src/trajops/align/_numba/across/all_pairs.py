@@ -8,12 +8,12 @@ from torch import Tensor
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.lanes import mask_bits
+from trajops._runtime.cpu.launch import launch, unpack
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.pointers import Pointers, spans
 from trajops._runtime.cpu.span import Span, lanes_of, load
 from trajops._runtime.cpu.target import VECTOR_BYTES, flush_denormals, restore_denormals
 from trajops._runtime.memory import empty, scratch
-from trajops._runtime.threads import Team, team_for
+from trajops._runtime.threads import team_for
 from trajops.align._numba.across.bounds import compare_survivors, envelope_of, fill_envelope, lanes_within
 from trajops.align._numba.across.compare import compare
 from trajops.align._numba.across.layout import (
@@ -47,13 +47,13 @@ def hard_block(job: Block) -> Tensor:
     y_lengths = lengths_array(job.y_lengths, y_count, columns)
     y_order = np.arange(y_count) if job.y_lengths is None else np.argsort(y_lengths, kind="stable")
     values = empty((x_count, y_count), job.x.dtype).fill_(math.inf)
-    team, pointers = team_for(x_count * y_count * rows * columns * 5e-5), Pointers()
+    team = team_for(x_count * y_count * rows * columns * 5e-5)
     # Survivors fill the lanes only if a task has many candidates.
     groups = y_count * dtype.itemsize * -(-x_count // RUN) // (VECTOR_BYTES * (4 * team.size - 3)) + 1
     size = memory_size(rows, columns, channels, dtype, bounded=bounded)
     problem = Problem(
-        x=pointers.to(job.x, dtype),
-        y=pointers.to(job.y, dtype),
+        x=job.x,
+        y=job.y,
         x_lengths=x_lengths,
         y_lengths=y_lengths,
         x_order=y_order if job.mirrored else np.arange(x_count),
@@ -71,12 +71,12 @@ def hard_block(job: Block) -> Tensor:
         limits=np.full(x_count, math.inf)
         if job.limits is None
         else slack(job.limits, columns * channels + rows, job.x.dtype),
-        values=pointers.to(values),
+        values=values,
         groups=min(groups, MOST_GROUPS) if bounded else 1,
         memory=scratch(team.size * size),
         memory_size=size,
     )
-    _compare_all(team, problem)
+    launch(_compare_all, problem, dtype, team=team)
     if dtype == torch.float32 and job.cost == "euclidean":  # Squares may overflow.
         reach = values if job.limits is None else job.limits
         if (reach > _LARGEST_FLOAT32_ROOT).any():
@@ -85,8 +85,8 @@ def hard_block(job: Block) -> Tensor:
 
 
 @kernel
-def _compare_all(team: Team, pointers: Problem) -> None:
-    problem = spans(pointers)
+def _compare_all(given: tuple) -> None:
+    team, problem = unpack(given, Problem)
     parallel_for(team, _compare_run, count_tasks(problem), (problem,))
 
 

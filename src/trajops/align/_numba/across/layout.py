@@ -10,6 +10,7 @@ from torch import Tensor
 from trajops._runtime.cpu.emit import transpose_square
 from trajops._runtime.cpu.jit import inline, routine
 from trajops._runtime.cpu.lanes import lanes_below
+from trajops._runtime.cpu.launch import Typed, Values
 from trajops._runtime.cpu.loops import ceil_div, load_upto
 from trajops._runtime.cpu.span import Span, lanes_of, load, reinterpret, splat, store
 from trajops._runtime.cpu.target import VECTOR_BYTES
@@ -24,8 +25,8 @@ MOST_GROUPS = 1024  # The vectors of candidates in one task.
 
 
 class Problem(NamedTuple):
-    x: Span
-    y: Span
+    x: Values
+    y: Values
     x_lengths: Span
     y_lengths: Span
     x_order: Span
@@ -41,7 +42,7 @@ class Problem(NamedTuple):
     mirrored: bool  # Whether x is y, so that each pair is computed once.
     normalize: bool
     limits: Span  # float64, for each query: a value above it may be left as inf.
-    values: Span
+    values: Typed
     groups: int  # The vectors of candidates in one task.
     memory: Span
     memory_size: int  # Each thread's.

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
+from trajops._runtime.cpu.launch import launch, unpack
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.pointers import Pointers, spans
 from trajops._runtime.cpu.span import Span, lanes_of, load, reinterpret, store
 from trajops._runtime.cpu.target import VECTOR_BYTES, flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import fma, select, sqrt
 from trajops._runtime.memory import empty, scratch
-from trajops._runtime.threads import Team, team_for
+from trajops._runtime.threads import team_for
 from trajops.align._numba.across.bounds import compare_survivors, envelope_of, fill_envelope, lanes_within
 from trajops.align._numba.across.layout import (
     MOST_GROUPS,
@@ -36,14 +36,14 @@ _ROUNDING = 1e-9
 def score_windows(job: Windows) -> Tensor:
     (queries, length, channels), count = job.queries.shape, len(job.stream) - job.queries.shape[1] + 1
     values = empty((queries, count), torch.float64).fill_(math.inf)
-    team, pointers = team_for(queries * count * 0.01), Pointers()
+    team = team_for(queries * count * 0.01)
     groups = min(count // (_LANES * (4 * team.size - 3)) + 1, MOST_GROUPS // min(channels, 16))
     line = (groups + length // _LANES + 2) * _LANES
     size = memory_size(length, length, channels, torch.float64, bounded=True)
     size_with_lines = size + 4 * channels * line * 8
     problem = Problem(
-        x=pointers.to(job.queries),
-        y=pointers.to(job.stream),
+        x=job.queries,
+        y=job.stream,
         x_lengths=np.full(queries, length),
         y_lengths=np.full(count, length),
         x_order=np.arange(queries),
@@ -59,18 +59,18 @@ def score_windows(job: Windows) -> Tensor:
         mirrored=False,
         normalize=job.normalize,
         limits=slack(job.limits, length * channels, torch.float32) + job.normalize * _ROUNDING,
-        values=pointers.to(values),
+        values=values,
         groups=groups,
         memory=scratch(team.size * size_with_lines),
         memory_size=size_with_lines,
     )
-    _score_all(team, problem, size, line)
+    launch(_score_all, problem, job.queries.dtype, team=team, rest=(size, line))
     return values
 
 
 @kernel
-def _score_all(team: Team, pointers: Problem, lines_at: int, line: int) -> None:
-    problem = spans(pointers)
+def _score_all(given: tuple, lines_at: int, line: int) -> None:
+    team, problem = unpack(given, Problem)
     parallel_for(team, _score_run, count_tasks(problem), (problem, lines_at, line))
 
 

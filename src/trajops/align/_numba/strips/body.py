@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajops._runtime.cpu.pointers import Pointers
+from trajops._runtime.cpu.launch import launch
 from trajops._runtime.memory import check_fits, empty, recycled, scratch
-from trajops._runtime.threads import run_interruptibly, team_for
+from trajops._runtime.threads import team_for
 from trajops.align._monotonic import Scores, settle_scores
 from trajops.align._numba.cells import SMALLEST_GAMMA
 from trajops.align._numba.job import COST_CODES, WANT_CODES, lengths_array
@@ -51,12 +51,12 @@ def _run(job: Job, results: Results, *, scores: bool) -> Results:
     if job.want != "value":
         results.x_result.fill_(-1 if job.want == "path" else 0)
         results.y_result.zero_()
-    pointers, dtype = Pointers(), job.x.dtype
+    dtype = job.x.dtype
     x_lengths = lengths_array(job.x_lengths, batch, rows)
     y_lengths = lengths_array(job.y_lengths, batch, columns)
     problem = Problem(
-        x=pointers.to(job.x),
-        y=pointers.to(job.y, dtype),
+        x=job.x,
+        y=job.y,
         x_lengths=x_lengths,
         y_lengths=y_lengths,
         padded_rows=rows,
@@ -67,9 +67,9 @@ def _run(job: Job, results: Results, *, scores: bool) -> Results:
         gamma=max(job.gamma, SMALLEST_GAMMA),
         band=band,
         want=WANT_CODES[job.want],
-        values=pointers.to(results.values),
-        x_result=pointers.to(results.x_result.view(dtype) if job.want == "path" else results.x_result),
-        y_result=pointers.to(results.y_result),
+        values=results.values,
+        x_result=results.x_result.view(dtype) if job.want == "path" else results.x_result,
+        y_result=results.y_result,
         up_penalty=math.inf if job.pattern == "monotonic" else job.penalty,
         third_penalty=job.penalty,
         skips=job.pattern == "asymmetric",
@@ -91,9 +91,9 @@ def _run(job: Job, results: Results, *, scores: bool) -> Results:
     check_fits("the working memory", size, torch.device("cpu"))
     memory = scratch(size).view(np.float64)
     if job.gamma:
-        run_interruptibly(align_soft, microseconds, team, problem, order, places, memory)
+        launch(align_soft, problem, dtype, microseconds, team, (order, places, memory))
     else:
-        run_interruptibly(align_hard, microseconds, team, problem, order, shares_strips, places, memory)
+        launch(align_hard, problem, dtype, microseconds, team, (order, shares_strips, places, memory))
     return results
 
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.lanes import behind, lanes_below, mask_bits
+from trajops._runtime.cpu.launch import unpack
 from trajops._runtime.cpu.loops import load_wide
 from trajops._runtime.cpu.moves import prefetch
 from trajops._runtime.cpu.parallel import parallel_for, publish, wait_for
-from trajops._runtime.cpu.pointers import spans
 from trajops._runtime.cpu.span import Span, reinterpret, span, store
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import Vector, full_like, minimum, select
@@ -35,12 +35,13 @@ _FINISHED = 2**62
 
 @kernel
 def align_hard(
-    team: Team, pointers: Problem, order: np.ndarray, shares_strips: bool, places: Places, scratch: np.ndarray
+    given: tuple, order: np.ndarray, shares_strips: bool, places: Places, scratch: np.ndarray
 ) -> None:
     """Threads take whole pairs, or with `shares_strips` follow each other down one pair."""
+    team, problem = unpack(given, Problem)
     alone = Team(size=1, launcher=0, cancelled=team.cancelled)
     pair_team, strip_team = (alone, team) if shares_strips else (team, alone)
-    arguments = spans(pointers), span(order), places, span(scratch), strip_team
+    arguments = problem, span(order), places, span(scratch), strip_team
     parallel_for(pair_team, _align_pair, len(order), arguments)
 
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trajops._runtime.cpu.jit import inline
+from trajops._runtime.cpu.launch import Typed, Values
 from trajops._runtime.cpu.loops import WIDE_LANES, ceil_div
 from trajops._runtime.cpu.span import Span, reinterpret
 from trajops.align._numba.job import band_of_row
@@ -28,10 +29,10 @@ MARGIN = 3 * HEIGHT  # The places that a row has beside its columns: one third b
 
 
 class Problem(NamedTuple):
-    """A call's arguments and results. A body gives pointers in place of the spans."""
+    """A call's arguments and results."""
 
-    x: Span  # Or the given costs.
-    y: Span
+    x: Values  # Or the given costs.
+    y: Values
     x_lengths: Span
     y_lengths: Span
     padded_rows: int
@@ -42,9 +43,9 @@ class Problem(NamedTuple):
     gamma: float
     band: int
     want: int
-    values: Span
-    x_result: Span
-    y_result: Span
+    values: Typed
+    x_result: Typed
+    y_result: Typed
     up_penalty: float  # inf if the pattern has no step from (i-1, j).
     third_penalty: float
     skips: bool  # Whether the third step is from (i-1, j-2), and not from (i, j-1).

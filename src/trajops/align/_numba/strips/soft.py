@@ -10,9 +10,9 @@ import numpy as np
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.lanes import ahead, behind, first_lane, lanes_below, sum_lanes
+from trajops._runtime.cpu.launch import unpack
 from trajops._runtime.cpu.loops import ceil_div, load_wide
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.pointers import spans
 from trajops._runtime.cpu.powers import exp2_fraction, fraction, nearest_whole, rescaled
 from trajops._runtime.cpu.span import Span, span, store
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
@@ -40,9 +40,10 @@ _LN2 = math.log(2)
 
 
 @kernel
-def align_soft(team: Team, pointers: Problem, order: np.ndarray, places: Places, scratch: np.ndarray) -> None:
+def align_soft(given: tuple, order: np.ndarray, places: Places, scratch: np.ndarray) -> None:
+    team, problem = unpack(given, Problem)
     alone = Team(size=1, launcher=0, cancelled=team.cancelled)
-    parallel_for(team, _align_pair, len(order), (spans(pointers), span(order), places, span(scratch), alone))
+    parallel_for(team, _align_pair, len(order), (problem, span(order), places, span(scratch), alone))
 
 
 @routine
