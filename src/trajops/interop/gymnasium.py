@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from trajops import FrameStack
@@ -38,10 +37,11 @@ class FrameStackObservation(gym.vector.VectorWrapper, gym.utils.RecordConstructo
         gym.vector.VectorWrapper.__init__(self, env)
         self.stack_size = check_int("stack_size", stack_size, minimum=1)
         self._space = env.single_observation_space
-        self._stacks = [FrameStack(self.stack_size) for _ in _leaves(self._space, self._space)]
+        self._form = _form_of(self._space)
+        self._stacks = [FrameStack(self.stack_size) for _ in _leaves(self._form, self._space)]
         self._padding = _padding_for(self._space, padding_type)
         self._mode = _mode_of(env)
-        self._age = np.zeros(env.num_envs, np.int64)  # Steps since each episode began.
+        self._age = np.zeros(env.num_envs, np.int64)  # Steps since each episode began, if they are padded.
         self._ended = np.zeros(env.num_envs, bool)
         self.single_observation_space = gym.vector.utils.batch_space(self._space, self.stack_size)
         self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, env.num_envs)
@@ -51,11 +51,11 @@ class FrameStackObservation(gym.vector.VectorWrapper, gym.utils.RecordConstructo
         observations, info = self.env.reset(seed=seed, options=options)
         starts = np.ones(self.num_envs, bool) if mask is None else _as_mask(mask)
         self._ended &= ~starts
-        return self._nested(self._restart(list(_leaves(self._space, observations)), starts)), info
+        return self._nested(self._restart(_leaves(self._form, observations), starts)), info
 
     def step(self, actions: Any) -> Any:
         observations, rewards, terminated, truncated, info = self.env.step(actions)
-        frames, ended = list(_leaves(self._space, observations)), _as_mask(terminated | truncated)
+        frames, ended = _leaves(self._form, observations), _as_mask(terminated | truncated)
         if self._mode == gym.vector.AutoresetMode.SAME_STEP and ended.any():
             if "final_obs" in info:
                 info = info | {"final_obs": self._final_stacks(frames, info["final_obs"], ended)}
@@ -69,10 +69,11 @@ class FrameStackObservation(gym.vector.VectorWrapper, gym.utils.RecordConstructo
         return self._nested(stacks), rewards, terminated, truncated, info
 
     def _push(self, frames: list[Any]) -> list[Any]:
-        starts = torch.from_numpy(self._ended)
-        self._age = np.where(self._ended, 0, self._age + 1)
+        if self._padding is not None:
+            self._age = np.where(self._ended, 0, self._age + 1)
         stacks = [
-            stack.push(_as_frames(frame), starts) for stack, frame in zip(self._stacks, frames, strict=True)
+            stack.push(_as_frames(frame), self._ended)
+            for stack, frame in zip(self._stacks, frames, strict=True)
         ]
         return self._finished(stacks, frames)
 
@@ -89,7 +90,7 @@ class FrameStackObservation(gym.vector.VectorWrapper, gym.utils.RecordConstructo
         frames = [frame.clone() if isinstance(frame, Tensor) else frame.copy() for frame in frames]
         rows = ended.nonzero()[0]
         for row in rows:
-            for frame, final in zip(frames, _leaves(self._space, finals[row]), strict=True):
+            for frame, final in zip(frames, _leaves(self._form, finals[row]), strict=True):
                 frame[row] = (
                     as_tensor("final_obs", final, frame.device) if isinstance(frame, Tensor) else final
                 )
@@ -111,7 +112,7 @@ class FrameStackObservation(gym.vector.VectorWrapper, gym.utils.RecordConstructo
         return results
 
     def _nested(self, leaves: list[Any]) -> Any:
-        return _nest(self._space, iter(leaves))
+        return _nest(self._form, iter(leaves))
 
 
 def _mode_of(env: gym.vector.VectorEnv) -> gym.vector.AutoresetMode:
@@ -138,9 +139,9 @@ def _as_mask(flags: Any) -> np.ndarray:
 def _padding_for(space: gym.Space, padding_type: Any) -> list[Any] | None:
     if not isinstance(padding_type, str):
         if padding_type in space:
-            return list(_leaves(space, padding_type))
+            return _leaves(_form_of(space), padding_type)
     elif padding_type == "zero":
-        return list(_leaves(space, gym.wrappers.utils.create_zero_array(space)))
+        return _leaves(_form_of(space), gym.wrappers.utils.create_zero_array(space))
     elif padding_type == "reset":
         return None
     raise ValueError(
@@ -148,20 +149,28 @@ def _padding_for(space: gym.Space, padding_type: Any) -> list[Any] | None:
     )
 
 
-def _leaves(space: gym.Space, value: Any) -> Iterator[Any]:
-    """The arrays in an observation, or in a batch of them."""
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
-            yield from _leaves(part, value[key])
-    elif space.shape is None:
-        raise TypeError(f"env must observe arrays, or dicts and tuples of them, got the space {space}")
-    else:
-        yield value
-
-
-def _nest(space: gym.Space, leaves: Iterator[Any]) -> Any:
+def _form_of(space: gym.Space) -> Any:
+    """The space as plain dicts and tuples, with None for each array. These are far quicker to walk."""
     if isinstance(space, gym.spaces.Dict):
-        return {key: _nest(part, leaves) for key, part in space.items()}
-    return (
-        tuple(_nest(part, leaves) for part in space) if isinstance(space, gym.spaces.Tuple) else next(leaves)
-    )
+        return {key: _form_of(part) for key, part in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(map(_form_of, space))
+    if space.shape is None:
+        raise TypeError(f"env must observe arrays, or dicts and tuples of them, got the space {space}")
+    return None
+
+
+def _leaves(form: Any, value: Any) -> list[Any]:
+    """The arrays in an observation, or in a batch of them."""
+    if form is None:
+        return [value]
+    parts = form.items() if isinstance(form, dict) else enumerate(form)
+    return [leaf for key, part in parts for leaf in _leaves(part, value[key])]
+
+
+def _nest(form: Any, leaves: Iterator[Any]) -> Any:
+    if form is None:
+        return next(leaves)
+    if isinstance(form, dict):
+        return {key: _nest(part, leaves) for key, part in form.items()}
+    return tuple(_nest(part, leaves) for part in form)
