@@ -18,13 +18,22 @@ from scipy.optimize import nnls
 from benchmarks.harness import print_machine, print_table
 from trajops._runtime.cpu.jit import kernel
 from trajops._runtime.cpu.target import VECTOR_BYTES
-from trajops.align._numba.body import run_kernel
-from trajops.align._numba.estimate import Choice, Work, estimate
-from trajops.align._numba.job import WANT_CODES
-from trajops.align._numba.layout import Geometry
-from trajops.align._numba.plan import MOST_KEPT, PANELS_FROM, Call, plan_full, strip_heights
-from trajops.align._numba.timings import TIMINGS, Timings
-from trajops.align._op import Job, band_width, padded_sizes
+from trajops.align.cpu.body import run_kernel
+from trajops.align.cpu.groups.layout import Geometry
+from trajops.align.cpu.groups.plan import (
+    MOST_KEPT,
+    PANELS_FROM,
+    TIMINGS,
+    Call,
+    Choice,
+    Timings,
+    Work,
+    estimate,
+    plan_full,
+    strip_heights,
+)
+from trajops.align.cpu.job import WANT_CODES
+from trajops.align.op import AlignJob, band_width, padded_sizes
 
 LANES = VECTOR_BYTES // 4
 SCRATCH_BYTES = 16 << 20
@@ -69,7 +78,9 @@ def random_job(rng):
     y = torch.randn(batch, columns, channels).cumsum(1) / columns**0.5 if channels else None
     want = "value" if rng.random() < 0.25 else "gradient" if channels else "alignment"
     band = spread(5, 100) if rng.random() < 0.2 else None
-    return Job(x, y, None, None, cost="sqeuclidean" if channels else "given", gamma=1.0, band=band, want=want)
+    return AlignJob(
+        x, y, None, None, cost="sqeuclidean" if channels else "given", gamma=1.0, band=band, want=want
+    )
 
 
 def choices(work):

@@ -8,18 +8,18 @@ def small_blocks(monkeypatch):
     def set_sizes(block, piece):
         for module in "_matches", "_search":
             monkeypatch.setattr(f"trajops.align.{module}.BLOCK", block)
-        monkeypatch.setattr("trajops.align._search._PIECE_ELEMENTS", piece)
-        monkeypatch.setattr("trajops.align._search._FIRST_PIECE", 5)
-        monkeypatch.setattr("trajops.align._search._GPU_SCALE", 1)
+        monkeypatch.setattr("trajops.align.search._PIECE_ELEMENTS", piece)
+        monkeypatch.setattr("trajops.align.search._FIRST_PIECE", 5)
+        monkeypatch.setattr("trajops.align.search._GPU_SCALE", 1)
 
     return set_sizes
 
 
 @pytest.fixture
-def body(monkeypatch):
+def tiles(monkeypatch):
     """The GPU's body of `align`, with tiles so small that every input spans several."""
-    from trajops.align._triton import body
+    from trajops.align.gpu import tiles
 
-    monkeypatch.setattr(body, "TILE", 4)
-    monkeypatch.setattr(body, "MAX_PROGRAMS", 3)  # So that a program takes several tiles.
-    return body
+    monkeypatch.setattr(tiles, "TILE", 4)
+    monkeypatch.setattr(tiles, "MAX_PROGRAMS", 3)  # So that a program takes several tiles.
+    return tiles

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 import trajops
 from tests.align.batches import assert_near, ragged, series
 from tests.oracles import align as oracle
-from trajops.align._dba import Averaging, averaged
-from trajops.align._sets import as_set
+from trajops.align.cluster import Averaging, averaged
+from trajops.align.sets import as_set
 
 
 def test_known_values(every_backend, device):

@@ -16,16 +16,17 @@ from tests.oracles import align as oracle
 pytest.importorskip("numba")
 from trajops._runtime.cpu.target import VECTOR_BYTES
 from trajops._runtime.threads import team_for
-from trajops.align._numba import body, plan
-from trajops.align._numba.job import GRADIENT
-from trajops.align._numba.layout import Geometry
+from trajops.align.cpu import cpu_body as cpu_body
+from trajops.align.cpu.groups import groups_plan as groups_plan
+from trajops.align.cpu.groups.layout import Geometry
+from trajops.align.cpu.job import GRADIENT
 
 
 def force_layout(patch, depth, rows, tile_passes, in_panels, keep, shared):
     """Small groups fit the scratch, and the others allocate their own."""
     geometry = Geometry(depth, rows, tile_passes, in_panels, keep)
-    patch.setattr(plan, "_choose_layout", lambda *_: (geometry, shared, 1e5, 1 << 16))
-    patch.setattr(body, "plan_full", plan.plan_full.__wrapped__)
+    patch.setattr(groups_plan, "_choose_layout", lambda *_: (geometry, shared, 1e5, 1 << 16))
+    patch.setattr(cpu_body, "plan_full", groups_plan.plan_full.__wrapped__)
 
 
 LENGTHS = st.lists(st.tuples(st.integers(1, 45), st.integers(1, 45)), min_size=1, max_size=4)
@@ -138,8 +139,8 @@ def test_no_plan_asks_for_gigabytes(threads, batch, length, band):
     """In a band, longer tiles make larger checkpoints and no fewer."""
     for count in (1, 2, 8):
         threads(count)
-        call = plan.Call(channels=1, itemsize=4, band=band, want=GRADIENT, threads=count)
-        assert plan.plan_full(call, batch, length, length).scratch_bytes < count * 400e6
+        call = groups_plan.Call(channels=1, itemsize=4, band=band, want=GRADIENT, threads=count)
+        assert groups_plan.plan_full(call, batch, length, length).scratch_bytes < count * 400e6
 
 
 @pytest.mark.slow

@@ -19,10 +19,10 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @pytest.fixture
 def paths_of(monkeypatch):
-    from trajops.align._triton import monotonic
+    from trajops.align.gpu import gpu_monotonic as gpu_monotonic
 
-    monkeypatch.setattr(monotonic, "STRIP", 4)
-    monkeypatch.setattr(monotonic, "check_lengths", lambda *_: None)  # As on a GPU.
+    monkeypatch.setattr(gpu_monotonic, "STRIP", 4)
+    monkeypatch.setattr(gpu_monotonic, "check_lengths", lambda *_: None)  # As on a GPU.
 
     def paths_of(scores, n, m):
         n, m = torch.tensor([n, m], device=DEVICE)

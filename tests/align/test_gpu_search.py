@@ -12,7 +12,7 @@ from tests.gpu_build import build
 from tests.gpu_ops import DeviceOps
 from tests.gpu_watch import watched
 from tests.oracles import align as oracle
-from trajops.align._search_ops import Stretch, Windows, match_ends, score_windows
+from trajops.align.search_op import Stretch, Windows, match_ends, score_windows
 
 pytest.importorskip("triton")
 
@@ -21,12 +21,12 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @pytest.fixture
 def kernel(body, monkeypatch):
-    from trajops.align._triton import subsequence
+    from trajops.align.gpu import gpu_subsequence as gpu_subsequence
 
-    monkeypatch.setattr(subsequence, "TILE", 4)
-    monkeypatch.setattr(subsequence, "LEAD", 1)  # So that some guesses are wrong.
+    monkeypatch.setattr(gpu_subsequence, "TILE", 4)
+    monkeypatch.setattr(gpu_subsequence, "LEAD", 1)  # So that some guesses are wrong.
     with trajops.use_backend("triton"), watched():
-        yield subsequence
+        yield gpu_subsequence
 
 
 def walks(*shape):

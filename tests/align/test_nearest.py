@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import trajops
 from tests.align.batches import ragged
-from trajops.align import _nearest
+from trajops.align import nearest
 
 
 def every_pair(x, y, x_lengths, y_lengths, **options):
@@ -45,7 +45,7 @@ def test_the_smallest_of_each_row(queries, longest, spread, channels, k, band, c
     expected = every_pair(x, y, **options)
     assert_close(trajops.pairwise_dtw(x, y, **options), expected, equal_nan=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_nearest, "_FIRST_CANDIDATES", 9)
+        patch.setattr(nearest, "_FIRST_CANDIDATES", 9)
         values, indices = trajops.nearest_dtw(x, y, k=k, **options)
     smallest = expected.sort(stable=True)
     assert_close(values, smallest.values[:, :k])
@@ -70,7 +70,7 @@ def test_known_values(every_backend, device):
 
 
 def test_inf_comes_last_across_blocks(backend, monkeypatch):
-    monkeypatch.setattr(_nearest, "_FIRST_CANDIDATES", 1)
+    monkeypatch.setattr(nearest, "_FIRST_CANDIDATES", 1)
     y = torch.full((40, 2, 1), math.inf)
     y[20], y[30] = 2, 1
     values, indices = trajops.nearest_dtw(torch.cat([y[30:31], y[:1]]), y, k=3)
@@ -90,7 +90,7 @@ def test_a_nan_is_found_in_a_candidate_that_a_bound_rules_out(backend, cost, ser
 
 @pytest.mark.parametrize("dtype", [np.int16, np.float32])
 def test_a_memory_map_is_read_a_piece_at_a_time(tmp_path, dtype, monkeypatch):
-    monkeypatch.setattr(_nearest, "_PIECE_ELEMENTS", 100)
+    monkeypatch.setattr(nearest, "_PIECE_ELEMENTS", 100)
     x, y, lengths = (
         torch.randn(3, 5, requires_grad=True),
         torch.randint(3, (50, 9)),
@@ -100,9 +100,9 @@ def test_a_memory_map_is_read_a_piece_at_a_time(tmp_path, dtype, monkeypatch):
     mapped, options = np.load(tmp_path / "y.npy", mmap_mode="r"), {"k": 20, "band": 0.3, "y_lengths": lengths}
     expected = trajops.nearest_dtw(x, y.float(), **options)
 
-    sizes, as_set_pair = [], _nearest.as_set_pair
+    sizes, as_set_pair = [], nearest.as_set_pair
     monkeypatch.setattr(
-        _nearest, "as_set_pair", lambda *given: sizes.append(given[1].size) or as_set_pair(*given)
+        nearest, "as_set_pair", lambda *given: sizes.append(given[1].size) or as_set_pair(*given)
     )
     found = trajops.nearest_dtw(x, mapped, **options)
     assert_close(*((*each, torch.autograd.grad(each[0].sum(), x)) for each in (found, expected)))
@@ -110,7 +110,7 @@ def test_a_memory_map_is_read_a_piece_at_a_time(tmp_path, dtype, monkeypatch):
 
 
 def test_a_nan_in_a_later_piece_is_named(monkeypatch):
-    monkeypatch.setattr(_nearest, "_PIECE_ELEMENTS", 100)
+    monkeypatch.setattr(nearest, "_PIECE_ELEMENTS", 100)
     y = np.zeros((50, 9), np.float16)
     y[47, 2] = np.nan
     with pytest.raises(ValueError, match="series 47 at 2"):
@@ -119,8 +119,8 @@ def test_a_nan_in_a_later_piece_is_named(monkeypatch):
 
 @pytest.mark.parametrize("cost", ["cosine", lambda x, y: torch.cdist(x, y, p=3)])
 def test_other_costs_and_gradients(cost, backend, monkeypatch):
-    monkeypatch.setattr(_nearest, "_FIRST_CANDIDATES", 4)
-    monkeypatch.setattr(_nearest, "_QUERIES", 2)
+    monkeypatch.setattr(nearest, "_FIRST_CANDIDATES", 4)
+    monkeypatch.setattr(nearest, "_QUERIES", 2)
     x, y = (torch.randn(count, 6, 2, dtype=torch.float64, requires_grad=True) for count in (3, 20))
     found, expected = (
         trajops.nearest_dtw(x, y, k=2, cost=cost),

@@ -10,12 +10,12 @@ from torch.autograd import gradcheck, gradgradcheck
 import trajops
 from tests.align.batches import assert_near, ragged
 from tests.oracles import align as oracle
-from trajops.align import _pairwise
+from trajops.align import pairwise
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(_pairwise, "_CHUNK_ELEMENTS", 150)
+    monkeypatch.setattr(pairwise, "_CHUNK_ELEMENTS", 150)
 
 
 @pytest.mark.parametrize("gamma", [0, 0.5])
@@ -44,7 +44,7 @@ def test_the_all_pairs_kernel_matches_the_portable_path(counts, lengths, channel
             own = torch.randint(1, length + 1, (count,)).tolist() if shape == "ragged" else [length] * count
             options |= {name: ragged(own, channels), f"{name}_lengths": own if shape == "ragged" else None}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_pairwise, "BLOCK_CELLS", 400 * max(lengths) ** 2)
+        patch.setattr(pairwise, "BLOCK_CELLS", 400 * max(lengths) ** 2)
         values = trajops.pairwise_dtw(**options)
     with trajops.use_backend("torch"):
         torch.testing.assert_close(values, trajops.pairwise_dtw(**options))

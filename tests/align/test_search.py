@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import trajops
 from tests.align.batches import assert_search_is_exact, series
-from trajops.align import _search
+from trajops.align import search
 
 COSTS = st.sampled_from(["sqeuclidean", "euclidean", "manhattan", "cosine"])
 PENALTIES = st.sampled_from([0, 0, 0.25, 3])
@@ -87,8 +87,8 @@ def test_a_penalty_prefers_a_pulse_to_a_glitch():
 
 def test_a_flat_tail_is_swept_twice_at_most(monkeypatch):
     """Every best path in the tail starts before it, at the first match."""
-    swept, match_ends = [], _search.match_ends
-    monkeypatch.setattr(_search, "match_ends", lambda job: swept.append(len(job.stream)) or match_ends(job))
+    swept, match_ends = [], search.match_ends
+    monkeypatch.setattr(search, "match_ends", lambda job: swept.append(len(job.stream)) or match_ends(job))
     query = np.array([3.0, 5, 0])
     values, starts, _ = trajops.dtw_search(query, np.concatenate([[3, 4, 0, 9], query, np.zeros(10**5)]), k=2)
     assert (values.tolist(), starts.tolist()) == ([[0, 1]], [[4, 0]])
@@ -227,9 +227,9 @@ def test_a_memory_map_of_integers_is_converted_a_piece_at_a_time(tmp_path, dtype
     expected = trajops.dtw_search(floats[None, 700:709], floats, **options)
     assert_close(trajops.dtw_search(mapped[700:709], floats[:, 0].to(torch.int16), **options), expected)
 
-    sizes, as_frames = [], _search.as_frames
-    monkeypatch.setattr(_search, "_PIECE_ELEMENTS", 1024)
-    monkeypatch.setattr(_search, "as_frames", lambda *given: sizes.append(len(given[1])) or as_frames(*given))
+    sizes, as_frames = [], search.as_frames
+    monkeypatch.setattr(search, "_PIECE_ELEMENTS", 1024)
+    monkeypatch.setattr(search, "as_frames", lambda *given: sizes.append(len(given[1])) or as_frames(*given))
     assert_close(trajops.dtw_search(mapped[700:709], mapped, **options), expected)
     assert 1024 <= max(sizes) < 1100
 

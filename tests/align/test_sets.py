@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import trajops
 from tests.oracles import align as oracle
-from trajops.align import _pairwise, _sets
+from trajops.align import pairwise, sets
 
 AS_PADDING = {
     "nearest_dtw": lambda x, **options: trajops.nearest_dtw(x, x, k=3, **options),
@@ -43,9 +43,9 @@ def split(monkeypatch):
     """From its call on, even a small set is held in groups, and aligned a few series at a time."""
 
     def start():
-        monkeypatch.setattr(_sets, "_FEW_FRAMES", 0)
-        monkeypatch.setattr(_sets, "_CHUNK_ELEMENTS", 800)
-        assert len(_sets.as_set("x", uneven(), "lengths", None).groups) == 4
+        monkeypatch.setattr(sets, "_FEW_FRAMES", 0)
+        monkeypatch.setattr(sets, "_CHUNK_ELEMENTS", 800)
+        assert len(sets.as_set("x", uneven(), "lengths", None).groups) == 4
 
     return start
 
@@ -144,7 +144,7 @@ def test_a_band_may_be_a_fraction_of_the_longest_series(function):
     assert 0.29 * 100 < 29
     for fraction, frames in (0.0, 0), (0.029, 2), (np.float32(0.03125), 3):
         assert_close(function(x, band=fraction), function(x, band=frames), rtol=0, atol=0)
-    assert _sets.band_in_frames(0.29, lambda: 100) == 29
+    assert sets.band_in_frames(0.29, lambda: 100) == 29
     for wrong in 1.0, -0.1, math.nan:
         with pytest.raises(ValueError, match=r"band must be .* None for no band, or 1 for one frame"):
             function(x, band=wrong)
@@ -210,7 +210,7 @@ class LargestTensor(TorchDispatchMode):
 )
 def test_one_long_series_pads_no_other(name, monkeypatch):
     pytest.importorskip("numba")
-    for module in _sets, _pairwise:
+    for module in sets, pairwise:
         monkeypatch.setattr(module, "_CHUNK_ELEMENTS", 20_000)
     x = [torch.randn(n) for n in [3] * 99 + [1000]]
     with LargestTensor() as largest:

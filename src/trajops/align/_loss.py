@@ -3,10 +3,9 @@
 from torch import Tensor, nn
 
 from trajops._runtime.checks import TensorLike, check_bool, check_choice
-from trajops.align._functions import soft_dtw, soft_dtw_divergence
-from trajops.align._options import Cost, check_divergence, soft_options
-from trajops.align._series import SeriesLike
-from trajops.align._steps import PLAIN, check_steps
+from trajops.align.api import Cost, check_divergence, soft_dtw, soft_dtw_divergence, soft_options
+from trajops.align.op import PLAIN, check_steps
+from trajops.align.series import SeriesLike
 
 
 class SoftDTWLoss(nn.Module):
