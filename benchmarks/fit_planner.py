@@ -32,7 +32,7 @@ from trajops.align.cpu.groups.plan import (
     plan_full,
     strip_heights,
 )
-from trajops.align.cpu.job import WANT_CODES
+from trajops.align.cpu.job import MODE_CODES
 from trajops.align.op import AlignJob, band_width, padded_sizes
 
 LANES = VECTOR_BYTES // 4
@@ -76,10 +76,10 @@ def random_job(rng):
         else torch.rand(batch, rows, columns)
     )
     y = torch.randn(batch, columns, channels).cumsum(1) / columns**0.5 if channels else None
-    want = "value" if rng.random() < 0.25 else "gradient" if channels else "alignment"
+    mode = "value" if rng.random() < 0.25 else "gradient" if channels else "alignment"
     band = spread(5, 100) if rng.random() < 0.2 else None
     return AlignJob(
-        x, y, None, None, cost="sqeuclidean" if channels else "given", gamma=1.0, band=band, want=want
+        x, y, None, None, cost="sqeuclidean" if channels else "given", gamma=1.0, band=band, mode=mode
     )
 
 
@@ -94,8 +94,8 @@ def choices(work):
 def measure(job):
     batch, rows, columns = padded_sizes(job.x, job.y)
     channels, band = 0 if job.y is None else job.x.shape[2], band_width(job.band, rows, columns)
-    work = Work(channels, LANES, band, backward=job.want != "value")
-    chosen = plan_full(Call(channels, 4, band, WANT_CODES[job.want], threads=1), batch, rows, columns)
+    work = Work(channels, LANES, band, backward=job.mode != "value")
+    chosen = plan_full(Call(channels, 4, band, MODE_CODES[job.mode], workers=1), batch, rows, columns)
     plans, counts = [], []
     for choice in choices(work):
         expected = modelled(TIMINGS, work, rows, columns, choice)

@@ -79,8 +79,8 @@ def cpu_body(job):
 
 @kernel
 def reverse_all(given):
-    team, operands = unpack(given, Operands)
-    parallel_for(team, reverse_one, operands.batch, (operands,))
+    threads, operands = unpack(given, Operands)
+    parallel_for(threads, reverse_one, operands.batch, (operands,))
 
 
 @routine

@@ -115,9 +115,9 @@ def test_nan_and_inf_stay_in_their_pair(every_backend, device, function, poison)
         return values, *torch.autograd.grad(values.square().sum(), (x, y))
 
     x, y = torch.randn(3, 6, 2, device=device), torch.randn(3, 5, 2, device=device, requires_grad=True)
-    spoiled = x.clone()
-    spoiled[1, 2, 0] = poison
-    results = values, x_gradient, y_gradient = run(spoiled)
+    is_nan = x.clone()
+    is_nan[1, 2, 0] = poison
+    results = values, x_gradient, y_gradient = run(is_nan)
     for result, clean in zip(results, run(x), strict=True):
         assert torch.equal(result[::2], clean[::2])
     assert_near(values[1], poison, 0)

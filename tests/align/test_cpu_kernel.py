@@ -15,7 +15,7 @@ from tests.oracles import align as oracle
 
 pytest.importorskip("numba")
 from trajops._runtime.cpu.target import VECTOR_BYTES
-from trajops._runtime.threads import team_for
+from trajops._runtime.threads import threads_for
 from trajops.align.cpu import cpu_body as cpu_body
 from trajops.align.cpu.groups import groups_plan as groups_plan
 from trajops.align.cpu.groups.layout import Geometry
@@ -114,7 +114,7 @@ def test_threads_and_checkpoints_change_no_bit(monkeypatch, threads, depth, rows
     n, m = [400, 333, 17, 260, 399], [380, 500, 500, 31, 1]
     x, y, options = ragged(n, 3), ragged(m, 3), {"x_lengths": n, "y_lengths": m, "band": band, "gamma": 2}
     threads(3)
-    assert team_for(1e6).size == 3
+    assert threads_for(1e6).size == 3
     force_layout(monkeypatch, depth, rows, 16, in_panels, True, False)
     alone = results(x, y, **options)
     force_layout(monkeypatch, depth, rows, 16, in_panels, False, True)
@@ -139,7 +139,7 @@ def test_no_plan_asks_for_gigabytes(threads, batch, length, band):
     """In a band, longer tiles make larger checkpoints and no fewer."""
     for count in (1, 2, 8):
         threads(count)
-        call = groups_plan.Call(channels=1, itemsize=4, band=band, want=GRADIENT, threads=count)
+        call = groups_plan.Call(channels=1, itemsize=4, band=band, mode=GRADIENT, threads=count)
         assert groups_plan.plan_full(call, batch, length, length).scratch_bytes < count * 400e6
 
 

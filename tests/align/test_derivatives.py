@@ -148,8 +148,8 @@ def test_an_alignments_backward_pass_inside_compiled_code():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("want", ["value", "gradient", "alignment", "path"])
-def test_opcheck(backend, want):
+@pytest.mark.parametrize("mode", ["value", "gradient", "alignment", "path"])
+def test_opcheck(backend, mode):
     x, y = (tensor.detach().float() for tensor in inputs())
     arguments = (
         x,
@@ -157,9 +157,9 @@ def test_opcheck(backend, want):
         torch.tensor([4, 2]),
         None,
         "sqeuclidean",
-        torch.tensor(0.0 if want == "path" else 1.0),
+        torch.tensor(0.0 if mode == "path" else 1.0),
         2,
-        want,
+        mode,
         *("symmetric2", torch.tensor(0.5), False, False),
         backend,
     )

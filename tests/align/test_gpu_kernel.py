@@ -18,10 +18,10 @@ pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def assert_matches_portable(tiles, x, y, n, m, cost, gamma, band, want, steps=PLAIN):
+def assert_matches_portable(tiles, x, y, n, m, cost, gamma, band, mode, steps=PLAIN):
     """Lengths go unchecked, as on a GPU. The portable body has its own tests against the oracle."""
     tensors = x.detach(), y if y is None else y.detach(), torch.tensor(n), torch.tensor(m)
-    settings = cost, gamma, band, want, *steps
+    settings = cost, gamma, band, mode, *steps
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("trajops.align.op.check_lengths", lambda *_: None)
         expected = portable.align(AlignJob(*tensors, *settings))
@@ -36,7 +36,7 @@ def assert_matches_portable(tiles, x, y, n, m, cost, gamma, band, want, steps=PL
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("n", "m", "channels", "cost", "gamma", "band", "want", "dtype"),
+    ("n", "m", "channels", "cost", "gamma", "band", "mode", "dtype"),
     [
         ([10, 4, 1], [9, 8, 6], 2, "sqeuclidean", 2, 10, "gradient", torch.float32),
         ([9], [6], 19, "euclidean", 1, 9, "gradient", torch.float32),
@@ -48,18 +48,18 @@ def assert_matches_portable(tiles, x, y, n, m, cost, gamma, band, want, steps=PL
         ([14, 19], [15, 1], 2, "manhattan", 1, 19, "value", torch.float32),
     ],
 )
-def test_series_across_tiles(tiles, n, m, channels, cost, gamma, band, want, dtype):
+def test_series_across_tiles(tiles, n, m, channels, cost, gamma, band, mode, dtype):
     x, y = ragged(n, channels, dtype), ragged(m, channels, dtype)
-    assert_matches_portable(tiles, x, y, n, m, cost, gamma, band, want)
+    assert_matches_portable(tiles, x, y, n, m, cost, gamma, band, mode)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("gamma", "want"), [(1, "gradient"), (0, "gradient"), (1, "alignment")])
-def test_nan_inf_and_lengths_out_of_range(tiles, gamma, want):
+@pytest.mark.parametrize(("gamma", "mode"), [(1, "gradient"), (0, "gradient"), (1, "alignment")])
+def test_nan_inf_and_lengths_out_of_range(tiles, gamma, mode):
     x, y = torch.randn(2, 5, 6, 1)
     x[0, 1], x[1, 2], y[1, 2] = math.nan, math.inf, math.inf
     n, m = [5, 5, 2**40, 3, 2], [6, 5, 2, 7, 3]
-    values, *_ = assert_matches_portable(tiles, x, y, n, m, "sqeuclidean", gamma, 1, want)
+    values, *_ = assert_matches_portable(tiles, x, y, n, m, "sqeuclidean", gamma, 1, mode)
     assert values.isnan().tolist() == [True, False, True, True, False]
 
 
@@ -145,14 +145,14 @@ def test_every_cell_of_a_band_leads_on_to_the_last():
         assert all(kept & {(i + 1, j), (i, j + 1), (i + 1, j + 1)} for i, j in kept - {(n - 1, m - 1)})
 
 
-def allocated(length, band, want):
+def allocated(length, band, mode):
     """The bytes that the body asks for. On meta tensors, where reading a value would raise."""
     from trajops.align.gpu import tiles
 
     sizes, x = [], torch.empty(32, length, 64, device="meta")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiles, "launch", lambda *_, x, y, **others: sizes.append(others.values()))
-        tiles.align(AlignJob(x, x, None, None, "sqeuclidean", 1, band, want))
+        tiles.align(AlignJob(x, x, None, None, "sqeuclidean", 1, band, mode))
     return sum(a.nbytes for a in sizes[-1] if isinstance(a, torch.Tensor))
 
 
@@ -172,12 +172,12 @@ VARIANTS = [
 def launches():
     from trajops.align.gpu import tiles
 
-    for cost, gamma, want, dtype in VARIANTS:
+    for cost, gamma, mode, dtype in VARIANTS:
         for batch, rows, columns, band in ((32, 128, 128, 128), (1, 1, 65, 0), (2**33, 70, 17, 1)):
             x = torch.empty(batch, rows, columns if cost == "given" else 64, dtype=dtype, device="meta")
             y = None if cost == "given" else x.new_empty(batch, columns, 64)
             lengths = x.new_empty(batch, dtype=torch.int64) if band else None
-            tiles.align(AlignJob(x, y, lengths, None, cost, gamma, band, want))
+            tiles.align(AlignJob(x, y, lengths, None, cost, gamma, band, mode))
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from tests.gpu_build import build
 from tests.gpu_ops import DeviceOps
 from tests.gpu_watch import watched
 from tests.oracles import align as oracle
-from trajops.align.search_op import Stretch, Windows, match_ends, score_windows
+from trajops.align.search_op import SearchWindows, Stretch, match_ends, score_windows
 
 pytest.importorskip("triton")
 
@@ -89,7 +89,7 @@ def test_no_wait_for_the_host_and_no_more_torch_ops_for_longer_series(bodies_on_
         job = stretch(2, length, 10 * length + 100)
         with trajops.use_backend("triton"), DeviceOps() as seen:
             match_ends(job)
-            score_windows(Windows(job.queries, job.stream, job.column[:, 0, 0], 2, True, job.cost))
+            score_windows(SearchWindows(job.queries, job.stream, job.column[:, 0, 0], 2, True, job.cost))
             trajops.nearest_dtw(job.queries, job.stream.view(10, -1, 3), k=2)
         return seen.names
 

@@ -102,11 +102,11 @@ def test_values_gradients_and_alignments_of_series(kernel, options, cost, dtype)
         first, second = x[b, :rows].double().numpy(force=True), y[b, :columns].double().numpy(force=True)
         value, alignment, weights = oracle.with_steps(oracle.cost_matrix(first, second, cost), 2, **options)
         slopes = np.array([[oracle.cost_and_slopes(u, v, cost)[1] for v in second] for u in first])
-        pulls = weights[..., None] * slopes
+        terms = weights[..., None] * slopes
         assert_near(values[b], value, tolerance / 10)
         assert_near(alignments[b], padded(alignment, alignments[b]), tolerance)
-        assert_near(x_gradients[b], padded(pulls.sum(1), x[b]), tolerance)
-        assert_near(y_gradients[b], padded(-pulls.sum(0), y[b]), tolerance)
+        assert_near(x_gradients[b], padded(terms.sum(1), x[b]), tolerance)
+        assert_near(y_gradients[b], padded(-terms.sum(0), y[b]), tolerance)
 
 
 @each(

@@ -94,10 +94,10 @@ def test_vmap_and_func_grad():
 def test_nan_and_inf_stay_in_their_row_and_column(backend, gamma):
     x = torch.randn(20, 6, 1)
     x[3, 2], x[7, 0] = math.nan, math.inf
-    values, spoiled = trajops.pairwise_dtw(x, gamma=gamma), torch.zeros(20, 20)
-    spoiled[7] = spoiled[:, 7] = math.inf
-    spoiled[3] = spoiled[:, 3] = math.nan
-    torch.testing.assert_close(values.masked_fill(values.isfinite(), 0), spoiled, equal_nan=True)
+    values, is_nan = trajops.pairwise_dtw(x, gamma=gamma), torch.zeros(20, 20)
+    is_nan[7] = is_nan[:, 7] = math.inf
+    is_nan[3] = is_nan[:, 3] = math.nan
+    torch.testing.assert_close(values.masked_fill(values.isfinite(), 0), is_nan, equal_nan=True)
 
 
 @pytest.mark.parametrize("gamma", [0, 1])

@@ -89,8 +89,8 @@ def _visit(index, worker, visits, workers, failing):
 
 
 @kernel
-def visit(team, visits, workers, failing):
-    parallel_for(team, _visit, visits.size, (span(visits), span(workers), failing))
+def visit(threads, visits, workers, failing):
+    parallel_for(threads, _visit, visits.size, (span(visits), span(workers), failing))
 
 
 @routine
@@ -102,10 +102,10 @@ def _add_up_last_stage(index, worker, width, cells):
 
 
 @kernel
-def count_stages(team, cells):
+def count_stages(threads, cells):
     """Each row becomes 1 more than the mean of the row before."""
     stages, width = cells.shape
-    parallel_stages(team, _add_up_last_stage, stages - 1, width, (width, span(cells)))
+    parallel_stages(threads, _add_up_last_stage, stages - 1, width, (width, span(cells)))
 
 
 class Fields(NamedTuple):

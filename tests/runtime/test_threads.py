@@ -12,12 +12,12 @@ import torch
 
 pytest.importorskip("numba")
 from tests.runtime import kernels
-from trajops._runtime.threads import ALONE, run_interruptibly, team_for
+from trajops._runtime.threads import ALONE, run_interruptibly, threads_for
 
 
 def workers_used(count=2000, failing=-1):
     visits, workers = np.zeros(count), np.full(count, -1)
-    kernels.visit(team_for(math.inf), visits, workers, failing)
+    kernels.visit(threads_for(math.inf), visits, workers, failing)
     assert (visits == 1).all()
     return set(workers.tolist())
 
@@ -32,7 +32,7 @@ def test_the_team_follows_torch(threads, count):
 
 def test_small_work_stays_on_one_thread(threads):
     threads(2)
-    assert team_for(5) == ALONE
+    assert threads_for(5) == ALONE
     assert workers_used(0) == set()
 
 
@@ -52,7 +52,7 @@ def test_several_python_threads_launch_at_once(threads):
 def test_each_stage_sees_the_whole_stage_before_it(threads, count):
     threads(count)
     cells = np.zeros((3000, 4))
-    kernels.count_stages(team_for(math.inf), cells)
+    kernels.count_stages(threads_for(math.inf), cells)
     assert (cells == np.arange(3000)[:, None]).all()
 
 
@@ -68,7 +68,7 @@ def test_ctrl_c_cancels_the_tasks_that_have_not_begun(threads, ctrl_c):
     visits, workers = np.zeros(2_000_000), np.full(2_000_000, -1)
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
-        run_interruptibly(lambda team: kernels.visit(team, visits, workers, -1), team_for(math.inf))
+        run_interruptibly(lambda threads: kernels.visit(threads, visits, workers, -1), threads_for(math.inf))
     assert visits.any()
     assert not visits.all()
 

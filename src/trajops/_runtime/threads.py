@@ -24,33 +24,35 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _FORKED_WITHOUT_EXEC = 0x40  # Among the flags in Linux's /proc/self/stat.
 
 
-class Team(NamedTuple):
+class Threads(NamedTuple):
     size: int
     launcher: int  # The address of `torch_parallel_for`.
     cancelled: int = 0  # The address of a flag that makes `parallel_for` skip its tasks, or 0.
 
 
-ALONE = Team(size=1, launcher=0)
+ALONE = Threads(size=1, launcher=0)
 
 
-def team_for(microseconds: float) -> Team:
+def threads_for(microseconds: float) -> Threads:
     """The threads for work that one thread would do in roughly that time."""
-    if microseconds < 2 * _MICROSECONDS_PER_THREAD or (threads := torch.get_num_threads()) == 1:
+    if microseconds < 2 * _MICROSECONDS_PER_THREAD or (count := torch.get_num_threads()) == 1:
         return ALONE
     launcher = _launcher_address()
-    return Team(int(min(threads, microseconds / _MICROSECONDS_PER_THREAD)), launcher) if launcher else ALONE
+    return Threads(int(min(count, microseconds / _MICROSECONDS_PER_THREAD)), launcher) if launcher else ALONE
 
 
-def run_interruptibly(kernel: Callable[[Team], Any], team: Team) -> Any:
-    """`kernel(team)`, on another thread, so that this one can hear Ctrl-C."""
+def run_interruptibly(kernel: Callable[[Threads], Any], threads: Threads) -> Any:
+    """`kernel(threads)`, on another thread, so that this one can hear Ctrl-C."""
     if threading.current_thread() is not threading.main_thread():
-        return kernel(team)
+        return kernel(threads)
     from concurrent.futures import ThreadPoolExecutor
 
     cancelled = ctypes.c_int64(0)
     with ThreadPoolExecutor(1) as pool:
         try:
-            return pool.submit(lambda: kernel(team._replace(cancelled=ctypes.addressof(cancelled)))).result()
+            return pool.submit(
+                lambda: kernel(threads._replace(cancelled=ctypes.addressof(cancelled)))
+            ).result()
         finally:
             cancelled.value = 1
 

@@ -58,11 +58,11 @@ class Options(NamedTuple):
     def alignment(self, pairs: Pairs) -> Tensor:
         return self._in_units(pairs, "alignment")
 
-    def _in_units(self, pairs: Pairs, want: str) -> Tensor:
+    def _in_units(self, pairs: Pairs, mode: str) -> Tensor:
         if self.scales_penalty() and len(pairs.x):
             gamma = cast(Tensor, self.gamma).to(pairs.x.dtype)
-            return through_autograd(pairs, self.steps.penalty / gamma, want)
-        return values_of(pairs, pairs.x.dtype) if want == "value" else alignment_of(pairs)
+            return through_autograd(pairs, self.steps.penalty / gamma, mode)
+        return values_of(pairs, pairs.x.dtype) if mode == "value" else alignment_of(pairs)
 
     def wide_values(self, x: Series, y: Series) -> Tensor:
         return self.values(self.pairs(x, y), wide_dtype(x.frames.device))

@@ -40,11 +40,11 @@ def values_of(pairs: Pairs, dtype: torch.dtype) -> Tensor:
 def gradients_of(pairs: Pairs, upstream: Tensor) -> tuple[Any, Any]:
     """The gradients of `(upstream * values).sum()` in x and in y, from a new kernel call."""
     with torch.no_grad():
-        results = pairs.run(_gradient_want(pairs))
+        results = pairs.run(_gradient_mode(pairs))
     return _scale_with_masks(pairs, results, upstream, for_x=True, for_y=pairs.y is not None)
 
 
-def _gradient_want(pairs: Pairs) -> str:
+def _gradient_mode(pairs: Pairs) -> str:
     return "weights" if pairs.y is None else "gradient"
 
 
@@ -63,7 +63,7 @@ class _Values(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         """The caller's own copy of the values, and then the op's results for the backward pass."""
         pairs = Pairs(x, y, x_lengths, y_lengths, settings)
-        results = pairs.run(_gradient_want(pairs) if with_gradients else "value")
+        results = pairs.run(_gradient_mode(pairs) if with_gradients else "value")
         return results.values.to(dtype=dtype, copy=True), *results
 
     @staticmethod

@@ -405,7 +405,7 @@ def kmeans_with_iterations(
     series, longest = given.map(lambda part: part.to(compute_dtype(given.dtype))), given.longest()
     start = None if init is None else check_init(init, series, k)
     width = band_in_frames(band, lambda: max(longest, 0 if start is None else start.shape[1]))
-    data = _Data(series, check_options(gamma, width))
+    data = _ClusteredSeries(series, check_options(gamma, width))
     centres = data.draw(k, longest, seed) if start is None else start
     (distances, labels), done = data.distances(centres).min(1), 0
     with progress_bar(progress, max_iter, "iteration") as advance:
@@ -421,7 +421,7 @@ def kmeans_with_iterations(
     return centres.to(given.dtype), labels, done
 
 
-class _Data:
+class _ClusteredSeries:
     def __init__(self, series: SeriesSet, options: Options) -> None:
         self.series, self.options = series, options
         self.own = with_themselves(options, series) if options.gamma else None

@@ -129,7 +129,9 @@ def _in_group(options: Options, x: Series, y: Group, k: int, progress: bool) -> 
         pairs = options.pairs(x.detach(), y.series.detach())
         named, width = pairs.settings.cost, pairs.settings.band
         assert pairs.y is not None
-        found = _nearest(_Job(pairs.x, pairs.y, x.lengths, y.series.lengths, named, width, k, progress))
+        found = _nearest(
+            _NearestJob(pairs.x, pairs.y, x.lengths, y.series.lengths, named, width, k, progress)
+        )
     else:
         with torch.no_grad():
             found = uncompiled(_search)(options, x, y.series, k, progress)
@@ -165,7 +167,7 @@ def _values_again(options: Options, y: _Candidates, indices: Tensor) -> Tensor:
     return result
 
 
-class _Found(NamedTuple):
+class _NearestResults(NamedTuple):
     values: Tensor
     indices: Tensor
     met_nan: Tensor  # 0-d: true if y holds a NaN, and perhaps if it holds inf.
@@ -181,7 +183,7 @@ class Merge(NamedTuple):
     k: int
 
 
-class _Job(NamedTuple):
+class _NearestJob(NamedTuple):
     x: Tensor
     y: Tensor
     x_lengths: Tensor | None
@@ -198,20 +200,22 @@ def _new_results(x: Tensor, k: int) -> Nearest:
     )
 
 
-def _new_found(x: Tensor, k: int) -> _Found:
-    return _Found(*_new_results(x, k), x.new_zeros((), dtype=torch.bool))
+def _new_found(x: Tensor, k: int) -> _NearestResults:
+    return _NearestResults(*_new_results(x, k), x.new_zeros((), dtype=torch.bool))
 
 
-def _search(options: Options, x: Series, y: Series, k: int, progress: bool) -> _Found:
+def _search(options: Options, x: Series, y: Series, k: int, progress: bool) -> _NearestResults:
     values, indices, met_nan = _new_found(x.frames, k)
     with progress_bar(progress, len(x.frames) * len(y.frames), "pair") as advance:
         for top in range(0, len(x.frames), _QUERIES):
             rows = slice(top, top + _QUERIES)
             values[rows], indices[rows], met_nan = _search_all(options, x.select(rows), y, k, advance)
-    return _Found(values, indices, met_nan)
+    return _NearestResults(values, indices, met_nan)
 
 
-def _search_all(options: Options, x: Series, y: Series, k: int, advance: Callable[[int], object]) -> _Found:
+def _search_all(
+    options: Options, x: Series, y: Series, k: int, advance: Callable[[int], object]
+) -> _NearestResults:
     """Blocks of candidates grow, and each need only beat the k-th best before it."""
     best, start, count = _new_results(x.frames, 0), 0, len(x.frames)
     first_row = x.frames.new_zeros((), dtype=best.values.dtype)  # Its sum: a NaN in y shows in every row.
@@ -240,7 +244,7 @@ def _search_all(options: Options, x: Series, y: Series, k: int, advance: Callabl
         best, start = _merge(Merge(*best, block, start, k)), start + len(part.frames)
         first_row += block[0].sum()
         advance(block.numel())
-    return _Found(*best, first_row.isnan())
+    return _NearestResults(*best, first_row.isnan())
 
 
 def _merge_by_sorting(job: Merge) -> Nearest:
@@ -250,7 +254,7 @@ def _merge_by_sorting(job: Merge) -> Nearest:
     return Nearest(values[:, : job.k].contiguous(), indices.gather(1, order[:, : job.k]))
 
 
-def _run(job: _Job) -> _Found:
+def _run(job: _NearestJob) -> _NearestResults:
     x, y = Series(job.x, job.x_lengths), Series(job.y, job.y_lengths)
     return _search(check_options(0.0, job.band, job.cost), x, y, job.k, job.progress)
 
@@ -265,8 +269,8 @@ _merge = define_op(
 # An op of its own, so that a compiler sees one call and not the loop.
 _nearest = define_op(
     "nearest_dtw",
-    _Job,
-    results=_Found,
+    _NearestJob,
+    results=_NearestResults,
     bodies={"torch": _run},
     fake=lambda job: _new_found(job.x, job.k),
     vmap=one_at_a_time,

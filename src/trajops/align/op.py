@@ -5,11 +5,11 @@ strides. `cost` is "sqeuclidean", "euclidean" or "manhattan"; or it is "given", 
 [B, N, M], and `y` is None. `gamma` 0 is hard DTW. A `band` of None keeps every cell. The last four fields
 are those of `Steps`.
 
-`values` is [B], in `wide_dtype`, so that a divergence can subtract before it rounds. `want` says what else:
+`values` is [B], in `wide_dtype`, so that a divergence can subtract before it rounds. `mode` says what else:
 
     "value"      nothing: unused results are [B, 0]
     "gradient"   the values' gradients in x and in y (not with given costs)
-    "alignment"  in x_result, each cell's share of all paths, [B, N, M]
+    "alignment"  in x_result, each cell's probability, [B, N, M]
     "weights"    in x_result, the gradient in the costs, which is the alignment but for "symmetric2"
     "path"       in x_result, int64 [B, N + M - 1]: the best path's row on each anti-diagonal, or -1
 
@@ -81,7 +81,7 @@ class AlignJob(NamedTuple):
     cost: str
     gamma: float
     band: int | None
-    want: str
+    mode: str
     pattern: str = PLAIN.pattern
     penalty: float = PLAIN.penalty
     open_begin: bool = PLAIN.open_begin
@@ -111,14 +111,14 @@ class Pairs(NamedTuple):
     y_lengths: Tensor | None
     settings: Settings
 
-    def job(self, want: str) -> AlignJob:
+    def job(self, mode: str) -> AlignJob:
         x, y, x_lengths, y_lengths, (cost, gamma, band, steps, _) = self
-        want = "alignment" if want == "weights" and steps.pattern != "symmetric2" else want
-        return AlignJob(x, y, x_lengths, y_lengths, cost, gamma, band, want, *steps)
+        mode = "alignment" if mode == "weights" and steps.pattern != "symmetric2" else mode
+        return AlignJob(x, y, x_lengths, y_lengths, cost, gamma, band, mode, *steps)
 
-    def run(self, want: str) -> AlignResults:
+    def run(self, mode: str) -> AlignResults:
         """The op's results, which have no derivative."""
-        return align(self.job(want), self.settings.backend)
+        return align(self.job(mode), self.settings.backend)
 
     def with_costs(self, costs: Tensor) -> "Pairs":
         return Pairs(costs, None, self.x_lengths, self.y_lengths, self.settings._replace(cost="given"))
@@ -176,18 +176,18 @@ def new_results(
     job: AlignJob, empty: Callable[[Sequence[int], torch.dtype], Tensor] | None = None
 ) -> AlignResults:
     """Contiguous, and from `empty` if it is given."""
-    x, y, want = job.x, job.y, job.want
+    x, y, mode = job.x, job.y, job.mode
     batch, rows, columns = padded_sizes(x, y)
     x_shape: Sequence[int] = (batch, 0)
     y_shape = x_shape
-    if want == "gradient" and y is not None:
+    if mode == "gradient" and y is not None:
         x_shape, y_shape = x.shape, y.shape
-    elif want != "value":
-        x_shape = (batch, rows + columns - 1) if want == "path" else (batch, rows, columns)
+    elif mode != "value":
+        x_shape = (batch, rows + columns - 1) if mode == "path" else (batch, rows, columns)
     empty = empty or (lambda shape, dtype: x.new_empty(shape, dtype=dtype))
     return AlignResults(
         values=empty((batch,), wide_dtype(x.device)),
-        x_result=empty(x_shape, torch.int64 if want == "path" else x.dtype),
+        x_result=empty(x_shape, torch.int64 if mode == "path" else x.dtype),
         y_result=empty(y_shape, x.dtype),
     )
 
@@ -197,7 +197,7 @@ def check_job(job: AlignJob) -> None:
     sizes = _, rows, columns = padded_sizes(job.x, job.y)
     check_lengths("x_lengths", job.x_lengths, rows)
     check_lengths("y_lengths", job.y_lengths, columns)
-    if job.want in _DENSE:
+    if job.mode in _DENSE:
         check_dense_fits("an alignment", sizes, job.x.itemsize, job.x.device)
 
 
@@ -211,15 +211,15 @@ def settle_non_finite(job: AlignJob, results: AlignResults) -> None:
     values, x_result, y_result = results
     settled: dict[str, list[tuple[Tensor, Tensor | None, Tensor | None]]] = {
         "gradient": [(x_result, job.x_lengths, None), (y_result, job.y_lengths, None)],
-        **{want: [(x_result, job.x_lengths, job.y_lengths)] for want in _DENSE},
+        **{mode: [(x_result, job.x_lengths, job.y_lengths)] for mode in _DENSE},
     }
-    for result, rows, columns in settled.get(job.want, []):
-        poisoned = values.isnan()[:, None, None]
+    for result, rows, columns in settled.get(job.mode, []):
+        is_nan = values.isnan()[:, None, None]
         if rows is not None:
-            poisoned = poisoned & within(rows, result.shape[1])[:, :, None]
+            is_nan = is_nan & within(rows, result.shape[1])[:, :, None]
         if columns is not None:
-            poisoned = poisoned & within(columns, result.shape[2])[:, None, :]
-        result.masked_fill_(~values.isfinite()[:, None, None], 0).masked_fill_(poisoned, math.nan)
+            is_nan = is_nan & within(columns, result.shape[2])[:, None, :]
+        result.masked_fill_(~values.isfinite()[:, None, None], 0).masked_fill_(is_nan, math.nan)
 
 
 align = define_op(

@@ -31,7 +31,7 @@ from trajops.align.series import Series, cost_of
 _LONGEST_MOVE = 3  # In diagonals.
 
 
-class Cells(NamedTuple):
+class DiagonalCells(NamedTuple):
     """One anti-diagonal, [B, width]. Places that are not `inside` point at some real cell."""
 
     rows: Tensor
@@ -69,10 +69,10 @@ class Diagonals:
         )
         self.last = torch.minimum((d * self.last_row + reach) // divisor, d.minimum(self.last_row))
 
-    def cells(self, d: int) -> Cells:
+    def cells(self, d: int) -> DiagonalCells:
         rows = self.first[:, d, None] + self.places[: self.widths[d]]
         columns = (d - rows).clamp(min=0).minimum(self.last_column)
-        return Cells(rows.minimum(self.last_row), columns, rows <= self.last[:, d, None])
+        return DiagonalCells(rows.minimum(self.last_row), columns, rows <= self.last[:, d, None])
 
     def padded_width(self, d: int) -> int:
         """With a place outside at either end."""
@@ -92,7 +92,7 @@ class Diagonals:
         return torch.where(allowed, self.last_row - self.first + 1, 0)
 
 
-class Rule(NamedTuple):
+class Recurrence(NamedTuple):
     """The recurrence. Autograd may follow a penalty that is a tensor."""
 
     steps: Steps
@@ -100,13 +100,13 @@ class Rule(NamedTuple):
     gamma: float
 
 
-class Shares(NamedTuple):
+class Transitions(NamedTuple):
     moves: list[Tensor]  # For each diagonal, [move, B, width]: the chance that a path came that way.
     ends: Tensor  # [count, B]: the chance that it ends on that diagonal.
 
 
 def _soft_minimum(options: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
-    """The soft minimum over the first axis, and each option's share of it."""
+    """The soft minimum over the first axis, and each option's softmax weight."""
     lowest = options.detach().amin(0)
     if gamma == 0:
         best = options == lowest
@@ -118,9 +118,9 @@ def _soft_minimum(options: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
 
 
 def sweep_forward(
-    diagonals: Diagonals, costs: Iterable[Tensor], rule: Rule, like: Tensor, keep: bool
-) -> tuple[Tensor, Shares]:
-    """The values, and with `keep` the shares. `costs` are inf outside the band."""
+    diagonals: Diagonals, costs: Iterable[Tensor], rule: Recurrence, like: Tensor, keep: bool
+) -> tuple[Tensor, Transitions]:
+    """The values, and with `keep` the transitions. `costs` are inf outside the band."""
     steps, ends = rule.steps, diagonals.ends(rule.steps.open_end)
     nothing = like.new_full((len(like), 2), math.inf, dtype=wide_dtype(like.device))
     recent, endings, kept = [nothing] * _LONGEST_MOVE, [], []
@@ -133,57 +133,65 @@ def sweep_forward(
         ]
         if d == 0 or steps.open_begin:
             options.insert(0, torch.zeros_like(cost).masked_fill(diagonals.cells(d).rows > 0, math.inf))
-        lowest, shares = _soft_minimum(torch.stack(options), rule.gamma)
+        lowest, transitions = _soft_minimum(torch.stack(options), rule.gamma)
         recent = [*recent[1:], pad(lowest + cost, (1, 1), value=math.inf)]
         endings.append(recent[-1].gather(1, ends[:, d, None])[:, 0])
         if keep:
-            kept.append(shares[-len(rule.moves) :])
-    values, end_shares = _soft_minimum(torch.stack(endings), rule.gamma)
-    return values, Shares(kept, torch.where(values < math.inf, end_shares, 0))
+            kept.append(transitions[-len(rule.moves) :])
+    values, end_weights = _soft_minimum(torch.stack(endings), rule.gamma)
+    return values, Transitions(kept, torch.where(values < math.inf, end_weights, 0))
 
 
 def sweep_backward(
-    diagonals: Diagonals, shares: Shares, rule: Rule, want: str, added: Iterator[Tensor] | None = None
+    diagonals: Diagonals,
+    transitions: Transitions,
+    rule: Recurrence,
+    mode: str,
+    added: Iterator[Tensor] | None = None,
 ) -> Iterator[tuple[int, Tensor]]:
-    """From the last diagonal to the first: each cell's share of all paths, or the gradient in its cost.
+    """From the last diagonal to the first: each cell's probability, or the gradient in its cost.
 
-    It uses up `shares.moves`. `added` gives, for each diagonal, more to pass back along each move.
+    It uses up `transitions.moves`. `added` gives, for each diagonal, more to pass back along each move.
     """
     ends, doubled = diagonals.ends(rule.steps.open_end), rule.steps.pattern == "symmetric2"
 
     def zeros(d: int) -> Tensor:
-        return shares.ends.new_zeros(len(ends), diagonals.padded_width(d))
+        return transitions.ends.new_zeros(len(ends), diagonals.padded_width(d))
 
     pending = [zeros(diagonals.count - back) for back in range(_LONGEST_MOVE, 0, -1)]
     for d in reversed(range(diagonals.count)):
-        weights = pending.pop().scatter_add(1, ends[:, d, None], shares.ends[d, :, None])[:, 1:-1]
-        flows = shares.moves.pop() * weights
-        flows = flows if added is None else flows + next(added)
-        yield d, weights + flows[0] if doubled and want in ("gradient", "weights") else weights
+        weights = pending.pop().scatter_add(1, ends[:, d, None], transitions.ends[d, :, None])[:, 1:-1]
+        adjoints = transitions.moves.pop() * weights
+        adjoints = adjoints if added is None else adjoints + next(added)
+        yield d, weights + adjoints[0] if doubled and mode in ("gradient", "weights") else weights
         pending.insert(0, zeros(d - _LONGEST_MOVE))
-        for move, flow in zip(rule.moves, flows, strict=True):
-            pending[-sum(move)] = pending[-sum(move)].scatter_add(1, diagonals.sources(d, move), flow)
+        for move, adjoint in zip(rule.moves, adjoints, strict=True):
+            pending[-sum(move)] = pending[-sum(move)].scatter_add(1, diagonals.sources(d, move), adjoint)
 
 
-def share_changes(
-    diagonals: Diagonals, shares: Shares, rule: Rule, directions: Iterable[Tensor], doubled: bool
-) -> Shares:
-    """The shares' derivative as each cell's cost moves along `directions`.
+def transition_changes(
+    diagonals: Diagonals,
+    transitions: Transitions,
+    rule: Recurrence,
+    directions: Iterable[Tensor],
+    doubled: bool,
+) -> Transitions:
+    """The transitions' derivative as each cell's cost moves along `directions`.
 
     With `doubled`, it moves twice as far for a path that enters the cell diagonally. The *rates* are the
     derivatives of the soft minima.
     """
     ends = diagonals.ends(rule.steps.open_end)
-    recent, endings, changes = [shares.ends.new_zeros(len(ends), 2)] * _LONGEST_MOVE, [], []
-    for d, (direction, share) in enumerate(zip(directions, shares.moves, strict=True)):
+    recent, endings, changes = [transitions.ends.new_zeros(len(ends), 2)] * _LONGEST_MOVE, [], []
+    for d, (direction, transition) in enumerate(zip(directions, transitions.moves, strict=True)):
         first, *others = (recent[-sum(move)].gather(1, diagonals.sources(d, move)) for move in rule.moves)
         rates = torch.stack([first + direction if doubled else first, *others])
-        mean = (share * rates).sum(0)
-        changes.append(share * (mean - rates) / rule.gamma)
+        mean = (transition * rates).sum(0)
+        changes.append(transition * (mean - rates) / rule.gamma)
         recent = [*recent[1:], pad(mean + direction, (1, 1))]
         endings.append(recent[-1].gather(1, ends[:, d, None])[:, 0])
     rates = torch.stack(endings)
-    return Shares(changes, shares.ends * ((shares.ends * rates).sum(0) - rates) / rule.gamma)
+    return Transitions(changes, transitions.ends * ((transitions.ends * rates).sum(0) - rates) / rule.gamma)
 
 
 def usable(costs: Tensor, inside: Tensor) -> Tensor:
@@ -200,7 +208,7 @@ def given_costs(diagonals: Diagonals, costs: Tensor) -> tuple[tuple[Tensor, ...]
     return usable(chosen, inside).split(diagonals.widths, 1), places, (inside & ~(chosen > -math.inf)).any(1)
 
 
-def _differences(x: Tensor, y: Tensor, cells: Cells) -> Tensor:
+def _differences(x: Tensor, y: Tensor, cells: DiagonalCells) -> Tensor:
     pairs = torch.arange(len(x), device=x.device)[:, None]
     return x[pairs, cells.rows] - y[pairs, cells.columns]
 
@@ -217,7 +225,7 @@ def hard_block(job: BlockJob) -> Tensor:
     for index in range(len(x)):
         lengths = None if job.x_lengths is None else job.x_lengths[index].expand(len(y))
         copies = x[index].expand(len(y), -1, -1)
-        row = AlignJob(copies, y, lengths, job.y_lengths, job.cost, gamma=0, band=job.band, want="value")
+        row = AlignJob(copies, y, lengths, job.y_lengths, job.cost, gamma=0, band=job.band, mode="value")
         rows.append(align(row).values)
     return torch.stack(rows).to(x.dtype)
 
@@ -225,50 +233,50 @@ def hard_block(job: BlockJob) -> Tensor:
 def align(job: AlignJob, moves: tuple[tuple[int, int], ...] | None = None) -> AlignResults:
     """`moves` replace those of the job's pattern."""
     check_job(job)
-    x, y, x_lengths, y_lengths, cost, gamma, band, want, *_ = job
-    rule = Rule(steps_of(job), moves or MOVES[job.pattern], gamma)
+    x, y, x_lengths, y_lengths, cost, gamma, band, mode, *_ = job
+    rule = Recurrence(steps_of(job), moves or MOVES[job.pattern], gamma)
     results = values, x_result, y_result = new_results(
         job, lambda shape, dtype: job.x.new_zeros(shape, dtype=dtype)
     )
     if not len(x):
         return results
     diagonals = Diagonals(x, y, x_lengths, y_lengths, band)
-    if want != "value":
+    if mode != "value":
         size = 3 * values.itemsize * len(x) * sum(diagonals.widths)
         check_fits("the backward pass of the portable path", size, x.device)
 
     costs: Iterable[Tensor]
     if y is None:
-        costs, _, poisoned = given_costs(diagonals, x)
+        costs, _, is_nan = given_costs(diagonals, x)
     else:
         x = Series(x.to(values.dtype), x_lengths).zero_padded()
         y = Series(y.to(values.dtype), y_lengths).zero_padded()
-        poisoned = x.isnan().any((1, 2)) | y.isnan().any((1, 2))
+        is_nan = x.isnan().any((1, 2)) | y.isnan().any((1, 2))
         every = map(diagonals.cells, range(diagonals.count))
         costs = (usable(cost_of(_differences(x, y, cells), cost), cells.inside) for cells in every)
-    reached, shares = sweep_forward(diagonals, costs, rule, x, keep=want != "value")
-    values.copy_(reached).masked_fill_(poisoned | ~diagonals.valid, math.nan)
-    if want == "value":
+    reached, transitions = sweep_forward(diagonals, costs, rule, x, keep=mode != "value")
+    values.copy_(reached).masked_fill_(is_nan | ~diagonals.valid, math.nan)
+    if mode == "value":
         return results
 
     x_gradient, y_gradient = (
         torch.zeros_like(series) for series in ((x, y) if y is not None else (values, values))
     )
-    shares = shares._replace(ends=torch.where(values.isnan(), 0, shares.ends))
-    for d, weights in sweep_backward(diagonals, shares, rule, want):
+    transitions = transitions._replace(ends=torch.where(values.isnan(), 0, transitions.ends))
+    for d, weights in sweep_backward(diagonals, transitions, rule, mode):
         cells = diagonals.cells(d)
-        if want == "path":
+        if mode == "path":
             x_result[:, d] = torch.where(weights > 0, cells.rows, -1).amax(1)
-        elif want != "gradient":
+        elif mode != "gradient":
             x_result.flatten(1).scatter_add_(
                 1, cells.rows * x_result.shape[2] + cells.columns, weights.to(x_result)
             )
         elif y is not None:
-            pulls = torch.where(weights[..., None] > 0, _slope_of(_differences(x, y, cells), cost), 0)
-            pulls *= weights[..., None]
-            x_gradient.scatter_add_(1, cells.rows[..., None].expand_as(pulls), pulls)
-            y_gradient.scatter_add_(1, cells.columns[..., None].expand_as(pulls), -pulls)
-    if want == "gradient":
+            terms = torch.where(weights[..., None] > 0, _slope_of(_differences(x, y, cells), cost), 0)
+            terms *= weights[..., None]
+            x_gradient.scatter_add_(1, cells.rows[..., None].expand_as(terms), terms)
+            y_gradient.scatter_add_(1, cells.columns[..., None].expand_as(terms), -terms)
+    if mode == "gradient":
         x_result.copy_(x_gradient)
         y_result.copy_(y_gradient)
     settle_non_finite(job, results)

@@ -32,8 +32,8 @@ from trajops._runtime.vmap import one_at_a_time
 from trajops.align.api import NAMED_COSTS
 from trajops.align.op import band_width
 from trajops.align.search_op import (
+    SearchWindows,
     Stretch,
-    Windows,
     match_ends,
     normalized,
     score_copied_windows,
@@ -234,7 +234,7 @@ def dtw_search(
     band = None if band is None else band_width(check_int("band", band, minimum=0), *[queries.shape[1]] * 2)
     queries = queries.detach().to(compute_dtype(torch.promote_types(queries.dtype, sample.dtype)))
     held = stream.detach() if isinstance(stream, Tensor) else sample
-    job = _Job(queries, held, k, fixed_length, band, normalize, cost, penalty, progress)
+    job = _SearchJob(queries, held, k, fixed_length, band, normalize, cost, penalty, progress)
     if isinstance(stream, Tensor):
         values, starts, ends = _search_tensor(job)
     else:
@@ -255,7 +255,7 @@ def _as_queries(query: SeriesLike, device: torch.device | None) -> Tensor:
     return queries
 
 
-class _Job(NamedTuple):
+class _SearchJob(NamedTuple):
     queries: Tensor
     stream: Tensor
     k: int
@@ -267,13 +267,13 @@ class _Job(NamedTuple):
     progress: bool
 
 
-class _Found(NamedTuple):
+class _SearchResults(NamedTuple):
     values: Tensor
     starts: Tensor
     ends: Tensor
 
 
-def _search(job: _Job, stream: Tensor | np.ndarray) -> _Found:
+def _search(job: _SearchJob, stream: Tensor | np.ndarray) -> _SearchResults:
     queries = job.queries.to(wide_dtype(job.queries.device))
     if len(stream) > 2 / torch.finfo(queries.dtype).eps:  # Starts are kept as floats.
         raise ValueError(f"stream must have at most 2**24 frames on {queries.device}, got {len(stream):,}")
@@ -290,7 +290,7 @@ def _search(job: _Job, stream: Tensor | np.ndarray) -> _Found:
             for index, best in zip(chosen, every, strict=True):
                 found[:, index, : best.shape[1]] = best
     dtypes = job.queries.dtype, torch.int64, torch.int64
-    return _Found._make(
+    return _SearchResults._make(
         torch.tensor(part, dtype=dtype, device=queries.device)
         for part, dtype in zip(found, dtypes, strict=True)
     )
@@ -299,7 +299,7 @@ def _search(job: _Job, stream: Tensor | np.ndarray) -> _Found:
 class _Scan:
     """The search of a stream for a few finite queries. Both kinds give each query's matches, best first."""
 
-    def __init__(self, job: _Job, stream: Tensor | np.ndarray) -> None:
+    def __init__(self, job: _SearchJob, stream: Tensor | np.ndarray) -> None:
         queries, (count, length, channels) = job.queries, job.queries.shape
         queries = normalized(queries) if job.normalize else queries
         # The cosine of normalised windows is no distance between the stream's frames, so those are copied.
@@ -324,7 +324,9 @@ class _Scan:
         while start < positions:
             stop = min(start + min(max(2 * start, _FIRST_PIECE), self.piece), positions)
             piece, limits = self.read(slice(start, stop + length - 1)), [best.limit for best in every]
-            windows = Windows(queries, piece, queries.new_tensor(limits), job.band, job.normalize, job.cost)
+            windows = SearchWindows(
+                queries, piece, queries.new_tensor(limits), job.band, job.normalize, job.cost
+            )
             for query, best, values in zip(queries, every, as_array(score(windows)), strict=True):
                 # A penalty only adds to a value, so few windows have to be scored again with it.
                 if job.penalty and len(hopeful := np.flatnonzero(values < best.limit)):
@@ -382,10 +384,10 @@ class _Scan:
 # An op of its own, so that a compiler sees one call and not the loop.
 _search_tensor = define_op(
     "dtw_search",
-    _Job,
-    results=_Found,
+    _SearchJob,
+    results=_SearchResults,
     bodies={"torch": lambda job: _search(job, job.stream)},
-    fake=lambda job: _Found._make(
+    fake=lambda job: _SearchResults._make(
         job.queries.new_empty(len(job.queries), job.k, dtype=dtype)
         for dtype in (None, torch.int64, torch.int64)
     ),

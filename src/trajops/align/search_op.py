@@ -30,7 +30,7 @@ class Ends(NamedTuple):
     column: Tensor
 
 
-class Windows(NamedTuple):
+class SearchWindows(NamedTuple):
     """Gives [Q, M - N + 1]. A window that holds a NaN gets NaN or inf."""
 
     queries: Tensor
@@ -49,7 +49,7 @@ def normalized(windows: Tensor) -> Tensor:
     return centred * torch.where(deviation > 0, 1 / deviation, 0)
 
 
-def score_copied_windows(job: Windows, penalty: float = 0.0, starts: Tensor | None = None) -> Tensor:
+def score_copied_windows(job: SearchWindows, penalty: float = 0.0, starts: Tensor | None = None) -> Tensor:
     """Of every window, or of those at `starts`."""
     windows = job.stream.unfold(0, job.queries.shape[1], 1).mT
     size = max(_WINDOW_ELEMENTS // windows[0].numel(), 1)
@@ -100,7 +100,7 @@ match_ends = define_op(
 )
 score_windows = define_op(
     "score_windows",
-    Windows,
+    SearchWindows,
     results=Tensor,
     bodies={"torch": score_copied_windows, "numba": "trajops.align.cpu.across.windows:score_windows"},
     fake=lambda job: job.stream.new_empty(len(job.queries), len(job.stream) - job.queries.shape[1] + 1),

@@ -26,20 +26,29 @@ from trajops.align.op import (
     padded_sizes,
     steps_of,
 )
-from trajops.align.portable import Diagonals, Rule, given_costs, share_changes, sweep_backward, sweep_forward
-from trajops.align.series import Series, cost_matrix, pull_back, widened, without_padding
+from trajops.align.portable import (
+    Diagonals,
+    Recurrence,
+    given_costs,
+    sweep_backward,
+    sweep_forward,
+    transition_changes,
+)
+from trajops.align.series import Series, cost_matrix, cost_vjp, widened, without_padding
 
 
-class _Forward:
+class _ForwardSweep:
     """A job's forward sweep, and the way between its matrices and their diagonals."""
 
     def __init__(self, job: AlignJob) -> None:
-        self.costs, self.rule = job.x, Rule(steps_of(job), MOVES[job.pattern], job.gamma)
+        self.costs, self.rule = job.x, Recurrence(steps_of(job), MOVES[job.pattern], job.gamma)
         self.diagonals = Diagonals(job.x, None, job.x_lengths, job.y_lengths, job.band)
-        costs, self.places, poisoned = given_costs(self.diagonals, job.x)
-        values, self.shares = sweep_forward(self.diagonals, costs, self.rule, job.x, keep=job.want != "value")
+        costs, self.places, is_nan = given_costs(self.diagonals, job.x)
+        values, self.transitions = sweep_forward(
+            self.diagonals, costs, self.rule, job.x, keep=job.mode != "value"
+        )
         # NaN enters as a factor, so that the derivatives are NaN too.
-        self.factor = torch.ones_like(values).masked_fill(poisoned | ~self.diagonals.valid, math.nan)
+        self.factor = torch.ones_like(values).masked_fill(is_nan | ~self.diagonals.valid, math.nan)
         self.values, self.allowed = values * self.factor, torch.cat(costs, 1) < math.inf
 
     def diagonals_of(self, matrix: Tensor) -> tuple[Tensor, ...]:
@@ -54,47 +63,49 @@ class _Forward:
 
 def differentiable(job: AlignJob) -> Tensor:
     """What the job wants: the values, the alignment or the weights."""
-    forward = _Forward(job)
-    if job.want == "value":
+    forward = _ForwardSweep(job)
+    if job.mode == "value":
         return forward.values
-    return forward.matrix_of(sweep_backward(forward.diagonals, forward.shares, forward.rule, job.want))
+    return forward.matrix_of(sweep_backward(forward.diagonals, forward.transitions, forward.rule, job.mode))
 
 
-def pulled_back(job: AlignJob, upstream: Tensor) -> Tensor:
+def alignment_vjp(job: AlignJob, upstream: Tensor) -> Tensor:
     """The gradient of `(upstream * differentiable(job)).sum()` in the costs, for an alignment or weights.
 
     Both are gradients of the value, so this is the weights' derivative along `upstream`: the product rule,
     applied to the backward sweep. It is written out because `torch.func.vjp` fails in an op's body under a
     dispatch mode.
     """
-    forward = _Forward(job)
-    diagonals, shares, rule = forward.diagonals, forward.shares, forward.rule
-    doubled = job.pattern == "symmetric2" and job.want == "weights"
-    changes = share_changes(diagonals, shares, rule, forward.diagonals_of(upstream), doubled)
-    alignment = sweep_backward(diagonals, shares._replace(moves=shares.moves.copy()), rule, "alignment")
+    forward = _ForwardSweep(job)
+    diagonals, transitions, rule = forward.diagonals, forward.transitions, forward.rule
+    doubled = job.pattern == "symmetric2" and job.mode == "weights"
+    changes = transition_changes(diagonals, transitions, rule, forward.diagonals_of(upstream), doubled)
+    alignment = sweep_backward(
+        diagonals, transitions._replace(moves=transitions.moves.copy()), rule, "alignment"
+    )
     added = (changes.moves.pop() * weights for _, weights in alignment)
-    backward = sweep_backward(diagonals, shares._replace(ends=changes.ends), rule, "weights", added)
+    backward = sweep_backward(diagonals, transitions._replace(ends=changes.ends), rule, "weights", added)
     return forward.matrix_of(backward)
 
 
 def tangent(job: TangentJob) -> Tensor:
     """The Jacobian is a Hessian, so symmetric: the tangent is also the gradient."""
     given = AlignJob(job.costs, None, job.x_lengths, job.y_lengths, "given", job.gamma, job.band, "alignment")
-    return pulled_back(given, job.direction)
+    return alignment_vjp(given, job.direction)
 
 
 _CELL_BYTES = 48
 
 
-def alignment_of(pairs: Pairs, want: str = "alignment") -> Tensor:
+def alignment_of(pairs: Pairs, mode: str = "alignment") -> Tensor:
     """The op's `"alignment"` or `"weights"`, differentiable."""
     if in_export():
-        return pairs.run(want).x_result
+        return pairs.run(mode).x_result
     # Inside torch.func, torch.compile would trace the forward pass alone, and every derivative be 0.
-    return (uncompiled(_Alignment.apply) if is_transformed() else _Alignment.apply)(*pairs, want)
+    return (uncompiled(_Alignment.apply) if is_transformed() else _Alignment.apply)(*pairs, mode)
 
 
-def through_autograd(pairs: Pairs, penalty: Tensor, want: str) -> Tensor:
+def through_autograd(pairs: Pairs, penalty: Tensor, mode: str) -> Tensor:
     """The values or the alignment with a penalty that has a derivative, which no kernel gives."""
     x, y, x_lengths, y_lengths, settings = pairs
     _check_fits(pairs)
@@ -102,7 +113,7 @@ def through_autograd(pairs: Pairs, penalty: Tensor, want: str) -> Tensor:
         check_job(pairs.job("value"))
     if y is not None:
         x = cost_matrix(*widened(Series(x, x_lengths), Series(y, y_lengths)), settings.cost)
-    return differentiable(pairs.with_costs(x).job(want)._replace(penalty=penalty))  # type: ignore[arg-type]
+    return differentiable(pairs.with_costs(x).job(mode)._replace(penalty=penalty))  # type: ignore[arg-type]
 
 
 class Gradients(torch.autograd.Function):
@@ -129,7 +140,7 @@ class Gradients(torch.autograd.Function):
         def gradients(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
             wide_x, wide_y = widened(Series(x, pairs.x_lengths), Series(y, pairs.y_lengths))
             weights = alignment_of(pairs._replace(x=wide_x, y=wide_y), "weights")
-            x_gradient, y_gradient = pull_back(weights, wide_x, wide_y, pairs.settings.cost)
+            x_gradient, y_gradient = cost_vjp(weights, wide_x, wide_y, pairs.settings.cost)
             return x_gradient.to(x.dtype), y_gradient.to(y.dtype)
 
         _check_fits(pairs)
@@ -146,18 +157,18 @@ class _Alignment(torch.autograd.Function):
         x_lengths: Tensor | None,
         y_lengths: Tensor | None,
         settings: Settings,
-        want: str,
+        mode: str,
     ) -> Tensor:
-        return Pairs(x, y, x_lengths, y_lengths, settings).run(want).x_result
+        return Pairs(x, y, x_lengths, y_lengths, settings).run(mode).x_result
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        *pairs, ctx.want = inputs
+        *pairs, ctx.mode = inputs
         Pairs(*pairs).save(ctx)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return _through_alignment(Pairs.saved_in(ctx), ctx.want, upstream) + (None,) * 4
+        return _through_alignment(Pairs.saved_in(ctx), ctx.mode, upstream) + (None,) * 4
 
 
 def _check_fits(pairs: Pairs) -> None:
@@ -165,8 +176,8 @@ def _check_fits(pairs: Pairs) -> None:
         check_dense_fits("a second derivative", padded_sizes(pairs.x, pairs.y), _CELL_BYTES, pairs.x.device)
 
 
-def _through_alignment(pairs: Pairs, want: str, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The gradients of `(upstream * alignment_of(pairs, want)).sum()`."""
+def _through_alignment(pairs: Pairs, mode: str, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The gradients of `(upstream * alignment_of(pairs, mode)).sum()`."""
     x, y, x_lengths, y_lengths, settings = pairs
     if settings.gamma == 0 or not len(x):  # A small move does not change a best path.
         return torch.zeros_like(x), None if y is None else torch.zeros_like(y)
@@ -175,7 +186,7 @@ def _through_alignment(pairs: Pairs, want: str, upstream: Tensor) -> tuple[Tenso
 
     def along_direction(costs: Tensor) -> Tensor:
         if not settings.steps.is_plain():
-            return pulled_back(pairs.with_costs(costs).job(want), direction)
+            return alignment_vjp(pairs.with_costs(costs).job(mode), direction)
         # The Jacobian is a Hessian, so symmetric.
         job = TangentJob(costs, direction, x_lengths, y_lengths, gamma=settings.gamma, band=settings.band)
         if not torch.is_grad_enabled():
@@ -188,7 +199,7 @@ def _through_alignment(pairs: Pairs, want: str, upstream: Tensor) -> tuple[Tenso
         return along_direction(x.to(direction.dtype)).to(x.dtype), None
     wide_x, wide_y = widened(Series(x, x_lengths), Series(y, y_lengths))
     weights = along_direction(cost_matrix(wide_x, wide_y, settings.cost))
-    x_gradient, y_gradient = pull_back(weights, wide_x, wide_y, settings.cost)
+    x_gradient, y_gradient = cost_vjp(weights, wide_x, wide_y, settings.cost)
     x_gradient, y_gradient = without_padding(x_gradient, x_lengths), without_padding(y_gradient, y_lengths)
     return x_gradient.to(x.dtype), y_gradient.to(y.dtype)
 

@@ -334,14 +334,14 @@ def cost_matrix(x: Tensor, y: Tensor, cost: str) -> Tensor:
     return torch.where(exact == 0, 0, torch.where(exact == 0, 1, exact + (squared - squared.detach())).sqrt())
 
 
-def pull_back(weights: Tensor, x: Tensor, y: Tensor, cost: str) -> tuple[Tensor, Tensor]:
+def cost_vjp(weights: Tensor, x: Tensor, y: Tensor, cost: str) -> tuple[Tensor, Tensor]:
     """The gradients of `(weights * cost_matrix(x, y, cost)).sum()`, differentiable to any order."""
     if cost == "manhattan":
         x_parts, y_parts = [], []
         for channel in range(x.shape[2]):
-            pulls = weights * (x[:, :, None, channel] - y[:, None, :, channel]).sign()
-            x_parts.append(pulls.sum(2))
-            y_parts.append(-pulls.sum(1))
+            terms = weights * (x[:, :, None, channel] - y[:, None, :, channel]).sign()
+            x_parts.append(terms.sum(2))
+            y_parts.append(-terms.sum(1))
         return torch.stack(x_parts, -1), torch.stack(y_parts, -1)
     factor = 2 if cost == "sqeuclidean" else 1
     if cost == "euclidean":

@@ -138,7 +138,7 @@ _NONE = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
-class Options:
+class PackOptions:
     """The arguments that all ways of batching share, but for sizes and budgets."""
 
     max_items: int | None
@@ -149,7 +149,7 @@ class Options:
 
 def check_options(
     max_items: int | None, oversize: str, padded: bool = False, multiple_of: int = 1
-) -> Options:
+) -> PackOptions:
     check_choice("oversize", oversize, ("error", "alone", "drop"))
     if max_items is not None:
         max_items = check_int("max_items", max_items, minimum=1, maximum=LARGEST)
@@ -157,7 +157,7 @@ def check_options(
     multiple_of = check_int("multiple_of", multiple_of, minimum=1, maximum=LARGEST)
     if multiple_of > 1 and not padded:
         raise ValueError(f"multiple_of rounds a padded length, so it needs padded=True, got {multiple_of}")
-    return Options(max_items, oversize, padded, multiple_of)
+    return PackOptions(max_items, oversize, padded, multiple_of)
 
 
 class Items:
@@ -168,7 +168,7 @@ class Items:
         self,
         given: np.ndarray,
         budget: TensorLike,
-        options: Options,
+        options: PackOptions,
         device: torch.device,
         precision: torch.dtype | None = None,
     ) -> None:
@@ -242,7 +242,7 @@ class Items:
         return tensor if self.device == tensor.device else tensor.to(self.device)
 
 
-def check_items(sizes: TensorLike, budget: TensorLike, options: Options, *, kept: bool = True) -> Items:
+def check_items(sizes: TensorLike, budget: TensorLike, options: PackOptions, *, kept: bool = True) -> Items:
     """Sizes that are `kept` beyond the call are copied, since the caller may change them."""
     if isinstance(sizes, Tensor):
         check_not_traced("Batching")

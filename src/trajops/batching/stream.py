@@ -11,7 +11,7 @@ import torch
 from trajops._runtime.checks import TensorLike, check_int, describe
 from trajops._runtime.modes import check_not_traced
 from trajops.batching.pack import Layout, generator_for, pack
-from trajops.batching.sizes import Items, Options, check_options, check_range, precision_of, read_sizes
+from trajops.batching.sizes import Items, PackOptions, check_options, check_range, precision_of, read_sizes
 
 Item = TypeVar("Item")
 
@@ -58,7 +58,7 @@ def _stream(
     size: Callable[[Item], TensorLike],
     budget: TensorLike,
     buffer: int,
-    options: Options,
+    options: PackOptions,
 ) -> Iterator[list[Item]]:
     held: list[Item] = []
     sizes, positions = np.empty((0, 0), np.int64), np.empty(0, np.int64)  # Of the held items, oldest first.

@@ -185,10 +185,10 @@ def _count(flags: Span, size: int) -> int:
 
 @kernel
 def _reduce(given: tuple) -> None:
-    team, job = unpack(given, _Reduction)
+    threads, job = unpack(given, _Reduction)
     strips = job.outer * ceil_div(job.inner, _STRIP)
-    tasks = min(strips, 4 * team.size)
-    parallel_for(team, _reduce_strips, tasks, (tasks, strips, job))
+    tasks = min(strips, 4 * threads.size)
+    parallel_for(threads, _reduce_strips, tasks, (tasks, strips, job))
 
 
 @routine

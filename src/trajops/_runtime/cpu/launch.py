@@ -30,7 +30,7 @@ from trajops._runtime.cpu.span import (
     span_type_of,
 )
 from trajops._runtime.memory import CACHE_LINE, scratch_at
-from trajops._runtime.threads import INTERRUPTIBLE_FROM, Team, run_interruptibly, team_for
+from trajops._runtime.threads import INTERRUPTIBLE_FROM, Threads, run_interruptibly, threads_for
 
 # A tensor is copied if it is not contiguous or has another dtype, so a result must be allocated as it is
 # annotated. None gives an empty span.
@@ -65,13 +65,13 @@ def launch(
     operands: Any,
     dtype: torch.dtype = torch.bool,
     microseconds: float = 0,
-    team: Team | None = None,
+    threads: Threads | None = None,
     rest: tuple = (),
 ) -> Any:
     """Run `kernel`, with any `rest` as further arguments, and return its result.
 
     `microseconds` is roughly what one thread would take. It decides on the threads, unless the body has
-    already needed its `team`, and on whether Ctrl-C can stop the work.
+    already needed its `threads`, and on whether Ctrl-C can stop the work.
     """
     given, kept = [_ZEROS[dtype]], []
     for value, kind in zip(operands, _kinds_of(operands.__class__), strict=True):
@@ -90,15 +90,15 @@ def launch(
             given += value.data_ptr(), value.nbytes
             if kind == "typed":
                 given.append(_ZEROS[wanted])
-    team = team or team_for(microseconds)
+    threads = threads or threads_for(microseconds)
     if microseconds < INTERRUPTIBLE_FROM:
-        return kernel((*given, *team), *rest)
-    return run_interruptibly(lambda team: kernel((*given, *team), *rest), team)
+        return kernel((*given, *threads), *rest)
+    return run_interruptibly(lambda threads: kernel((*given, *threads), *rest), threads)
 
 
 @intrinsic
 def unpack(typing: Any, given: Any, operands: Any) -> Any:
-    """In a kernel: the `Team`, and the NamedTuple of the class `operands`, from what `launch` has given."""
+    """In a kernel: the `Threads`, and the NamedTuple of the class `operands`, from what `launch` gave."""
     places, fields, place = [], [], 1
     for kind in (kinds := _kinds_of(operands.instance_class)):
         if kind is not None:
@@ -110,9 +110,9 @@ def unpack(typing: Any, given: Any, operands: Any) -> Any:
             )
         places.append(place)
         place += 1 if kind is None else 3 if kind == "typed" else 2
-    team = types.BaseTuple.from_types(given.types[place:], Team)
+    threads = types.BaseTuple.from_types(given.types[place:], Threads)
     record = types.BaseTuple.from_types(fields, operands.instance_class)
-    result = types.Tuple([team, record])
+    result = types.Tuple([threads, record])
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         items, built = cgutils.unpack_tuple(builder, values[0]), []
@@ -124,7 +124,10 @@ def unpack(typing: Any, given: Any, operands: Any) -> Any:
                 built.append(make_array_span(context, builder, given[at], items[at]))
             else:
                 built.append(items[at])
-        parts = context.make_tuple(builder, team, items[place:]), context.make_tuple(builder, record, built)
+        parts = (
+            context.make_tuple(builder, threads, items[place:]),
+            context.make_tuple(builder, record, built),
+        )
         return context.make_tuple(builder, result, parts)
 
     return result(given, operands), build

@@ -13,7 +13,7 @@ from trajops._runtime.cpu.span import Span, SpanType, check_access, span_at
 from trajops._runtime.cpu.target import INT32, INT64, IS_X86, call_llvm, has_feature
 from trajops._runtime.memory import CACHE_LINE
 
-WEAVE_WIDTH = 16  # The chunks that `weave` takes from each source.
+INTERLEAVE_WIDTH = 16  # The chunks that `interleave` takes from each source.
 
 _SHUFFLE_BYTES = 64 if has_feature("avx512vbmi") else 16  # What one instruction can reorder freely.
 _BYTES = SpanType(types.uint8)
@@ -127,22 +127,22 @@ def prefetch(typing: Any, source: Any) -> Any:
 
 
 @intrinsic
-def weave(typing: Any, target: Any, source: Any, stride: Any, sources: Any, chunk: Any) -> Any:
-    """Interleave `WEAVE_WIDTH` chunks from each of several sources, which lie `stride` bytes apart.
+def interleave(typing: Any, target: Any, source: Any, stride: Any, sources: Any, chunk: Any) -> Any:
+    """Interleave `INTERLEAVE_WIDTH` chunks from each of several sources, which lie `stride` bytes apart.
 
     The shuffles are compiled in: the lengths of the tuples `sources` and `chunk` give the number of sources
     and the bytes in a chunk. Up to a `CACHE_LINE` past each source's chunks is read, and not used.
     """
     count, size = len(sources), len(chunk)
     # For each byte of the result: its source, and its place there.
-    order = [(k, i * size + j) for i in range(WEAVE_WIDTH) for k in range(count) for j in range(size)]
+    order = [(k, i * size + j) for i in range(INTERLEAVE_WIDTH) for k in range(count) for j in range(size)]
     width = _SHUFFLE_BYTES if len(order) >= _SHUFFLE_BYTES else 16
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         for block in range(0, len(order), width):
             begin = min(block, len(order) - width)
             wanted = order[begin : begin + width]
-            woven = ir.Constant(ir.VectorType(ir.IntType(8), width), None)
+            interleaved = ir.Constant(ir.VectorType(ir.IntType(8), width), None)
             for k in sorted({k for k, _ in wanted}):
                 first = min(place for source, place in wanted if source == k)
                 offset = builder.add(builder.mul(values[2], INT64(k)), INT64(first))
@@ -150,8 +150,10 @@ def weave(typing: Any, target: Any, source: Any, stride: Any, sources: Any, chun
                 picks = [
                     width + place - first if source == k else i for i, (source, place) in enumerate(wanted)
                 ]
-                woven = builder.shuffle_vector(woven, part, ir.Constant(ir.VectorType(INT32, width), picks))
-            builder.store(woven, _block(context, builder, values[0], width, INT64(begin)), align=1)
+                interleaved = builder.shuffle_vector(
+                    interleaved, part, ir.Constant(ir.VectorType(INT32, width), picks)
+                )
+            builder.store(interleaved, _block(context, builder, values[0], width, INT64(begin)), align=1)
         return context.get_dummy_value()
 
     return types.none(_BYTES, _BYTES, types.int64, sources, chunk), build

@@ -21,36 +21,36 @@ _UPCOMING, _FINISHED, _RAISED, _COUNT, _WIDTH, _CANCELLED, _ARGUMENTS = range(7)
 
 
 @intrinsic
-def parallel_for(typing: Any, team: Any, task: Any, count: Any, arguments: Any) -> Any:
+def parallel_for(typing: Any, threads: Any, task: Any, count: Any, arguments: Any) -> Any:
     """Call `task(index, worker, *arguments)` for each index below `count`, and wait for all.
 
-    `team` comes from `team_for`, and `task` is a `routine` that returns nothing. Each thread takes the
-    next index as it falls free, so put long tasks first. `worker`, below the team's size, is unique
+    `threads` comes from `threads_for`, and `task` is a `routine` that returns nothing. Each thread takes the
+    next index as it falls free, so put long tasks first. `worker`, below `threads.size`, is unique
     among the tasks that run at one time: use it to pick scratch memory. A launch takes microseconds.
     If a task raises, so does this call.
     """
-    launch = _launcher(typing, team, task, arguments)
+    launch = _launcher(typing, threads, task, arguments)
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return launch(context, builder, team=values[0], count=values[2], width=values[2], packed=values[3])
+        return launch(context, builder, threads=values[0], count=values[2], width=values[2], packed=values[3])
 
-    return types.none(team, task, types.int64, arguments), build
+    return types.none(threads, task, types.int64, arguments), build
 
 
 @intrinsic
-def parallel_stages(typing: Any, team: Any, task: Any, stages: Any, width: Any, arguments: Any) -> Any:
+def parallel_stages(typing: Any, threads: Any, task: Any, stages: Any, width: Any, arguments: Any) -> Any:
     """`parallel_for` over `stages` runs of `width` tasks, each of which waits for the run before it.
 
     A launch for each stage would wait for every thread, even one that has lost its core to another process.
     Here a thread waits only for tasks under way, and soon offers its own core to them.
     """
-    launch = _launcher(typing, team, task, arguments)
+    launch = _launcher(typing, threads, task, arguments)
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         count = builder.mul(values[2], values[3])
-        return launch(context, builder, team=values[0], count=count, width=values[3], packed=values[4])
+        return launch(context, builder, threads=values[0], count=count, width=values[3], packed=values[4])
 
-    return types.none(team, task, types.int64, types.int64, arguments), build
+    return types.none(threads, task, types.int64, types.int64, arguments), build
 
 
 @intrinsic
@@ -75,23 +75,23 @@ def wait_for(typing: Any, counter: Any, value: Any) -> Any:
     return types.none(counter, types.int64), build
 
 
-def _launcher(typing: Any, team_type: Any, task: Any, arguments: Any) -> Any:
+def _launcher(typing: Any, threads_type: Any, task: Any, arguments: Any) -> Any:
     task_signature = typing.resolve_function_type(task, (types.int64, types.int64, *arguments), {})
 
-    def launch(context: Any, builder: Any, *, team: Any, count: Any, width: Any, packed: Any) -> Any:
-        team = dict(zip(team_type.fields, cgutils.unpack_tuple(builder, team), strict=True))
-        fields = [INT64(0), INT64(0), INT64(0), count, width, team["cancelled"], packed]
+    def launch(context: Any, builder: Any, *, threads: Any, count: Any, width: Any, packed: Any) -> Any:
+        threads = dict(zip(threads_type.fields, cgutils.unpack_tuple(builder, threads), strict=True))
+        fields = [INT64(0), INT64(0), INT64(0), count, width, threads["cancelled"], packed]
         shared = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, fields))
         compiled = task.dispatcher.overloads[task_signature.args]
         context.add_linking_libs([compiled.library])
         worker = _define_worker(context, builder.module, compiled, shared.type, arguments)
 
-        threads = builder.select(builder.icmp_signed("<", width, team["size"]), width, team["size"])
+        started = builder.select(builder.icmp_signed("<", width, threads["size"]), width, threads["size"])
         address = builder.bitcast(shared, _ADDRESS)
-        with builder.if_else(builder.icmp_signed(">", threads, INT64(1))) as (several, one):
+        with builder.if_else(builder.icmp_signed(">", started, INT64(1))) as (several, one):
             with several:
-                launcher = builder.inttoptr(team["launcher"], _LAUNCHER.as_pointer())
-                builder.call(launcher, [INT64(0), threads, INT64(1), worker, address])
+                launcher = builder.inttoptr(threads["launcher"], _LAUNCHER.as_pointer())
+                builder.call(launcher, [INT64(0), started, INT64(1), worker, address])
             with one:
                 builder.call(worker, [INT64(0), INT64(1), address])
         raised = builder.load(cgutils.gep_inbounds(builder, shared, 0, _RAISED))

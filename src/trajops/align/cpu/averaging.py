@@ -23,7 +23,7 @@ from trajops._runtime.cpu.span import Span, store
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import any_lane, fma, full_like, minimum, select
 from trajops._runtime.memory import as_array, scratch
-from trajops._runtime.threads import team_for
+from trajops._runtime.threads import threads_for
 from trajops.align.cluster import Averaged, Averaging, portable
 from trajops.align.cpu.job import band_of_row, lengths_array
 from trajops.align.op import band_width
@@ -73,7 +73,7 @@ def averaged(job: Averaging) -> Averaged:
     labels, ranks = as_array(job.weights)[:, order].nonzero()
     firsts = np.flatnonzero((np.arange(len(labels)) - labels.searchsorted(labels)) % _LANES == 0)
     microseconds = len(labels) * rows * padded * (1 + channels / 4) * 3e-4
-    team = team_for(microseconds)
+    threads = threads_for(microseconds)
     results = Averaged._make(given.clone(memory_format=torch.contiguous_format) for given in job[:3])
     size = (3 + padded * channels + (rows + 1) * (padded + 1)) * _LANES
     problem = _Averages(
@@ -93,20 +93,20 @@ def averaged(job: Averaging) -> Averaged:
         least_gain=job.least_gain,
         gains=np.zeros(len(firsts)),
         parts=np.zeros(len(firsts) * rows * (channels + 1)),
-        memory=scratch(team.size * size * 8).view(np.float64),
+        memory=scratch(threads.size * size * 8).view(np.float64),
         memory_size=size,
     )
     # A thread of its own pays only if the steps are long. They seldom number more than a hundred.
     rest = len(firsts), min(job.steps, 2**62)
-    launch(_take_steps, problem, microseconds=microseconds * min(job.steps, 100), team=team, rest=rest)
+    launch(_take_steps, problem, microseconds=microseconds * min(job.steps, 100), threads=threads, rest=rest)
     return results
 
 
 @kernel
 def _take_steps(given: tuple, tasks: int, steps: int) -> None:
-    team, problem = unpack(given, _Averages)
+    threads, problem = unpack(given, _Averages)
     for _ in range(steps):
-        parallel_for(team, _sum_task, tasks, (problem,))
+        parallel_for(threads, _sum_task, tasks, (problem,))
         first, moving = 0, False
         for stop in range(1, tasks + 1):
             if stop == tasks or problem.labels[problem.firsts[stop]] != problem.labels[problem.firsts[first]]:
@@ -145,7 +145,7 @@ def _sum_task(task: int, worker: int, problem: _Averages) -> None:
     weights, values = problem.weights + label * problem.series, problem.values + label * problem.series
     if not weights[members[0]]:
         return
-    mode, size = flush_denormals(), problem.rows * (channels + 1)
+    float_mode, size = flush_denormals(), problem.rows * (channels + 1)
     clear_elements(problem.parts + task * size, size)
     limits = problem.memory + worker * problem.memory_size
     y, columns = limits + 3 * _LANES, problem.lengths[members[count - 1]]
@@ -174,7 +174,7 @@ def _sum_task(task: int, worker: int, problem: _Averages) -> None:
             values[member], limits[lane] = value, _DONE
         if not any_lane(load_wide(limits, 0) > _DONE):
             break
-    restore_denormals(mode)
+    restore_denormals(float_mode)
 
 
 @inline

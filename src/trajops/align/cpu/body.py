@@ -6,12 +6,12 @@ import torch
 
 from trajops._runtime.cpu.launch import launch
 from trajops._runtime.memory import empty, scratch
-from trajops._runtime.threads import team_for
+from trajops._runtime.threads import threads_for
 from trajops.align.cpu.cells import SAFE_FLOAT32_COST, SMALLEST_GAMMA
 from trajops.align.cpu.groups.kernel import align_groups
 from trajops.align.cpu.groups.layout import GroupOperands
 from trajops.align.cpu.groups.plan import Call, GroupPlan, plan_full, plan_ragged
-from trajops.align.cpu.job import COST_CODES, WANT_CODES, lengths_array
+from trajops.align.cpu.job import COST_CODES, MODE_CODES, lengths_array
 from trajops.align.cpu.strips import body as strips
 from trajops.align.op import (
     AlignJob,
@@ -33,7 +33,7 @@ def align(job: AlignJob) -> AlignResults:
     x, y, gamma = job.x, job.y, job.gamma
     if not len(x):
         return new_results(job)
-    if not steps_of(job).is_plain() or (not gamma and (job.want != "value" or y is None)):
+    if not steps_of(job).is_plain() or (not gamma and (job.mode != "value" or y is None)):
         return strips.align(job)
     narrow = x.dtype == torch.float32
     if narrow and gamma and not _LEAST_FLOAT32_GAMMA < gamma < _MOST_FLOAT32_GAMMA:
@@ -71,8 +71,8 @@ def _plan_for(job: AlignJob) -> GroupPlan:
         channels=0 if job.y is None else job.x.shape[2],
         itemsize=job.x.itemsize,
         band=band_width(job.band, rows, columns),
-        want=WANT_CODES[job.want],
-        threads=team_for(math.inf).size,
+        mode=MODE_CODES[job.mode],
+        workers=threads_for(math.inf).size,
     )
     if job.x_lengths is None and job.y_lengths is None:
         return plan_full(call, batch, rows, columns)
@@ -84,7 +84,7 @@ def _plan_for(job: AlignJob) -> GroupPlan:
 def run_kernel(job: AlignJob, plan: GroupPlan) -> AlignResults:
     _, rows, columns = padded_sizes(job.x, job.y)
     results, dtype = new_results(job, empty), job.x.dtype
-    if job.want == "alignment":
+    if job.mode == "alignment":
         results.x_result.zero_()
     given, in_panels = job.y is None, plan.groups.geometry.in_panels
     problem = GroupOperands(
@@ -98,7 +98,7 @@ def run_kernel(job: AlignJob, plan: GroupPlan) -> AlignResults:
         cost=COST_CODES[job.cost],
         gamma=max(job.gamma, SMALLEST_GAMMA) if job.gamma else 0.0,
         band=plan.call.band,
-        want=plan.call.want,
+        mode=plan.call.mode,
         values=results.values,
         x_result=results.x_result,
         y_result=results.y_result,
@@ -107,6 +107,11 @@ def run_kernel(job: AlignJob, plan: GroupPlan) -> AlignResults:
         panels=in_panels or None,
     )
     launch(
-        align_groups, problem, dtype, plan.microseconds, plan.team, (plan.groups, scratch(plan.scratch_bytes))
+        align_groups,
+        problem,
+        dtype,
+        plan.microseconds,
+        plan.threads,
+        (plan.groups, scratch(plan.scratch_bytes)),
     )
     return results

@@ -4,7 +4,7 @@ Soft-DTW is computed without logarithms. With K = exp(-cost / gamma),
 
     Z[i, j] = K[i, j] * (Z[i-1, j-1] + Z[i-1, j] + Z[i, j-1]),   value = -gamma * ln Z[n-1, m-1].
 
-Z would underflow at once, so it is a pair (mantissa, exponent), both floats. The three terms' shares of
+Z would underflow at once, so it is a pair (mantissa, exponent), both floats. The three terms' fractions of
 their sum are the chances that a path came that way, and the backward sweep only multiplies by them.
 
 A float32 exponent is exact up to 2**24. So the edge between strips holds float64 exponents, and a pass
@@ -65,8 +65,8 @@ def forbidden_exponent(like: Span) -> float:
 
 
 @inline
-def negligible_flow(like: Span) -> float:
-    """A share of all paths that is dropped, far below rounding. What only such flows reach is skipped."""
+def negligible_adjoint(like: Span) -> float:
+    """A probability that is dropped, far below rounding. What only such adjoints reach is skipped."""
     return 2.0**-40 if itemsize_of(like) == 4 else 2.0**-80
 
 
@@ -187,8 +187,8 @@ def hard_pass(border: Border, rows: int, costs: tuple[Span, Span]) -> None:
 
 
 @inline
-def _flushed(flow: Vector, negligible: float) -> Vector:
-    return select(flow > negligible, flow, 0.0)
+def _flushed(adjoint: Vector, negligible: float) -> Vector:
+    return select(adjoint > negligible, adjoint, 0.0)
 
 
 @inline
@@ -199,31 +199,31 @@ def _load_terms(cell: Span) -> tuple[Terms, Vector]:
 
 @inline
 def backward_pass(
-    flows: Span, rows: int, edge: Span, odd_at: int, terms: Span, weights: tuple[Span, Span]
+    adjoints: Span, rows: int, edge: Span, odd_at: int, terms: Span, weights: tuple[Span, Span]
 ) -> None:
-    """The adjoint of a pass: move `flows` two columns left, and those in `edge` to the row above the strip.
+    """A pass, backward: move `adjoints` two columns left, and those in `edge` to the row above the strip.
 
-    `flows` has a vector for each Z of a state. `weights` gets each cell's share of all paths.
+    `adjoints` has a vector for each Z of a state. `weights` gets each cell's probability.
     """
-    lanes, negligible = lanes_of(flows), negligible_flow(flows)
+    lanes, negligible = lanes_of(adjoints), negligible_adjoint(adjoints)
     into_even, into_odd = load(edge, 0), load(edge, odd_at)
-    into_diagonal = splat(flows, 0.0)
+    into_diagonal = splat(adjoints, 0.0)
     for row in range(rows - 1, -1, -1):
         cell = terms + row * TERMS_PER_ROW * lanes
         even_terms, even_inverse = _load_terms(cell)
         odd_terms, odd_inverse = _load_terms(cell + 3 * lanes)
-        odd = into_odd + load(flows, (row + 1) * lanes)
-        # Divide the flow, not the terms: total * (1 / total) rounds down but never up,
+        odd = into_odd + load(adjoints, (row + 1) * lanes)
+        # Divide the adjoint, not the terms: total * (1 / total) rounds down but never up,
         # and as a factor at every cell it would drain a long path.
         odd_unit = odd * odd_inverse
         even = fma(odd_unit, odd_terms[2], into_even)
         even_unit = even * even_inverse
         store(weights[0], row * lanes, even)
         store(weights[1], row * lanes, odd)
-        store(flows, (row + 1) * lanes, _flushed(fma(even_unit, even_terms[2], into_diagonal), negligible))
+        store(adjoints, (row + 1) * lanes, _flushed(fma(even_unit, even_terms[2], into_diagonal), negligible))
         into_diagonal = even_unit * even_terms[0]
         into_even = fma(even_unit, even_terms[1], odd_unit * odd_terms[0])
         into_odd = odd_unit * odd_terms[1]
     store(edge, 0, _flushed(into_even, negligible))
-    store(edge, odd_at, _flushed(into_odd + load(flows, 0), negligible))
-    store(flows, 0, _flushed(into_diagonal, negligible))
+    store(edge, odd_at, _flushed(into_odd + load(adjoints, 0), negligible))
+    store(adjoints, 0, _flushed(into_diagonal, negligible))

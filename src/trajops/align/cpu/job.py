@@ -11,7 +11,7 @@ from trajops._runtime.memory import as_array
 SQEUCLIDEAN, EUCLIDEAN, MANHATTAN, GIVEN = range(4)
 COST_CODES = {"sqeuclidean": SQEUCLIDEAN, "euclidean": EUCLIDEAN, "manhattan": MANHATTAN, "given": GIVEN}
 VALUE, GRADIENT, ALIGNMENT, WEIGHTS, PATH = range(5)
-WANT_CODES = {"value": VALUE, "gradient": GRADIENT, "alignment": ALIGNMENT, "weights": WEIGHTS, "path": PATH}
+MODE_CODES = {"value": VALUE, "gradient": GRADIENT, "alignment": ALIGNMENT, "weights": WEIGHTS, "path": PATH}
 
 
 def lengths_array(lengths: Tensor | None, batch: int, padded: int) -> np.ndarray:

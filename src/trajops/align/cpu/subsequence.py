@@ -22,7 +22,7 @@ from trajops._runtime.cpu.span import Span, store
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import Vector, full_like, minimum, select, sqrt
 from trajops._runtime.memory import empty, scratch
-from trajops._runtime.threads import team_for
+from trajops._runtime.threads import threads_for
 from trajops.align.cpu.job import COST_CODES, EUCLIDEAN, SQEUCLIDEAN, add_difference
 from trajops.align.search_op import Ends, Stretch
 
@@ -51,8 +51,8 @@ class _Search(NamedTuple):
 
 def match_ends(job: Stretch) -> Ends:
     (queries, length, channels), frames = job.queries.shape, len(job.stream)
-    team, lead = team_for(queries * frames * length * 1e-4), 8 * length + 256
-    parts = max(min(team.size // math.gcd(team.size, queries), frames // (4 * lead)), 1)
+    threads, lead = threads_for(queries * frames * length * 1e-4), 8 * length + 256
+    parts = max(min(threads.size // math.gcd(threads.size, queries), frames // (4 * lead)), 1)
     values, starts = empty((queries, frames), torch.float64), empty((queries, frames), torch.float64)
     columns = empty((queries, parts, 2, 2, length), torch.float64)
     columns[:, 0, 0] = job.column
@@ -71,17 +71,17 @@ def match_ends(job: Stretch) -> Ends:
         columns=columns,
         parts=parts,
         lead=lead,
-        memory=scratch(team.size * size * 8).view(np.float64),
+        memory=scratch(threads.size * size * 8).view(np.float64),
         memory_size=size,
     )
-    launch(_match_all, problem, team=team, rest=(queries,))
+    launch(_match_all, problem, threads=threads, rest=(queries,))
     return Ends(values, starts, columns[:, -1, 1].contiguous())
 
 
 @kernel
 def _match_all(given: tuple, queries: int) -> None:
-    team, problem = unpack(given, _Search)
-    parallel_for(team, _match_part, queries * problem.parts, (problem, True))
+    threads, problem = unpack(given, _Search)
+    parallel_for(threads, _match_part, queries * problem.parts, (problem, True))
     for task in range(queries * problem.parts):
         guessed, length, same = problem.columns + 4 * task * problem.length, problem.length, True
         for at in range(2 * length if task % problem.parts else 0):
@@ -97,7 +97,7 @@ def _match_part(task: int, worker: int, problem: _Search, guesses: bool) -> None
     query, part, length = task // problem.parts, task % problem.parts, problem.length
     start, stop = problem.frames * part // problem.parts, problem.frames * (part + 1) // problem.parts
     first, last = problem.columns + 4 * task * length, problem.columns + (4 * task + 2) * length
-    mode = flush_denormals()
+    float_mode = flush_denormals()
     if part and guesses:
         for row in range(length):
             first[row], first[length + row] = math.inf, 0.0
@@ -105,7 +105,7 @@ def _match_part(task: int, worker: int, problem: _Search, guesses: bool) -> None
     for at in range(2 * length):
         last[at] = first[at]
     _sweep(problem, worker, query, last, start, stop, True)
-    restore_denormals(mode)
+    restore_denormals(float_mode)
 
 
 @routine

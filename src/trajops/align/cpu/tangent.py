@@ -1,6 +1,7 @@
 """The alignment's derivative along a direction of the costs (Mensch and Blondel 2018).
 
-It is the tangent of both sweeps. With shares s and a cell's rate r = direction + sum(s * r of predecessors),
+It is the tangent of both sweeps. With transitions s and a cell's rate r = direction + sum(s * r of
+predecessors),
 
     ds[k] = s[k] * sum(s * (r - r[k])) / gamma,      dE[predecessor k] += dE * s[k] + E * ds[k].
 
@@ -23,7 +24,7 @@ from trajops._runtime.cpu.span import Span, gather, lanes_of, load, scatter, spl
 from trajops._runtime.cpu.target import VECTOR_BYTES, flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import Vector, any_lane, fma, maximum, select
 from trajops._runtime.memory import empty, scratch
-from trajops._runtime.threads import team_for
+from trajops._runtime.threads import threads_for
 from trajops.align.cpu.cells import SMALLEST_GAMMA, forbidden_exponent, normalised, soft_cell
 from trajops.align.cpu.job import lengths_array
 from trajops.align.op import TangentJob, band_width
@@ -51,7 +52,7 @@ def tangent(job: TangentJob) -> Tensor:
     batch, rows, columns = job.costs.shape
     result = empty(job.costs.shape, torch.float64).zero_()
     microseconds = job.costs.numel() * 5e-3
-    team = team_for(microseconds if batch > 1 else 0)
+    threads = threads_for(microseconds if batch > 1 else 0)
     size = _DIAGONALS * (rows + 2 * _LANES) + 6 * (rows * columns + (rows + columns) * _LANES)
     problem = _Tangents(
         costs=job.costs,
@@ -64,17 +65,17 @@ def tangent(job: TangentJob) -> Tensor:
         gamma=max(job.gamma, SMALLEST_GAMMA),
         band=band_width(job.band, rows, columns),
         lane_numbers=np.arange(_LANES),
-        memory=scratch(min(team.size, batch) * size * 8).view(np.float64),
+        memory=scratch(min(threads.size, batch) * size * 8).view(np.float64),
         memory_size=size,
     )
-    launch(_differentiate, problem, microseconds=microseconds, team=team, rest=(batch,))
+    launch(_differentiate, problem, microseconds=microseconds, threads=threads, rest=(batch,))
     return result
 
 
 @kernel
 def _differentiate(given: tuple, batch: int) -> None:
-    team, problem = unpack(given, _Tangents)
-    parallel_for(team, _differentiate_pair, batch, (problem,))
+    threads, problem = unpack(given, _Tangents)
+    parallel_for(threads, _differentiate_pair, batch, (problem,))
 
 
 @routine
@@ -82,11 +83,11 @@ def _differentiate_pair(pair: int, worker: int, problem: _Tangents) -> None:
     # Row i of a diagonal lies at i + 1.
     diagonals = problem.memory + worker * problem.memory_size
     size = (problem.padded_rows // _LANES + 2) * _LANES
-    mode = flush_denormals()
-    shares_end, has_paths = _sweep_forward(problem, pair, diagonals, size)
+    float_mode = flush_denormals()
+    transitions_end, has_paths = _sweep_forward(problem, pair, diagonals, size)
     if has_paths:
-        _sweep_backward(problem, pair, diagonals, size, shares_end)
-    restore_denormals(mode)
+        _sweep_backward(problem, pair, diagonals, size, transitions_end)
+    restore_denormals(float_mode)
 
 
 @inline
@@ -114,7 +115,7 @@ def _generations(diagonals: Span, size: int, diagonal: int) -> tuple[Span, Span,
 
 @inline
 def _sweep_forward(problem: _Tangents, pair: int, diagonals: Span, size: int) -> tuple[Span, bool]:
-    """Returns the end of the shares that it kept, and whether the pair has a path.
+    """Returns the end of the transitions that it kept, and whether the pair has a path.
 
     A diagonal's fields are mantissas, exponents and rates.
     """
@@ -126,14 +127,14 @@ def _sweep_forward(problem: _Tangents, pair: int, diagonals: Span, size: int) ->
         fill_vectors(diagonals + generation + 2 * size, size, 0.0)
     current, previous, before = _generations(diagonals, size, 0)
     before[size] = 0.0
-    kept, spoiled = diagonals + _DIAGONALS * size, False
+    kept, is_nan = diagonals + _DIAGONALS * size, False
     for diagonal in range(rows + columns - 1):
         current, previous, before = _generations(diagonals, size, diagonal)
         current[size] = floor
         for top in range(max(0, diagonal - columns + 1), min(diagonal + 1, rows), lanes):
             places, inside = _cells(problem, pair, diagonal, top)
             costs = select(inside, gather(problem.costs, places, inside), math.inf)
-            spoiled |= any_lane(~(costs > -math.inf))
+            is_nan |= any_lane(~(costs > -math.inf))
             a, b, c = before + top, previous + top, previous + top + 1
             z, terms = soft_cell(
                 (load(a, 0), load(a, size)), (load(b, 0), load(b, size)), (load(c, 0), load(c, size)),
@@ -152,13 +153,13 @@ def _sweep_forward(problem: _Tangents, pair: int, diagonals: Span, size: int) ->
                 store(kept, k * lanes, s[k])
                 store(kept, (3 + k) * lanes, s[k] * gap * (1 / problem.gamma))
             kept += 6 * lanes
-    if spoiled:
+    if is_nan:
         for row in range(rows):
             for column in range(columns):
                 problem.result[(pair * problem.padded_rows + row) * problem.padded_columns + column] = (
                     math.nan
                 )
-    return kept, not spoiled and current[size + rows] > floor / 2
+    return kept, not is_nan and current[size + rows] > floor / 2
 
 
 @inline
@@ -185,6 +186,6 @@ def _sweep_backward(problem: _Tangents, pair: int, diagonals: Span, size: int, k
 
 @inline
 def _send(target: Span, size: int, weight: Vector, change: Vector, kept: Span) -> None:
-    share, share_change = load(kept, 0), load(kept, 3 * lanes_of(kept))
-    store(target, 0, fma(weight, share, load(target, 0)))
-    store(target, size, fma(change, share, fma(weight, share_change, load(target, size))))
+    transition, transition_change = load(kept, 0), load(kept, 3 * lanes_of(kept))
+    store(target, 0, fma(weight, transition, load(target, 0)))
+    store(target, size, fma(change, transition, fma(weight, transition_change, load(target, size))))

@@ -8,10 +8,10 @@ import triton.language as tl
 from trajops.align.gpu.sweeps import Band, Edge, add_gradient, fill_costs, has_tile
 
 LIVE_DIAGONALS = tl.constexpr(3)
-PLANES = tl.constexpr(5)  # Of scratch in the backward pass: costs, weights and three shares.
+PLANES = tl.constexpr(5)  # Of scratch in the backward pass: costs, weights and three transitions.
 
 
-class Sizes(NamedTuple):
+class TileSizes(NamedTuple):
     batch: tl.tensor
     rows: tl.tensor
     columns: tl.tensor
@@ -31,7 +31,7 @@ class Tile(NamedTuple):
     is_last: tl.tensor
 
 
-class Memory(NamedTuple):
+class TileMemory(NamedTuple):
     """What both passes read and write."""
 
     x: tl.tensor
@@ -43,7 +43,7 @@ class Memory(NamedTuple):
 
 @triton.jit
 def neighbour(
-    tile: Tile, down: tl.constexpr, right: tl.constexpr, sizes: Sizes, kept: tl.tensor, TILE: tl.constexpr
+    tile: Tile, down: tl.constexpr, right: tl.constexpr, sizes: TileSizes, kept: tl.tensor, TILE: tl.constexpr
 ) -> tl.tuple:
     """A tile's place among `kept` diagonals, and whether the pair has it."""
     top, left = tile.top + down * TILE, tile.left + right * TILE
@@ -52,25 +52,27 @@ def neighbour(
 
 
 @triton.jit
-def cells_at(tile: Tile, sizes: Sizes, row: tl.tensor) -> tl.tensor:
+def cells_at(tile: Tile, sizes: TileSizes, row: tl.tensor) -> tl.tensor:
     """The offset of that row of the tile in a dense [B, N, M]."""
     return (tile.pair * sizes.rows + tile.top + row) * sizes.columns + tile.left
 
 
 @triton.jit
-def path_at(tile: Tile, sizes: Sizes, row: tl.tensor) -> tl.tensor:
+def path_at(tile: Tile, sizes: TileSizes, row: tl.tensor) -> tl.tensor:
     """The offset in the paths of the anti-diagonal on which that row of the tile begins."""
     return tile.pair * (sizes.rows + sizes.columns - 1) + tile.left + (tile.top + row)
 
 
 @triton.jit
-def last_row_in(ends: tl.tensor, tile: Tile, sizes: Sizes) -> Edge:
+def last_row_in(ends: tl.tensor, tile: Tile, sizes: TileSizes) -> Edge:
     """The tile's columns in a [B, M]. They exist if the tile holds its pair's last row."""
     return Edge(ends + tile.pair * sizes.columns + tile.left, tile.top + tile.rows > tile.band.last_row)
 
 
 @triton.jit
-def compute_costs(tile: Tile, sizes: Sizes, memory: Memory, COST: tl.constexpr, TILE: tl.constexpr) -> None:
+def compute_costs(
+    tile: Tile, sizes: TileSizes, memory: TileMemory, COST: tl.constexpr, TILE: tl.constexpr
+) -> None:
     """Write the tile's costs to the first plane of scratch."""
     x_at, y_at = _frames_at(tile, sizes)
     xs, ys = (memory.x + x_at, tile.rows), (memory.y + y_at, tile.columns)
@@ -81,8 +83,8 @@ def compute_costs(tile: Tile, sizes: Sizes, memory: Memory, COST: tl.constexpr, 
 @triton.jit
 def add_gradients(
     tile: Tile,
-    sizes: Sizes,
-    memory: Memory,
+    sizes: TileSizes,
+    memory: TileMemory,
     x_gradient: tl.tensor,
     y_gradient: tl.tensor,
     COST: tl.constexpr,
@@ -112,19 +114,21 @@ def add_gradients(
 
 
 @triton.jit
-def is_reached(tile: Tile, sizes: Sizes, flows: tl.tensor, ends: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Whether the paths that enter the tile as `flows`, or end in it, are a share that counts. NaN does."""
-    NEGLIGIBLE: tl.constexpr = 2.0**-40 if flows.dtype.is_fp32() else 2.0**-80  # Far below rounding.
+def is_reached(
+    tile: Tile, sizes: TileSizes, adjoints: tl.tensor, ends: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """Whether the paths that enter the tile as `adjoints`, or end in it, are probable enough, or NaN."""
+    NEGLIGIBLE: tl.constexpr = 2.0**-40 if adjoints.dtype.is_fp32() else 2.0**-80  # Far below rounding.
     if ends is None:
-        return tile.is_last | ~(tl.sum(flows) <= NEGLIGIBLE)
+        return tile.is_last | ~(tl.sum(adjoints) <= NEGLIGIBLE)
     else:
         last_row, lane = last_row_in(ends, tile, sizes), tl.arange(0, TILE)
-        flows += tl.load(last_row.pointer + lane, last_row.exists & (lane < tile.columns), 0)
-        return ~(tl.sum(flows) <= NEGLIGIBLE)
+        adjoints += tl.load(last_row.pointer + lane, last_row.exists & (lane < tile.columns), 0)
+        return ~(tl.sum(adjoints) <= NEGLIGIBLE)
 
 
 @triton.jit
-def _frames_at(tile: Tile, sizes: Sizes) -> tl.tuple:
+def _frames_at(tile: Tile, sizes: TileSizes) -> tl.tuple:
     """The offsets of the tile's first frames in x and in y."""
     return (
         (tile.pair * sizes.rows + tile.top) * sizes.channels,

@@ -4,7 +4,8 @@ A line is a row for "asymmetric" steps and a column for "monotonic" ones. Each s
 a lane takes from the line before: one lane back (the diagonal), its own lane, or for "asymmetric" two back.
 
 A tile's border is R in its last line, then for each line in its last lane, then in the lane before that. Its
-flows go to the line before its first, then from each line to the lane before its first, then the one before.
+adjoints go to the line before its first, then from each line to the lane before its first, then the one
+before.
 
 A NaN would not reach the last cell by these steps. So a tile that meets one, or whose neighbour did, gives
 NaN for its whole last line.
@@ -15,9 +16,9 @@ import triton.language as tl
 
 from trajops.align.gpu.layout import (
     LIVE_DIAGONALS,
-    Memory,
-    Sizes,
     Tile,
+    TileMemory,
+    TileSizes,
     add_gradients,
     cells_at,
     compute_costs,
@@ -26,24 +27,24 @@ from trajops.align.gpu.layout import (
     neighbour,
     path_at,
 )
-from trajops.align.gpu.sweeps import INF, Band, Edge, Rule, cell_value, columns_in, shares_of
+from trajops.align.gpu.sweeps import INF, Band, Edge, Rule, cell_value, columns_in, transitions_of
 
 
 @triton.jit
 def forward(
     tile: Tile,
-    sizes: Sizes,
-    memory: Memory,
+    sizes: TileSizes,
+    memory: TileMemory,
     smoothing: tl.tuple,
     rule: Rule,
     ends: tl.tensor,
-    shares: tl.tensor,
+    transitions: tl.tensor,
     COST: tl.constexpr,
     SOFT: tl.constexpr,
     PATTERN: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """R in the tile's last line. It writes the tile's border, or else its `shares`."""
+    """R in the tile's last line. It writes the tile's border, or else its `transitions`."""
     BY_ROWS: tl.constexpr = PATTERN == "asymmetric"
     lane, band = tl.arange(0, TILE), tile.band
     lines, lanes = _oriented(tile.rows, tile.columns, BY_ROWS)
@@ -63,7 +64,7 @@ def forward(
     near = tl.load(corner.pointer + (TILE - 1), corner.exists, INF)
     far = tl.load(corner.pointer + (TILE - 2), corner.exists, INF)
     together = line + near + tl.load(beside.pointer, beside.exists, INF)
-    spoiled = ~tile.valid | (together != together)
+    is_nan = ~tile.valid | (together != together)
     sides = own + TILE + (TILE - 1 - lane) * TILE
     is_side = (lane >= TILE - 1 - BY_ROWS) & ~tile.is_last
 
@@ -84,21 +85,21 @@ def forward(
         line, parts = cell_value(
             cost, (options[0], options[1], skip) if BY_ROWS else options, smoothing, SOFT
         )
-        spoiled |= ~(cost > -INF)
-        if shares is None:
+        is_nan |= ~(cost > -INF)
+        if transitions is None:
             tl.store(sides + step, line, is_side)
         else:
-            parts = shares_of(parts, SOFT)
+            parts = transitions_of(parts, SOFT)
             for move in tl.static_range(len(parts)):
-                tl.store(shares + (move * TILE + step) * TILE + lane, parts[move])
+                tl.store(transitions + (move * TILE + step) * TILE + lane, parts[move])
         if ends is not None:
             last_row = last_row_in(ends, tile, sizes)
             at_end = last_row.exists & (row == tile.rows - 1) & (lane < lanes)
             tl.store(last_row.pointer + tl.broadcast_to(column, (TILE,)), line, at_end)
         step = next_step
 
-    line = tl.where(tl.max(spoiled.to(tl.int32)) > 0, float("nan"), line)
-    if shares is None:
+    line = tl.where(tl.max(is_nan.to(tl.int32)) > 0, float("nan"), line)
+    if transitions is None:
         tl.store(own + lane, line, ~tile.is_last)
     tl.store(memory.totals + tl.broadcast_to(tile.pair, (TILE,)), line, tile.is_last & (lane == lanes - 1))
     return line
@@ -107,18 +108,18 @@ def forward(
 @triton.jit
 def backward(
     tile: Tile,
-    sizes: Sizes,
-    memory: Memory,
+    sizes: TileSizes,
+    memory: TileMemory,
     smoothing: tl.tuple,
     rule: Rule,
     ends: tl.tensor,
-    flows: tl.tensor,
+    adjoints: tl.tensor,
     x_result: tl.tensor,
     y_result: tl.tensor,
     COST: tl.constexpr,
     SOFT: tl.constexpr,
     PATTERN: tl.constexpr,
-    WANT: tl.constexpr,
+    MODE: tl.constexpr,
     TILE: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
@@ -126,51 +127,51 @@ def backward(
     BY_ROWS: tl.constexpr = PATTERN == "asymmetric"
     lane, zeros = tl.arange(0, TILE), tl.full((TILE,), 0, FLOAT)
     lines, lanes = _oriented(tile.rows, tile.columns, BY_ROWS)
-    own, after, beside, corner = _around(flows, tile, sizes, LIVE_DIAGONALS, 1, BY_ROWS, TILE)
+    own, after, beside, corner = _around(adjoints, tile, sizes, LIVE_DIAGONALS, 1, BY_ROWS, TILE)
     hands_on = tile.top + tile.left > 0
 
     # What a side's first line sends is for the tile at its corner.
-    flow = tl.load(after.pointer + lane, after.exists, 0)
+    adjoint = tl.load(after.pointer + lane, after.exists, 0)
     from_corner = corner.exists & (lane >= TILE - 1 - BY_ROWS)
-    flow += tl.load(corner.pointer + TILE + (TILE - 1 - lane) * TILE, from_corner, 0)
-    entering = flow
+    adjoint += tl.load(corner.pointer + TILE + (TILE - 1 - lane) * TILE, from_corner, 0)
+    entering = adjoint
     for side in tl.static_range(1, 2 + BY_ROWS):
         entering += tl.load(
             beside.pointer + side * TILE + lane, beside.exists & (lane > 0) & (lane < lines), 0
         )
 
-    shares = memory.scratch + 2 * TILE * TILE
+    transitions = memory.scratch + 2 * TILE * TILE
     if is_reached(tile, sizes, entering, ends, TILE):
-        totals = forward(tile, sizes, memory, smoothing, rule, None, shares, COST, SOFT, PATTERN, TILE)
+        totals = forward(tile, sizes, memory, smoothing, rule, None, transitions, COST, SOFT, PATTERN, TILE)
         if ends is None:  # All paths end in the last cell, if there are any.
-            flow = tl.where(tile.is_last & (lane == lanes - 1) & (totals < INF), 1, flow)
-        tl.debug_barrier()  # Nothing promises that the thread that wrote a share is the one that reads it.
+            adjoint = tl.where(tile.is_last & (lane == lanes - 1) & (totals < INF), 1, adjoint)
+        tl.debug_barrier()  # Nothing promises that the thread that wrote a value is the one that reads it.
 
         # A step loads what the next one needs, so the first only loads.
         step, by_diagonal, by_own, by_skip, ending = lines, zeros, zeros + 1, zeros, zeros
         near, far = tl.full((), 0, FLOAT), tl.full((), 0, FLOAT)
         while step >= 0:
-            flow += ending
+            adjoint += ending
             inside = step < lines
             row, column = _oriented(step, lane, BY_ROWS)
-            if WANT == "path":
-                on_path = inside & (lane < lanes) & (flow > 0)
+            if MODE == "path":
+                on_path = inside & (lane < lanes) & (adjoint > 0)
                 tl.store(x_result + path_at(tile, sizes, row) + column, tile.top + row, on_path)
-            elif WANT == "gradient":
-                tl.store(memory.scratch + (TILE + row) * TILE + column, flow, inside)
+            elif MODE == "gradient":
+                tl.store(memory.scratch + (TILE + row) * TILE + column, adjoint, inside)
             else:
-                tl.store(x_result + cells_at(tile, sizes, row) + column, flow, inside & (lane < lanes))
+                tl.store(x_result + cells_at(tile, sizes, row) + column, adjoint, inside & (lane < lanes))
             sides, is_side = own + step + tl.full((TILE,), TILE, tl.int32), inside & hands_on & (lane == 0)
-            back = flow * by_diagonal
+            back = adjoint * by_diagonal
             if BY_ROWS:
-                skipping = flow * by_skip
+                skipping = adjoint * by_skip
                 tl.store(sides + TILE, skipping, is_side)
                 back += _shifted(skipping, far, 1, TILE)
             tl.store(sides, back, is_side)
-            flow = flow * by_own + _shifted(back, near, 1, TILE)
+            adjoint = adjoint * by_own + _shifted(back, near, 1, TILE)
 
             step -= 1
-            at, more = shares + step * TILE + lane, step >= 0
+            at, more = transitions + step * TILE + lane, step >= 0
             by_diagonal, by_own = tl.load(at, more, 0), tl.load(at + TILE * TILE, more, 0)
             near = tl.load(beside.pointer + TILE + step, beside.exists & (step > 0), 0)
             if BY_ROWS:
@@ -181,8 +182,8 @@ def backward(
                 last_row = last_row_in(ends, tile, sizes)
                 at_end = more & last_row.exists & (row == tile.rows - 1) & (lane < lanes)
                 ending = tl.load(last_row.pointer + tl.broadcast_to(column, (TILE,)), at_end, 0)
-        tl.store(own + lane, flow, hands_on)
-        if WANT == "gradient":
+        tl.store(own + lane, adjoint, hands_on)
+        if MODE == "gradient":
             add_gradients(tile, sizes, memory, x_result, y_result, COST, True, TILE, CHANNELS)
     else:
         for part in tl.static_range(2 + BY_ROWS):
@@ -199,7 +200,7 @@ def _oriented(of_rows: tl.tensor, of_columns: tl.tensor, BY_ROWS: tl.constexpr) 
 def _around(
     buffer: tl.tensor,
     tile: Tile,
-    sizes: Sizes,
+    sizes: TileSizes,
     kept: tl.tensor,
     WAY: tl.constexpr,
     BY_ROWS: tl.constexpr,

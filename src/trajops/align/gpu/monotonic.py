@@ -66,7 +66,7 @@ def best_monotonic_paths(
     pair, lane = tl.program_id(0).to(tl.int64), tl.arange(0, STRIP)
     n = rows if x_lengths is None else tl.load(x_lengths + pair)
     m = columns if y_lengths is None else tl.load(y_lengths + pair)
-    spoiled = tl.broadcast_to((n > rows) | (m > columns), (STRIP,))
+    is_nan = tl.broadcast_to((n > rows) | (m > columns), (STRIP,))
     n, m = tl.minimum(n, rows), tl.minimum(m, columns)
     choices += pair * tl.cdiv(columns, BITS) * rows
     paths += pair * rows * columns
@@ -89,13 +89,13 @@ def best_monotonic_paths(
                 descends = diagonal > best
                 best = tl.where(inside, tl.where(descends, diagonal, best) + score, best)
                 byte |= descends.to(tl.int32) << bit
-                spoiled |= ~(score < INF)
+                is_nan |= ~(score < INF)
             tl.store(choices + left // BITS * rows + row, byte.to(tl.uint8), row < n)
             left += BITS
         top += STRIP
         tl.debug_barrier()  # All threads read the edge and the choices.
 
-    total = tl.sum(tl.where(spoiled, INF, tl.where(top - STRIP + lane == n - 1, best, 0)))
+    total = tl.sum(tl.where(is_nan, INF, tl.where(top - STRIP + lane == n - 1, best, 0)))
     _fill(paths, rows * columns, 0.0, STRIP)
     tl.debug_barrier()  # Another thread writes over a zero.
     i, j = n - 1, m - 1

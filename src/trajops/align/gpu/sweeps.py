@@ -4,7 +4,8 @@
 
 R is float64, so the differences are exact enough however long the path and however small gamma. They go
 through exp and log in the input's precision, which for float32 is cheap on a GPU. The three terms'
-shares of their sum are the chances that a path came that way, and the backward pass only multiplies by them.
+fractions of their sum, the *transitions*, are the chances that a path came that way, and the backward pass
+only multiplies by them.
 
 The other patterns add a penalty, or the cost once more, to these options. `lines` shares `cell_value`.
 
@@ -105,7 +106,7 @@ class Rule(NamedTuple):
 
 @triton.jit
 def cell_value(cost: tl.tensor, options: tl.tuple, smoothing: tl.tuple, SOFT: tl.constexpr) -> tl.tuple:
-    """R, and each option's term of the sum, for `shares_of`. Two or three options, in the order of ties."""
+    """R, and each option's term, for `transitions_of`. Two or three options, in the order of ties."""
     FLOAT: tl.constexpr = cost.dtype
     per_bit, bits_per_unit = smoothing
     lowest = options[0]
@@ -124,9 +125,9 @@ def cell_value(cost: tl.tensor, options: tl.tuple, smoothing: tl.tuple, SOFT: tl
 
 
 @triton.jit
-def shares_of(parts: tl.tuple, SOFT: tl.constexpr) -> tl.tuple:
+def transitions_of(parts: tl.tuple, SOFT: tl.constexpr) -> tl.tuple:
     """The chance that a path came by each option."""
-    if SOFT:  # A biased quotient would drain or swell the flow along a long path.
+    if SOFT:  # A biased quotient would drain or swell the adjoint along a long path.
         total = _total(parts)
         inverse = tl.div_rn(1.0, total) if total.dtype.is_fp32() else 1 / total
         return [part * inverse for part in parts]
@@ -146,7 +147,7 @@ def sweep_forward(
     cells: Cells,
     bottom: Edge,
     ends: Edge,
-    shares: tl.tensor,
+    transitions: tl.tensor,
     smoothing: tl.tuple,
     rule: Rule,
     begins: tl.tensor,
@@ -156,8 +157,8 @@ def sweep_forward(
 ) -> tl.tensor:
     """R in the tile's last column.
 
-    If `shares` is None, `bottom` gets R in the last row, and so does `ends` unless it is None. Otherwise
-    `shares` gets three planes, in the order of the steps. `begins` marks the pair's first row, where the
+    If `transitions` is None, `bottom` gets R in the last row, and so does `ends` unless it is None. Otherwise
+    `transitions` gets three planes, in the order of the steps. `begins` marks the pair's first row, where the
     diagonal stands for a path's beginning.
     """
     costs, first, end, rows, columns = cells.costs, cells.first, cells.end, cells.rows, cells.columns
@@ -184,9 +185,9 @@ def sweep_forward(
             value = tl.where(together == together, value, together)
 
         inside = (column >= 0) & (column < columns)
-        if shares is not None:
-            by_diagonal, by_up, by_left = shares_of(parts, SOFT)
-            at = shares + ((step & (TILE - 1)) * TILE + lane)
+        if transitions is not None:
+            by_diagonal, by_up, by_left = transitions_of(parts, SOFT)
+            at = transitions + ((step & (TILE - 1)) * TILE + lane)
             tl.store(at, by_diagonal, inside)
             tl.store(at + TILE * TILE, by_up, inside)
             tl.store(at + 2 * TILE * TILE, by_left, inside)
@@ -207,18 +208,18 @@ def sweep_backward(
     ends: Edge,
     right: tl.tensor,
     top: Edge,
-    shares: tl.tensor,
+    transitions: tl.tensor,
     extent: tl.tuple,
     weights: tl.tensor,
     doubles: tl.tensor,
     row_numbers: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The flows out of the tile's left side, from those into its `bottom` and its `right` side.
+    """The adjoints out of the tile's left side, from those into its `bottom` and its `right` side.
 
     `ends`, unless it is None, has the chance that a path ends in each cell of the last row.
-    `top` gets the flows out of the first row, from column -1 on.
-    `weights` points at each row, and gets each cell's share of all paths; or, if `row_numbers` is not None,
+    `top` gets the adjoints out of the first row, from column -1 on.
+    `weights` points at each row, and gets each cell's probability; or, if `row_numbers` is not None,
     the cells on the path get those. In the rows that `doubles` marks, paths that come diagonally count twice.
     """
     rows, columns = extent
@@ -228,24 +229,24 @@ def sweep_backward(
     to_left = right
     to_diagonal, to_above = tl.full((TILE,), 0, right.dtype), tl.full((TILE,), 0, right.dtype)
 
-    # A lane outside the tile hands its flow to the left, untouched. The first step only loads.
+    # A lane outside the tile hands its adjoint to the left, untouched. The first step only loads.
     step, inside = rows + columns - 1, lane < 0
     by_diagonal, by_up, by_left, entering = to_above, to_above, to_above + 1, tl.full((), 0, right.dtype)
     column = step - lane
     while step >= -1:
-        flow = to_left + tl.where(is_last, entering, tl.gather(to_above, below, 0))
-        to_above = flow * by_up + to_diagonal
-        to_diagonal, to_left = flow * by_diagonal, flow * by_left
+        adjoint = to_left + tl.where(is_last, entering, tl.gather(to_above, below, 0))
+        to_above = adjoint * by_up + to_diagonal
+        to_diagonal, to_left = adjoint * by_diagonal, adjoint * by_left
         if row_numbers is None:
-            weight = flow if doubles is None else tl.where(doubles, flow + to_diagonal, flow)
+            weight = adjoint if doubles is None else tl.where(doubles, adjoint + to_diagonal, adjoint)
             tl.store(weights + column, weight, inside)
         else:
-            tl.store(weights + column, row_numbers, inside & (flow > 0))
+            tl.store(weights + column, row_numbers, inside & (adjoint > 0))
         tl.store(top.pointer + column, to_above, is_first & (column < columns))
 
         step, column = step - 1, column - 1
         inside = (column >= 0) & (column < end)
-        at = shares + ((step & (TILE - 1)) * TILE + lane)
+        at = transitions + ((step & (TILE - 1)) * TILE + lane)
         by_diagonal, by_up = tl.load(at, inside, 0), tl.load(at + TILE * TILE, inside, 0)
         by_left = tl.load(at + 2 * TILE * TILE, inside, 1)
         last_column = step - (TILE - 1)

@@ -1,6 +1,6 @@
 """The GPU kernel. A launch takes every pair's tiles on one diagonal, forward or backward.
 
-No program reads what another writes in the same launch. A tile reads the borders or the flows of two
+No program reads what another writes in the same launch. A tile reads the borders or the adjoints of two
 diagonals beside its own, and writes those of its own. The tiles of a diagonal share no row and no column,
 so each is alone with its frames' gradients. Scratch memory belongs to one program.
 
@@ -25,7 +25,7 @@ from torch import Tensor
 from trajops._runtime.gpu.jit import kernel, launch
 from trajops._runtime.memory import check_fits
 from trajops.align.gpu import diagonals, lines
-from trajops.align.gpu.layout import LIVE_DIAGONALS, PLANES, Memory, Sizes, Tile
+from trajops.align.gpu.layout import LIVE_DIAGONALS, PLANES, Tile, TileMemory, TileSizes
 from trajops.align.gpu.sweeps import Rule, band_of, tiles_on
 from trajops.align.op import (
     AlignJob,
@@ -50,7 +50,7 @@ def diagonal_of_tiles(
     scratch: tl.tensor,
     values: tl.tensor,
     ends: tl.tensor,  # With an open end, [B, M]: R in the last row; backward, the chance to end there.
-    flows: tl.tensor,  # [LIVE_DIAGONALS, width, batch] of what a tile hands to those before it.
+    adjoints: tl.tensor,  # [LIVE_DIAGONALS, width, batch] of what a tile hands to those before it.
     x_result: tl.tensor,
     y_result: tl.tensor,
     batch: tl.int64,
@@ -69,18 +69,18 @@ def diagonal_of_tiles(
     COST: tl.constexpr,
     SOFT: tl.constexpr,
     PATTERN: tl.constexpr,
-    WANT: tl.constexpr,
+    MODE: tl.constexpr,
     TILE: tl.constexpr,
     CHANNELS: tl.constexpr,
     maxnreg: tl.constexpr,  # An option of NVIDIA's compiler. As a parameter, AMD's takes it too.
 ) -> None:
-    sizes = Sizes(batch, rows, columns, channels, kept, width)
+    sizes = TileSizes(batch, rows, columns, channels, kept, width)
     smoothing = tl.full((), per_bit, tl.float64), tl.full((), bits_per_unit, tl.float64)
     rule = Rule(tl.full((), penalty, tl.float64), tl.full((), beginning, tl.float64))
     BY_LINES: tl.constexpr = PATTERN == "asymmetric" or PATTERN == "monotonic"
     item = tl.program_id(0).to(tl.int64)
-    scratch += item * ((1 if WANT == "value" else PLANES) * TILE * TILE)
-    memory = Memory(x, x if y is None else y, borders, scratch, values)
+    scratch += item * ((1 if MODE == "value" else PLANES) * TILE * TILE)
+    memory = TileMemory(x, x if y is None else y, borders, scratch, values)
     while item < tiles:
         pair = item % batch
         n, m = tl.load(x_lengths + pair), tl.load(y_lengths + pair)
@@ -94,7 +94,7 @@ def diagonal_of_tiles(
             extent = tl.minimum(n - top, TILE).to(tl.int32), tl.minimum(m - left, TILE).to(tl.int32)
             is_last = (n - top <= TILE) & (m - left <= TILE)
             tile = Tile(pair, valid, band, top, left, extent[0], extent[1], is_last)
-            if WANT == "value":
+            if MODE == "value":
                 (lines.forward if BY_LINES else diagonals.forward)(
                     tile, sizes, memory, smoothing, rule, ends, None, COST, SOFT, PATTERN, TILE
                 )
@@ -106,13 +106,13 @@ def diagonal_of_tiles(
                     smoothing,
                     rule=rule,
                     ends=ends,
-                    flows=flows,
+                    adjoints=adjoints,
                     x_result=x_result,
                     y_result=y_result,
                     COST=COST,
                     SOFT=SOFT,
                     PATTERN=PATTERN,
-                    WANT=WANT,
+                    MODE=MODE,
                     TILE=TILE,
                     CHANNELS=CHANNELS,
                 )
@@ -126,9 +126,9 @@ MAX_PROGRAMS = 1024  # About what an H100 runs at once. Each program has scratch
 
 def align(job: AlignJob) -> AlignResults:
     check_job(job)
-    x, y, x_lengths, y_lengths, cost, gamma, _, want, *_ = job
+    x, y, x_lengths, y_lengths, cost, gamma, _, mode, *_ = job
     results = values, x_result, y_result = new_results(job)
-    x_result.fill_(-1 if want == "path" else 0)
+    x_result.fill_(-1 if mode == "path" else 0)
     y_result.zero_()
     batch, rows, columns = padded_sizes(x, y)
     if not batch:
@@ -138,13 +138,13 @@ def align(job: AlignJob) -> AlignResults:
     tile_rows, tile_columns = triton.cdiv(rows, TILE), triton.cdiv(columns, TILE)
     count = tile_rows + tile_columns - 1
     width = min(tile_rows, tile_columns, triton.cdiv(max(band, 1), TILE) + 1)
-    has_backward, live = want != "value", LIVE_DIAGONALS.value
+    has_backward, live = mode != "value", LIVE_DIAGONALS.value
     kept = count - 1 if has_backward else min(live, count - 1)
     pattern = "plain" if steps_of(job).is_plain() else job.pattern
     border = (3 if pattern == "asymmetric" else 2) * TILE
     check_fits("the borders of the alignment's tiles", batch * kept * width * border * 8, x.device)
     borders = values.new_empty(kept, width, batch, border)
-    flows = x.new_empty(live if has_backward and count > 1 else 0, width, batch, border + 1)
+    adjoints = x.new_empty(live if has_backward and count > 1 else 0, width, batch, border + 1)
     planes = PLANES.value if has_backward else int(y is not None)
     scratch = x.new_empty(min(batch * width, MAX_PROGRAMS), planes, TILE, TILE)
 
@@ -182,16 +182,16 @@ def align(job: AlignJob) -> AlignResults:
 
     def run(diagonal: int, ends: Tensor | None, *, backward: bool) -> None:
         tiles = batch * min(width, diagonal + 1, count - diagonal)
-        many_channels = backward and want == "gradient" and channels > 4 and x.dtype == torch.float32
+        many_channels = backward and mode == "gradient" and channels > 4 and x.dtype == torch.float32
         launch_tiles(
             min(tiles, MAX_PROGRAMS),
             ends=ends,
-            flows=flows if backward else None,
+            adjoints=adjoints if backward else None,
             x_result=x_result if backward else None,
             y_result=y_result if backward else None,
             diagonal=diagonal,
             tiles=tiles,
-            WANT=want if backward else "value",
+            MODE=mode if backward else "value",
             CHANNELS=16 if many_channels else 4,
         )
 
@@ -205,7 +205,7 @@ def align(job: AlignJob) -> AlignResults:
         run(diagonal, ends, backward=True)
     if job.open_end:
         values.copy_(totals)
-    if want == "alignment" or pattern != "plain":  # With plain steps, a NaN spreads over the band by itself.
+    if mode == "alignment" or pattern != "plain":  # With plain steps, a NaN spreads over the band by itself.
         settle_non_finite(job, results)
     return results
 
@@ -221,11 +221,11 @@ def _over_ends(job: AlignJob, ends: Tensor, at_last_cell: Tensor) -> tuple[Tenso
         # A GPU divides by multiplying with the reciprocal, which must be finite.
         parts = ((lowest - ends) / max(job.gamma, sys.float_info.min)).exp()
         total = parts.sum(1, keepdim=True)
-        values, shares = lowest - job.gamma * total.log(), parts / total
+        values, transitions = lowest - job.gamma * total.log(), parts / total
     else:
-        values, shares = lowest, torch.arange(ends.shape[1], device=ends.device) == best
+        values, transitions = lowest, torch.arange(ends.shape[1], device=ends.device) == best
     has_path = lowest < math.inf
-    return torch.where(has_path, values, lowest)[:, 0], torch.where(has_path, shares, 0).to(job.x.dtype)
+    return torch.where(has_path, values, lowest)[:, 0], torch.where(has_path, transitions, 0).to(job.x.dtype)
 
 
 def _lengths(lengths: Tensor | None, padded: int, values: Tensor) -> Tensor:

@@ -149,12 +149,12 @@ def read(job: LookupJob) -> list[Tensor]:
 @kernel
 def _look_up(given: tuple) -> bool:
     """Returns false, and writes nothing, if a clip is out of range."""
-    team, job = unpack(given, _Lookup)
+    threads, job = unpack(given, _Lookup)
     for i in range(job.places):
         if not 0 <= job.clip[i] < job.clips:
             return False
     nearest = np.empty(job.places, np.int64)
-    parallel_for(team, _look_up_rows, ceil_div(job.places, _ROWS_PER_TASK), (job, span(nearest)))
+    parallel_for(threads, _look_up_rows, ceil_div(job.places, _ROWS_PER_TASK), (job, span(nearest)))
     keep_alive(nearest)
     return True
 
@@ -242,7 +242,7 @@ class _Move(NamedTuple):
     points: int  # The triples at a row's start that move.
 
 
-class _Columns(NamedTuple):
+class _ColumnOperands(NamedTuple):
     values: Bytes
     columns: Indices
     result: Bytes
@@ -269,8 +269,8 @@ class _Velocity(NamedTuple):
 
 @kernel
 def _move(given: tuple) -> None:
-    team, arguments = unpack(given, _Move)
-    parallel_for(team, _move_rows, ceil_div(arguments.rows, _ROWS_PER_TASK), (arguments,))
+    threads, arguments = unpack(given, _Move)
+    parallel_for(threads, _move_rows, ceil_div(arguments.rows, _ROWS_PER_TASK), (arguments,))
 
 
 @routine
@@ -285,19 +285,21 @@ def _move_rows(task: int, worker: int, job: _Move) -> None:
 def take_columns(job: op.ColumnsJob) -> Tensor:
     values, result = job.values, empty(job.shape, job.values.dtype)
     size = values.shape[2:].numel() * values.itemsize
-    operands = _Columns(values, job.columns, result, len(values), values.shape[1], len(job.columns), size)
+    operands = _ColumnOperands(
+        values, job.columns, result, len(values), values.shape[1], len(job.columns), size
+    )
     launch(_columns, operands, microseconds=result.numel() * 5e-4)
     return result
 
 
 @kernel
 def _columns(given: tuple) -> None:
-    team, arguments = unpack(given, _Columns)
-    parallel_for(team, _columns_of_rows, ceil_div(arguments.rows, _ROWS_PER_TASK), (arguments,))
+    threads, arguments = unpack(given, _ColumnOperands)
+    parallel_for(threads, _columns_of_rows, ceil_div(arguments.rows, _ROWS_PER_TASK), (arguments,))
 
 
 @routine
-def _columns_of_rows(task: int, worker: int, job: _Columns) -> None:
+def _columns_of_rows(task: int, worker: int, job: _ColumnOperands) -> None:
     first, end = task * _ROWS_PER_TASK, min((task + 1) * _ROWS_PER_TASK, job.rows)
     size, lanes = job.size, lanes_of(job.values)
     for row in range(first, end):
@@ -313,8 +315,8 @@ def _columns_of_rows(task: int, worker: int, job: _Columns) -> None:
 
 @kernel
 def _blend(given: tuple) -> None:
-    team, arguments = unpack(given, _Blend)
-    parallel_for(team, _blend_rows, ceil_div(arguments.rows, _ROWS_PER_TASK), (arguments,))
+    threads, arguments = unpack(given, _Blend)
+    parallel_for(threads, _blend_rows, ceil_div(arguments.rows, _ROWS_PER_TASK), (arguments,))
 
 
 @routine
@@ -391,8 +393,8 @@ def velocity(job: op.VelocityJob) -> Tensor:
 
 @kernel
 def _velocity(given: tuple) -> None:
-    team, arguments = unpack(given, _Velocity)
-    parallel_for(team, _clip_velocity, arguments.clips, (arguments,))
+    threads, arguments = unpack(given, _Velocity)
+    parallel_for(threads, _clip_velocity, arguments.clips, (arguments,))
 
 
 @routine

@@ -76,9 +76,9 @@ def relative(job: api.Job) -> api.Poses:
 
 @kernel
 def _relative(given: tuple) -> None:
-    team, arguments = unpack(given, _Arguments)
+    threads, arguments = unpack(given, _Arguments)
     tasks = ceil_div(arguments.origins * arguments.bodies, _BODIES_PER_TASK)
-    parallel_for(team, _relate_bodies, tasks, (arguments,))
+    parallel_for(threads, _relate_bodies, tasks, (arguments,))
 
 
 @routine

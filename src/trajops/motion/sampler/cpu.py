@@ -25,7 +25,7 @@ from trajops._runtime.cpu.span import (
 )
 from trajops._runtime.cpu.vector import Vector, fma, maximum, minimum, select
 from trajops._runtime.memory import empty
-from trajops._runtime.threads import Team, team_for
+from trajops._runtime.threads import Threads, threads_for
 from trajops.motion.sampler import op as t
 from trajops.motion.sampler.op import RefreshJob, Tables, UpdateJob
 
@@ -313,12 +313,12 @@ class _Cap(NamedTuple):
 
 
 def refresh(job: RefreshJob) -> None:
-    team = team_for(job.tables.bin_clip.numel() * job.kernel_size * 1e-3)
-    _refresh(team, _addresses(job.tables), job.kernel_size, job.capped, job.only_if_due)
+    threads = threads_for(job.tables.bin_clip.numel() * job.kernel_size * 1e-3)
+    _refresh(threads, _addresses(job.tables), job.kernel_size, job.capped, job.only_if_due)
 
 
 @kernel
-def _refresh(team: Team, addresses: Any, kernel_size: int, capped: bool, only_if_due: bool) -> None:
+def _refresh(threads: Threads, addresses: Any, kernel_size: int, capped: bool, only_if_due: bool) -> None:
     state = _state_at(addresses)
     if only_if_due and state.integers[t.STEPS] % state.integers[t.REFRESH_EVERY]:
         return
@@ -336,12 +336,12 @@ def _refresh(team: Team, addresses: Any, kernel_size: int, capped: bool, only_if
         sums=state.cumulative + t.ADAPTIVE * (bins + 1) + 1,
     )
     offsets = np.empty(ceil_div(bins, _BLOCK))
-    cap = _find_cap(team, scores, state.reals) if capped else _Cap(False, 0.0, 1.0, np.inf)
-    parallel_for(team, _sum_block, offsets.size, (scores, cap))
+    cap = _find_cap(threads, scores, state.reals) if capped else _Cap(False, 0.0, 1.0, np.inf)
+    parallel_for(threads, _sum_block, offsets.size, (scores, cap))
     offsets[0] = 0
     for block in range(1, offsets.size):
         offsets[block] = offsets[block - 1] + scores.sums[block * _BLOCK - 1]
-    parallel_for(team, _offset_block, offsets.size, (bins, span(offsets), scores.sums))
+    parallel_for(threads, _offset_block, offsets.size, (bins, span(offsets), scores.sums))
     keep_alive(offsets)
 
 
@@ -370,7 +370,7 @@ def _score(scores: _Scores, first: int) -> Vector:
 
 
 @inline
-def _find_cap(team: Team, scores: _Scores, reals: Span) -> _Cap:
+def _find_cap(threads: Threads, scores: _Scores, reals: Span) -> _Cap:
     """Newton's method for the c of `op.py`: first on one part of each block, and from there on all.
 
     Any set of capped bins gives a c that is not too large. From then on the set only grows, so it ends
@@ -382,7 +382,7 @@ def _find_cap(team: Team, scores: _Scores, reals: Span) -> _Cap:
     for stride in _PART, _BLOCK, _PART:  # The first round only finds the mean score.
         scale = 1.0
         while True:
-            parallel_for(team, _cap_block, blocks, (scores, limit, stride, rows))
+            parallel_for(threads, _cap_block, blocks, (scores, limit, stride, rows))
             capped_base = free_base = free_mass = top = 0.0
             bottom = np.inf
             for row in range(0, memory.size, stride // _PART * _ROW):

@@ -25,7 +25,7 @@ from trajops._runtime.checks import (
 )
 from trajops._runtime.distributed import key_for, present_rank
 from trajops._runtime.values import check_envs, mask_of
-from trajops.rollout.replay.op import Layout, UpdateJob, leaves_of, refresh, update_op
+from trajops.rollout.replay.op import PriorityJob, RingLayout, leaves_of, refresh, update_op
 
 _STRIDE = 0x9E3779B97F4A7C15  # Odd, so that seeds do not repeat, even in the 32 bits that the CPU reads.
 
@@ -36,7 +36,7 @@ class Replay(ABC):
     _ring: Any
 
     def __init__(
-        self, layout: Layout, alpha: float, seed: int | None, device: torch.device | str | None
+        self, layout: RingLayout, alpha: float, seed: int | None, device: torch.device | str | None
     ) -> None:
         self._layout, self._alpha = layout, check_float("alpha", alpha, minimum=0)
         self._seed, self._added, self._draws = seed_or_initial(seed), 0, 0
@@ -98,7 +98,7 @@ class Replay(ABC):
         places = as_tensor("batch", places, self._device)  # A trainer may have moved the batch.
         with self._lock:
             update_op(
-                UpdateJob(
+                PriorityJob(
                     self._ring.tree, places, values, self._layout, self._added, self._alpha, name == "errors"
                 )
             )

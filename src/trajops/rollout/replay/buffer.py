@@ -30,7 +30,14 @@ from trajops.rollout.replay.buffer_op import (
     store_op,
 )
 from trajops.rollout.replay.columns import Columns, Finals, Kind, appended, conformed
-from trajops.rollout.replay.op import Layout, NothingToDrawError, allocate, leaf_limits, leaves_of, new_tree
+from trajops.rollout.replay.op import (
+    NothingToDrawError,
+    RingLayout,
+    allocate,
+    leaf_limits,
+    leaves_of,
+    new_tree,
+)
 from trajops.rollout.stack.api import check_stacking, stack_frames
 from trajops.rollout.stack.op import stack_shape
 
@@ -137,7 +144,7 @@ class ReplayBuffer(Replay):
             "dim": self._dim,
             "length": self._length,
         }
-        super().__init__(Layout(capacity, num_envs, frames - 1, wait), alpha, seed, device)
+        super().__init__(RingLayout(capacity, num_envs, frames - 1, wait), alpha, seed, device)
         self._ring = self._new_ring()
 
     def __repr__(self) -> str:

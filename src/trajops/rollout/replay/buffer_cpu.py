@@ -14,7 +14,7 @@ from trajops._runtime.cpu.moves import bytes_at, copy, finish_streams, prefetch,
 from trajops._runtime.cpu.parallel import parallel_for
 from trajops._runtime.cpu.span import Span, keep_alive, span, span_at
 from trajops._runtime.memory import CACHE_LINE, recycled
-from trajops._runtime.threads import Team, team_for
+from trajops._runtime.threads import Threads, threads_for
 from trajops.rollout.replay.buffer_op import (
     DONE,
     EXTRA,
@@ -147,15 +147,21 @@ def gather(job: DrawJob) -> list[Tensor]:
         *out[:6],
     )
     numbers = job.added, job.uniforms.shape[0], items, job.length, job.n_step, job.final_count
-    team = tuple(team_for(moved / _BYTES_PER_MICROSECOND))
-    if not _gather(team, np.array(table), addresses, tuple(job.layout), numbers, job.beta, job.gamma):
+    threads = tuple(threads_for(moved / _BYTES_PER_MICROSECOND))
+    if not _gather(threads, np.array(table), addresses, tuple(job.layout), numbers, job.beta, job.gamma):
         raise NothingToDrawError
     return results
 
 
 @kernel
 def _gather(
-    team: tuple, table: np.ndarray, addresses: tuple, layout: tuple, numbers: tuple, beta: float, gamma: float
+    threads: tuple,
+    table: np.ndarray,
+    addresses: tuple,
+    layout: tuple,
+    numbers: tuple,
+    beta: float,
+    gamma: float,
 ) -> bool:
     """Returns whether any entry can be drawn.
 
@@ -192,9 +198,9 @@ def _gather(
                     held, row, places[i] + t * num_envs, n_step, gamma, own
                 )
             row = _later(held, row)
-    tasks = min(count, team[0] * _TASKS_PER_THREAD if team[0] > 1 else 1)
+    tasks = min(count, threads[0] * _TASKS_PER_THREAD if threads[0] > 1 else 1)
     parallel_for(
-        Team(*team),
+        Threads(*threads),
         _copy_slices,
         tasks,
         ((tasks, count, span_of, len(table)), held, span(table), span(sources)),

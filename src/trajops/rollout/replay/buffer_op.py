@@ -22,7 +22,7 @@ from trajops._runtime.ops import define_op
 from trajops._runtime.rows import take_rows
 from trajops.episodes.flags import ENDS_AT_EXTRA_STEP
 from trajops.episodes.layout import over_features, selected
-from trajops.rollout.replay.op import Layout, admit, draw
+from trajops.rollout.replay.op import RingLayout, admit, draw
 
 START, DONE, EXTRA, TERMINATED, TRUNCATED = 1, 2, 4, 8, 16
 
@@ -96,7 +96,7 @@ def ends_at_extra_step(job: StoreJob, place: int) -> ValueError:
 
 
 def _store(job: StoreJob) -> None:
-    ring, added, layout = job.ring, job.added, Layout(*job.layout)
+    ring, added, layout = job.ring, job.added, RingLayout(*job.layout)
     capacity, num_envs, _, wait = layout
     terminated, truncated = job.terminated.reshape(-1, num_envs), job.truncated.reshape(-1, num_envs)
     count, ends = len(terminated), terminated | truncated
@@ -125,7 +125,7 @@ def _store(job: StoreJob) -> None:
 
 
 def _draw(job: DrawJob) -> list[Tensor]:
-    ring, layout, n = job.ring, Layout(*job.layout), job.n_step
+    ring, layout, n = job.ring, RingLayout(*job.layout), job.n_step
     capacity, num_envs, history, _ = layout
     places, weights = draw(ring.tree, layout, job.added, job.uniforms, job.beta)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from trajops._runtime.checks import as_tensor, describe
 from trajops._runtime.memory import check_fits
 from trajops._runtime.rows import take_rows
-from trajops.rollout.replay.op import Layout, allocate
+from trajops.rollout.replay.op import RingLayout, allocate
 
 
 class Kind(NamedTuple):
@@ -42,7 +42,7 @@ class Columns:
         obs: Any,
         fields: Mapping[str, Any],
         lead: tuple[int, ...],
-        layout: Layout,
+        layout: RingLayout,
         dim: int | None,
         device: torch.device,
     ) -> None:

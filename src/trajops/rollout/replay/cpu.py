@@ -21,9 +21,9 @@ from trajops.rollout.replay.op import (
     LEAST_PRIORITY,
     AddJob,
     NothingToDrawError,
+    PriorityJob,
     SampleJob,
     Slices,
-    UpdateJob,
     bad_priority,
     empty_slices,
     leaf_limits,
@@ -190,7 +190,7 @@ def _choose(sums: Span, target: float) -> tuple[int, float]:
     return child, begins
 
 
-def update(job: UpdateJob) -> None:
+def update(job: PriorityJob) -> None:
     is_narrow = job.priorities.dtype == torch.float32
     places = job.places.contiguous()
     priorities = (job.priorities if is_narrow else as_dtype(torch.float64, job.priorities)).contiguous()

@@ -25,7 +25,7 @@ FAN_OUT = 16
 LEAST_PRIORITY = 1e-12
 
 
-class Layout(NamedTuple):
+class RingLayout(NamedTuple):
     capacity: int
     num_envs: int
     history: int  # The steps before an entry that must still be held.
@@ -68,7 +68,7 @@ class Slices(NamedTuple):
     places: Tensor
 
 
-class UpdateJob(NamedTuple):
+class PriorityJob(NamedTuple):
     tree: Tensor
     places: Tensor
     priorities: Tensor
@@ -84,14 +84,14 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
         return empty(shape, dtype) if device.type == "cpu" else torch.empty(shape, dtype=dtype, device=device)
 
 
-def new_tree(layout: Layout, device: torch.device) -> Tensor:
+def new_tree(layout: RingLayout, device: torch.device) -> Tensor:
     starts, dtype = _level_starts(layout), wide_dtype(device)
     size = 2 * (starts[-1] + FAN_OUT) - starts[1]
     check_fits(f"a ring of {layout.capacity} x {layout.num_envs} steps", size * dtype.itemsize, device)
     return allocate((size,), dtype, device).zero_()
 
 
-def leaves_of(tree: Tensor, layout: Layout) -> Tensor:
+def leaves_of(tree: Tensor, layout: RingLayout) -> Tensor:
     """A view, `[capacity, num_envs]`."""
     return tree[: layout.capacity * layout.num_envs].view(layout.capacity, layout.num_envs)
 
@@ -101,7 +101,7 @@ def leaf_limits(dtype: torch.dtype) -> tuple[float, float]:
     return torch.finfo(dtype).tiny, torch.finfo(dtype).max / 2**40
 
 
-def _level_starts(layout: Layout) -> list[int]:
+def _level_starts(layout: RingLayout) -> list[int]:
     """Where each level of sums begins. Each is padded to whole nodes, and the last holds only the root."""
     starts, nodes = [0], layout.capacity * layout.num_envs
     while len(starts) == 1 or nodes > 1:
@@ -110,7 +110,7 @@ def _level_starts(layout: Layout) -> list[int]:
     return starts
 
 
-def _levels(tree: Tensor, layout: Layout) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+def _levels(tree: Tensor, layout: RingLayout) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
     """From the leaves up: a level's sums as `[nodes, FAN_OUT]` and their parents, then its maxima too."""
     starts = _level_starts(layout)
     maxima = tree[starts[-1] + FAN_OUT - starts[1] :]  # Indexed as the sums are, above the leaves.
@@ -126,7 +126,7 @@ def _sums(children: Tensor) -> Tensor:
     return children[:, 0]
 
 
-def refresh(tree: Tensor, layout: Layout, steps: range) -> None:
+def refresh(tree: Tensor, layout: RingLayout, steps: range) -> None:
     """Compute the nodes above the leaves of these steps, of which there are at most `capacity`."""
     capacity, num_envs = layout[:2]
     slot = steps.start % capacity
@@ -140,7 +140,7 @@ def refresh(tree: Tensor, layout: Layout, steps: range) -> None:
             )
 
 
-def admit(tree: Tensor, layout: Layout, added: int, drawable: Tensor) -> None:
+def admit(tree: Tensor, layout: RingLayout, added: int, drawable: Tensor) -> None:
     """Move the tree on by T steps, as if one at a time. `drawable`, `[T, num_envs]`, flags the new entries.
 
     A new entry gets the largest leaf, so all get that which the first finds. Only if every entry has expired
@@ -170,7 +170,9 @@ def admit(tree: Tensor, layout: Layout, added: int, drawable: Tensor) -> None:
     refresh(tree, layout, range(begin + kept, total - wait))
 
 
-def draw(tree: Tensor, layout: Layout, added: int, uniforms: Tensor, beta: float) -> tuple[Tensor, Tensor]:
+def draw(
+    tree: Tensor, layout: RingLayout, added: int, uniforms: Tensor, beta: float
+) -> tuple[Tensor, Tensor]:
     """The places and the weights of entries drawn in proportion to their leaves."""
     capacity, num_envs = layout[:2]
     total = tree[_level_starts(layout)[-1]]
@@ -195,13 +197,13 @@ class NothingToDrawError(Exception):
     """Every leaf is 0. The caller says what that means for its entries."""
 
 
-def bad_priority(job: UpdateJob, index: int) -> ValueError:
+def bad_priority(job: PriorityJob, index: int) -> ValueError:
     rule = "errors must be finite" if job.signed else "priorities must be finite and at least 0"
     return ValueError(f"{rule}, got {float(job.priorities.flatten()[index])}")
 
 
-def _update(job: UpdateJob) -> None:
-    tree, layout = job.tree, Layout(*job.layout)
+def _update(job: PriorityJob) -> None:
+    tree, layout = job.tree, RingLayout(*job.layout)
     priorities = job.priorities.flatten().to(tree.dtype)
     priorities = priorities.abs() if job.signed else priorities
     is_good = (priorities >= 0) & (priorities < math.inf)
@@ -220,7 +222,7 @@ def _update(job: UpdateJob) -> None:
 
 
 def _add(job: AddJob) -> None:
-    ring, step, layout = job.ring, job.added, Layout(*job.layout)
+    ring, step, layout = job.ring, job.added, RingLayout(*job.layout)
     before = ring.dones[(step - 1) % (layout.capacity + 1)]
     ring.runs.masked_fill_(before, 0).add_(1)
     ring.starts[step % layout.capacity] = before
@@ -230,7 +232,7 @@ def _add(job: AddJob) -> None:
 
 
 def _sample(job: SampleJob) -> Slices:
-    capacity, num_envs, _, wait = layout = Layout(*job.layout)
+    capacity, num_envs, _, wait = layout = RingLayout(*job.layout)
     places, weights = draw(job.ring.tree, layout, job.added, job.uniforms, job.beta)
     steps, envs = (
         places // num_envs + torch.arange(-1, wait + 1, device=places.device)[:, None],
@@ -271,7 +273,7 @@ sample_op = define_op(
 )
 update_op = define_op(
     "replay_update",
-    UpdateJob,
+    PriorityJob,
     results=None,
     bodies={"torch": _update, "numba": "trajops.rollout.replay.cpu:update"},
     fake=lambda job: None,

@@ -17,8 +17,8 @@ from trajops.episodes.flags import Marks
 from trajops.rollout.replay.base import Replay, saved_counts, saved_tensor
 from trajops.rollout.replay.op import (
     AddJob,
-    Layout,
     NothingToDrawError,
+    RingLayout,
     SampleJob,
     SamplerRing,
     add_op,
@@ -99,7 +99,7 @@ class ReplaySampler(Replay):
                 f"capacity must be at least length + history = {length + history}, got {capacity}"
             )
         self._cross_episodes = check_bool("cross_episodes", cross_episodes)
-        super().__init__(Layout(capacity, num_envs, history, length - 1), alpha, seed, device)
+        super().__init__(RingLayout(capacity, num_envs, history, length - 1), alpha, seed, device)
         self._settings = {
             "capacity": capacity,
             "num_envs": num_envs,

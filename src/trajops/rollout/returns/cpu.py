@@ -36,7 +36,7 @@ from trajops._runtime.cpu.span import (
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import Vector, fma, full_like, maximum, minimum, select
 from trajops._runtime.dtypes import compute_dtype
-from trajops._runtime.threads import team_for
+from trajops._runtime.threads import threads_for
 from trajops.episodes.layout import around_time
 from trajops.rollout.returns.op import Estimates, ReturnsJob
 
@@ -100,7 +100,7 @@ def scan_returns(scan: ReturnsJob) -> Estimates:
     dtype, size = compute_dtype(result_dtype), shape.numel()
     advantages, targets = memory.empty(shape, dtype), memory.empty(shape, dtype)
     if size:
-        team, repeats = team_for(size / _STEPS_PER_MICROSECOND), size // scan.flags.numel()
+        threads, repeats = threads_for(size / _STEPS_PER_MICROSECOND), size // scan.flags.numel()
         flags = scan.dones(), scan.terminated, scan.extra, scan.mask
         dones, terminated, extra, mask = flags if repeats == 1 else (_repeated(x, repeats) for x in flags)
         outer, steps, width = around_time(shape, scan.time_dim)
@@ -118,7 +118,7 @@ def scan_returns(scan: ReturnsJob) -> Estimates:
             mask=mask,
             advantages=advantages,
             targets=targets,
-            scratch=team.size * 2 * _TILE * dtype.itemsize,
+            scratch=threads.size * 2 * _TILE * dtype.itemsize,
             outer=outer,
             steps=steps,
             width=width,
@@ -133,7 +133,7 @@ def scan_returns(scan: ReturnsJob) -> Estimates:
             rho_clip=scan.rho_clip,
             c_clip=scan.c_clip,
         )
-        launch(_scan, data, dtype, team=team)
+        launch(_scan, data, dtype, threads=threads)
     if dtype == result_dtype:
         return Estimates(advantages, targets)
     return Estimates(advantages.to(result_dtype), targets.to(result_dtype))
@@ -147,11 +147,11 @@ def _repeated(flags: Tensor | None, repeats: int) -> Tensor | None:
 @kernel
 def _scan(given: tuple) -> None:
     """A strip is one tile of columns through all the steps, and each task takes a run of strips."""
-    team, data = unpack(given, _Rollout)
-    tile = min(max(ceil_div(data.width, team.size * 16) * 16, _NARROWEST_TILE), _TILE)
+    threads, data = unpack(given, _Rollout)
+    tile = min(max(ceil_div(data.width, threads.size * 16) * 16, _NARROWEST_TILE), _TILE)
     strips = data.outer * ceil_div(data.width, tile)
-    tasks = min(strips, team.size * _TASKS_PER_THREAD)
-    parallel_for(team, _scan_strips, tasks, (tasks, strips, tile, data))
+    tasks = min(strips, threads.size * _TASKS_PER_THREAD)
+    parallel_for(threads, _scan_strips, tasks, (tasks, strips, tile, data))
 
 
 @routine

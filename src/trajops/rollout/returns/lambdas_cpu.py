@@ -24,7 +24,7 @@ from trajops.rollout.returns.lambdas import LambdaGradients, LambdaJob
 from trajops.rollout.scan.cpu import VALUES_PER_MICROSECOND, Grid, Place, grid_of, sweeper
 
 
-class _Data(NamedTuple):
+class _LambdaData(NamedTuple):
     x: Values
     next_values: Values  # In the backward pass, their gradient.
     results: Values  # The returns, or the gradient of the rewards.
@@ -56,7 +56,7 @@ def _launch(sweep: Any, job: LambdaJob, next_values: Tensor | None, results: Ten
     if not (size := results.numel()):
         return
     grid, dtype = grid_of(size, job.dones.shape, job.time_dim, sweep is _forward), results.dtype
-    data = _Data(
+    data = _LambdaData(
         x=job.x,
         next_values=next_values,
         results=results,
@@ -86,7 +86,7 @@ class _Line(NamedTuple):
 
 
 @inline
-def _line_at(grid: Grid, data: _Data, place: Place) -> _Line:
+def _line_at(grid: Grid, data: _LambdaData, place: Place) -> _Line:
     at, size = place.value, grid.outer * grid.inner * grid.features
     numbers = reinterpret(data.scratch, data.x) + place.state
     return _Line(
@@ -129,7 +129,7 @@ def _backward_step(line: _Line, i: int, row: int, earlier: Any) -> Any:
 
 
 @inline
-def _prepare(grid: Grid, data: _Data) -> Span:
+def _prepare(grid: Grid, data: _LambdaData) -> Span:
     """Fills the scratch memory, and returns what the sweep carries."""
     scratch, size = reinterpret(data.scratch, data.x), grid.outer * grid.inner * grid.features
     for part, number in enumerate((0.0, data.gamma, data.lam)):
@@ -139,7 +139,7 @@ def _prepare(grid: Grid, data: _Data) -> Span:
 
 
 @inline
-def _coefficients_along(data: _Data, at: int, count: int, is_last: bool) -> tuple[Vector, ...]:
+def _coefficients_along(data: _LambdaData, at: int, count: int, is_last: bool) -> tuple[Vector, ...]:
     """Of `count` steps: which are terminal, and the weights of the next return and the next value."""
     gamma = load_first(data.gammas, at, count) if data.has_gammas else splat(data.x, data.gamma)
     lam = load_first(data.lams, at, count) if data.has_lams else splat(data.x, data.lam)
@@ -149,7 +149,7 @@ def _coefficients_along(data: _Data, at: int, count: int, is_last: bool) -> tupl
 
 
 @inline
-def _forward_register(data: _Data, at: int, count: int, is_last: bool, later: Any) -> Any:
+def _forward_register(data: _LambdaData, at: int, count: int, is_last: bool, later: Any) -> Any:
     terminal, gate, weight = _coefficients_along(data, at, count, is_last)
     bootstrap = select(terminal, 0, weight * load_first(data.next_values, at, count))
     returns = sums_along(load_first(data.x, at, count) + bootstrap, gate, later)
@@ -158,7 +158,7 @@ def _forward_register(data: _Data, at: int, count: int, is_last: bool, later: An
 
 
 @inline
-def _backward_register(data: _Data, at: int, count: int, is_last: bool, earlier: tuple) -> tuple:
+def _backward_register(data: _LambdaData, at: int, count: int, is_last: bool, earlier: tuple) -> tuple:
     """Takes the gradient and the gate of the step before, and returns those of its own last step."""
     terminal, gate, weight = _coefficients_along(data, at, count, is_last)
     grads, gates = reversed_lanes(load_first(data.x, at, count)), reversed_lanes(behind(gate, earlier[1]))
@@ -169,7 +169,7 @@ def _backward_register(data: _Data, at: int, count: int, is_last: bool, earlier:
 
 
 @inline
-def _forward_along(grid: Grid, carried: Span, data: _Data, row: int) -> None:
+def _forward_along(grid: Grid, carried: Span, data: _LambdaData, row: int) -> None:
     """All registers but the last are whole, and a constant count saves their masks."""
     first, lanes = row * grid.steps, lanes_of(data.x)
     whole = (grid.steps - 1) // lanes * lanes
@@ -179,7 +179,7 @@ def _forward_along(grid: Grid, carried: Span, data: _Data, row: int) -> None:
 
 
 @inline
-def _backward_along(grid: Grid, carried: Span, data: _Data, row: int) -> None:
+def _backward_along(grid: Grid, carried: Span, data: _LambdaData, row: int) -> None:
     first, lanes = row * grid.steps, lanes_of(data.x)
     whole, earlier = (grid.steps - 1) // lanes * lanes, (carried[row], carried[row])
     for t in range(0, whole, lanes):
@@ -193,13 +193,13 @@ _sweep_backward = sweeper(_line_at, _backward_step, _backward_along)
 
 @kernel
 def _forward(given: tuple) -> None:
-    team, data = unpack(given, _Data)
+    threads, data = unpack(given, _LambdaData)
     grid = Grid(*data.grid)
-    _sweep_forward(team, grid, _prepare(grid, data), data)
+    _sweep_forward(threads, grid, _prepare(grid, data), data)
 
 
 @kernel
 def _backward(given: tuple) -> None:
-    team, data = unpack(given, _Data)
+    threads, data = unpack(given, _LambdaData)
     grid = Grid(*data.grid)
-    _sweep_backward(team, grid, _prepare(grid, data), data)
+    _sweep_backward(threads, grid, _prepare(grid, data), data)

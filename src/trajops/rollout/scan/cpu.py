@@ -21,7 +21,7 @@ from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.parallel import parallel_for
 from trajops._runtime.cpu.span import Span
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
-from trajops._runtime.threads import Team
+from trajops._runtime.threads import Threads
 from trajops.episodes.layout import around_time, without_time
 from trajops.rollout.scan.op import ScanBackwardJob, ScanGradients, ScanJob
 
@@ -58,7 +58,7 @@ def grid_of(size: int, flags: Sequence[int], time_dim: int, reverse: bool) -> tu
 def sweeper(
     line_at: Callable[..., Any], step: Callable[..., Any], along: Callable[..., None] | None = None
 ) -> Callable[..., None]:
-    """Makes `sweep(team, grid, carried, data)`, for a kernel to call.
+    """Makes `sweep(threads, grid, carried, data)`, for a kernel to call.
 
     Args:
         line_at: `(grid, data, place) -> line`: whatever `step` needs of one step.
@@ -111,13 +111,13 @@ def sweeper(
         restore_denormals(mode)
 
     @inline
-    def sweep(team: Team, grid: Grid, carried: Span, data: Any) -> None:
+    def sweep(threads: Threads, grid: Grid, carried: Span, data: Any) -> None:
         width = grid.inner * grid.features
-        parts = min(ceil_div(team.size, grid.outer), ceil_div(width, _NARROWEST_STRIP))
+        parts = min(ceil_div(threads.size, grid.outer), ceil_div(width, _NARROWEST_STRIP))
         parts = max(parts, ceil_div(width, _WIDEST_STRIP))
         by_rows, by_features = min(parts, grid.inner), ceil_div(parts, grid.inner)
-        tasks = min(grid.outer * by_rows * by_features, team.size * _TASKS_PER_THREAD)
-        parallel_for(team, task, tasks, ((tasks, by_rows, by_features), grid, carried, data))
+        tasks = min(grid.outer * by_rows * by_features, threads.size * _TASKS_PER_THREAD)
+        parallel_for(threads, task, tasks, ((tasks, by_rows, by_features), grid, carried, data))
 
     return sweep
 
@@ -246,11 +246,11 @@ _sweep_backward = sweeper(_backward_line, _backward_step)
 
 @kernel
 def _forward(given: tuple) -> None:
-    team, data = unpack(given, _Forward)
-    _sweep_forward(team, Grid(*data.grid), data.carried, data)
+    threads, data = unpack(given, _Forward)
+    _sweep_forward(threads, Grid(*data.grid), data.carried, data)
 
 
 @kernel
 def _backward(given: tuple) -> None:
-    team, data = unpack(given, _Backward)
-    _sweep_backward(team, Grid(*data.grid), data.carried, data)
+    threads, data = unpack(given, _Backward)
+    _sweep_backward(threads, Grid(*data.grid), data.carried, data)

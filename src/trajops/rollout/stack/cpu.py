@@ -17,11 +17,19 @@ from trajops._runtime.cpu.launch import (
     launch,
     unpack,
 )
-from trajops._runtime.cpu.moves import WEAVE_WIDTH, bytes_at, copy, finish_streams, prefetch, stream, weave
+from trajops._runtime.cpu.moves import (
+    INTERLEAVE_WIDTH,
+    bytes_at,
+    copy,
+    finish_streams,
+    interleave,
+    prefetch,
+    stream,
+)
 from trajops._runtime.cpu.parallel import parallel_for
 from trajops._runtime.cpu.span import Span, lanes_of, load_first, store_first
 from trajops._runtime.memory import CACHE_LINE
-from trajops._runtime.threads import team_for
+from trajops._runtime.threads import threads_for
 from trajops.episodes.layout import wrapped_indices
 from trajops.rollout.stack import op
 from trajops.rollout.stack.op import StackJob, UnstackJob
@@ -51,10 +59,10 @@ class StackPlan(NamedTuple):
     has_constant: bool
     out: Bytes
     scratch: Scratch
-    weave: Any  # A `Weave`, or None.
+    interleave: Any  # An `Interleaving`, or None.
 
 
-class Row(NamedTuple):
+class StackRow(NamedTuple):
     """What is the same in every row: its steps, the bytes between them, and which operands it has."""
 
     steps: int
@@ -83,8 +91,8 @@ def entry(plan: StackPlan, operand: int, column: int) -> int:
 
 
 @inline
-def row_of(plan: StackPlan) -> Row:
-    return Row(
+def row_of(plan: StackPlan) -> StackRow:
+    return StackRow(
         entry(plan, SHAPE, plan.time_dim),
         entry(plan, X, plan.time_dim) * plan.itemsize,
         entry(plan, FLAGS, plan.time_dim),
@@ -148,7 +156,7 @@ def locate(plan: StackPlan, origin: Step, index: int) -> Step:
 
 
 @inline
-def reach_of(plan: StackPlan, row: Row, step: Step) -> int:
+def reach_of(plan: StackPlan, row: StackRow, step: Step) -> int:
     """How many steps back the episode goes, up to n - 1."""
     t, reach = step.t, 0
     while reach < plan.n - 1:
@@ -168,7 +176,7 @@ def reach_of(plan: StackPlan, row: Row, step: Step) -> int:
 
 
 @inline
-def source_of(plan: StackPlan, row: Row, step: Step, reach: int, slot: int) -> tuple[Span, int]:
+def source_of(plan: StackPlan, row: StackRow, step: Step, reach: int, slot: int) -> tuple[Span, int]:
     """The frame for a slot, and the bytes between its chunks."""
     back = plan.n - 1 - slot - row.has_next
     if back < 0:
@@ -183,14 +191,14 @@ def source_of(plan: StackPlan, row: Row, step: Step, reach: int, slot: int) -> t
     return step.x + t * row.x_stride, plan.chunk
 
 
-MOST_WOVEN = 16  # Frames in a stack.
-_TILE = 2048  # The bytes of each frame that are woven at a time.
-SCRATCH = MOST_WOVEN * _TILE + CACHE_LINE  # For each thread.
+MOST_INTERLEAVED = 16  # Frames in a stack.
+_TILE = 2048  # The bytes of each frame that are interleaved at a time.
+SCRATCH = MOST_INTERLEAVED * _TILE + CACHE_LINE  # For each thread.
 _FETCHED_TOGETHER = 8
 _TASKS_PER_THREAD = 8
 
 
-class Weave(NamedTuple):
+class Interleaving(NamedTuple):
     """For chunks of a few bytes. The tuples' lengths are part of their type, and so constants."""
 
     slots: tuple[int, ...]
@@ -200,21 +208,21 @@ class Weave(NamedTuple):
 @kernel
 def _stack(given: tuple) -> bool:
     """Write every stack. Returns false, and writes nothing, if `at` is out of range."""
-    team, plan = unpack(given, StackPlan)
+    threads, plan = unpack(given, StackPlan)
     for axis in range(plan.axes if plan.has_at else 0):
         size = entry(plan, SHAPE, axis)
         for index in range(axis * plan.stacks, (axis + 1) * plan.stacks):
             if not -size <= plan.at[index] < size:
                 return False
     total = plan.stacks * plan.n * plan.chunks * plan.chunk
-    tasks = min(plan.stacks, team.size * _TASKS_PER_THREAD) if total else 0
-    parallel_for(team, _stack_share, tasks, (tasks, plan, plan.out, plan.scratch, plan.weave))
+    tasks = min(plan.stacks, threads.size * _TASKS_PER_THREAD) if total else 0
+    parallel_for(threads, _stack_share, tasks, (tasks, plan, plan.out, plan.scratch, plan.interleave))
     return True
 
 
 @routine
 def _stack_share(
-    task: int, worker: int, tasks: int, plan: StackPlan, out: Span, scratch: Span, sizes: Weave | None
+    task: int, worker: int, tasks: int, plan: StackPlan, out: Span, scratch: Span, sizes: Interleaving | None
 ) -> None:
     origin, row, last_axis = origin_of(plan), row_of(plan), plan.axes - 1
     size, width = plan.n * plan.chunks * plan.chunk, entry(plan, SHAPE, last_axis)
@@ -227,7 +235,7 @@ def _stack_share(
         for _ in range(1 if plan.has_at else min(width - index % width, end - index)):
             reach, target = reach_of(plan, row, step), out + index * size
             if sizes is not None:
-                _weave_stack(plan, row, step, reach, target, scratch + worker * SCRATCH, sizes)
+                _interleave_stack(plan, row, step, reach, target, scratch + worker * SCRATCH, sizes)
             elif plan.chunks == 1 and min(reach, step.t) == plan.n - 1 and not plan.streamed:
                 _copy_unbroken(plan, row, step, target)
             else:
@@ -238,7 +246,7 @@ def _stack_share(
 
 
 @routine
-def _fetch_early(plan: StackPlan, row: Row, origin: Step, begin: int, end: int) -> None:
+def _fetch_early(plan: StackPlan, row: StackRow, origin: Step, begin: int, end: int) -> None:
     """Steps drawn from a large ring miss the cache and the page table. Prefetching overlaps the misses."""
     for index in range(begin, end):
         step = locate(plan, origin, index)
@@ -255,7 +263,7 @@ def _fetch_early(plan: StackPlan, row: Row, origin: Step, begin: int, end: int) 
 
 
 @inline
-def _copy_unbroken(plan: StackPlan, row: Row, step: Step, target: Span) -> None:
+def _copy_unbroken(plan: StackPlan, row: StackRow, step: Step, target: Span) -> None:
     """The usual stack: whole frames from consecutive steps."""
     frames = plan.n - row.has_next
     source = step.x + (step.t + 1 - frames) * row.x_stride
@@ -269,7 +277,7 @@ def _copy_unbroken(plan: StackPlan, row: Row, step: Step, target: Span) -> None:
 
 
 @inline
-def _copy_stack(plan: StackPlan, row: Row, step: Step, reach: int, target: Span) -> None:
+def _copy_stack(plan: StackPlan, row: StackRow, step: Step, reach: int, target: Span) -> None:
     for slot in range(plan.n):
         source, stride = source_of(plan, row, step, reach, slot)
         for chunk in range(plan.chunks):
@@ -281,8 +289,8 @@ def _copy_stack(plan: StackPlan, row: Row, step: Step, reach: int, target: Span)
 
 
 @inline
-def _weave_stack(
-    plan: StackPlan, row: Row, step: Step, reach: int, target: Span, tiles: Span, sizes: Weave
+def _interleave_stack(
+    plan: StackPlan, row: StackRow, step: Step, reach: int, target: Span, tiles: Span, sizes: Interleaving
 ) -> None:
     """Channels-last images: a tile of every frame goes to scratch memory, and is interleaved in registers.
 
@@ -290,7 +298,7 @@ def _weave_stack(
     """
     n, size = len(sizes.slots), len(sizes.chunk_bytes)
     for begin in range(0, plan.chunks, _TILE // size):
-        first = min(begin, plan.chunks - WEAVE_WIDTH)
+        first = min(begin, plan.chunks - INTERLEAVE_WIDTH)
         count = min(_TILE // size, plan.chunks - first)
         for slot in range(n):
             source, stride = source_of(plan, row, step, reach, slot)
@@ -299,10 +307,10 @@ def _weave_stack(
             else:
                 for chunk in range(count):
                     copy(tiles + (slot * _TILE + chunk * size), source + (first + chunk) * stride, size)
-        for group in range(0, count, WEAVE_WIDTH):
-            chunk = min(group, count - WEAVE_WIDTH)
+        for group in range(0, count, INTERLEAVE_WIDTH):
+            chunk = min(group, count - INTERLEAVE_WIDTH)
             place = target + (first + chunk) * n * size
-            weave(place, tiles + chunk * size, _TILE, sizes.slots, sizes.chunk_bytes)
+            interleave(place, tiles + chunk * size, _TILE, sizes.slots, sizes.chunk_bytes)
 
 
 _BYTES_PER_MICROSECOND = 20_000
@@ -324,8 +332,10 @@ def _run(job: StackJob, out: Tensor) -> None:
     chunks, elements = job.chunks()
     chunk, stacks = elements * itemsize, math.prod(job.steps_shape())
     constant = None if job.fill is None else out.new_full((chunks * elements,), job.fill)
-    team = team_for(stacks * (_STEP_BYTES + chunks * n * chunk) / _BYTES_PER_MICROSECOND)
-    woven = 1 < n <= MOST_WOVEN and 0 < chunk < 16 and n * chunk <= 64 and chunks >= WEAVE_WIDTH
+    threads = threads_for(stacks * (_STEP_BYTES + chunks * n * chunk) / _BYTES_PER_MICROSECOND)
+    interleaved = (
+        1 < n <= MOST_INTERLEAVED and 0 < chunk < 16 and n * chunk <= 64 and chunks >= INTERLEAVE_WIDTH
+    )
     plan = StackPlan(
         table=_table(job),
         axes=flags.ndim,
@@ -343,10 +353,10 @@ def _run(job: StackJob, out: Tensor) -> None:
         constant=constant,
         has_constant=constant is not None,
         out=out,
-        scratch=team.size * SCRATCH,
-        weave=Weave(slots=(0,) * n, chunk_bytes=(0,) * chunk) if woven else None,
+        scratch=threads.size * SCRATCH,
+        interleave=Interleaving(slots=(0,) * n, chunk_bytes=(0,) * chunk) if interleaved else None,
     )
-    if not launch(_stack, plan, team=team) and job.at is not None:
+    if not launch(_stack, plan, threads=threads) and job.at is not None:
         wrapped_indices(job.at, flags.shape)  # It raises, and names the index.
 
 
@@ -400,8 +410,8 @@ def add_to_frames(job: UnstackJob) -> Tensor:
 
 @kernel
 def _add_slots(given: tuple) -> None:
-    team, operands = unpack(given, _Sum)
-    parallel_for(team, _add_share, team.size, (team.size, operands))
+    threads, operands = unpack(given, _Sum)
+    parallel_for(threads, _add_share, threads.size, (threads.size, operands))
 
 
 @routine

@@ -48,8 +48,8 @@ def push_frame(job: PushJob) -> Tensor:
 
 @kernel
 def _push(given: tuple) -> None:
-    team, operands = unpack(given, _Push)
-    parallel_for(team, _push_rows, team.size, (team.size, operands))
+    threads, operands = unpack(given, _Push)
+    parallel_for(threads, _push_rows, threads.size, (threads.size, operands))
 
 
 @routine

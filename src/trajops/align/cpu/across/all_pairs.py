@@ -14,7 +14,7 @@ from trajops._runtime.cpu.parallel import parallel_for
 from trajops._runtime.cpu.span import Span, lanes_of, load
 from trajops._runtime.cpu.target import VECTOR_BYTES, flush_denormals, restore_denormals
 from trajops._runtime.memory import empty, scratch
-from trajops._runtime.threads import team_for
+from trajops._runtime.threads import threads_for
 from trajops.align.cpu.across.compare import (
     MOST_GROUPS,
     RUN,
@@ -52,9 +52,9 @@ def hard_block(job: BlockJob) -> Tensor:
     y_lengths = lengths_array(job.y_lengths, y_count, columns)
     y_order = np.arange(y_count) if job.y_lengths is None else np.argsort(y_lengths, kind="stable")
     values = empty((x_count, y_count), job.x.dtype).fill_(math.inf)
-    team = team_for(x_count * y_count * rows * columns * 5e-5)
+    threads = threads_for(x_count * y_count * rows * columns * 5e-5)
     # Survivors fill the lanes only if a task has many candidates.
-    groups = y_count * dtype.itemsize * -(-x_count // RUN) // (VECTOR_BYTES * (4 * team.size - 3)) + 1
+    groups = y_count * dtype.itemsize * -(-x_count // RUN) // (VECTOR_BYTES * (4 * threads.size - 3)) + 1
     size = memory_size(rows, columns, channels, dtype, bounded=bounded)
     problem = AcrossOperands(
         x=job.x,
@@ -78,10 +78,10 @@ def hard_block(job: BlockJob) -> Tensor:
         else slack(job.limits, columns * channels + rows, job.x.dtype),
         values=values,
         groups=min(groups, MOST_GROUPS) if bounded else 1,
-        memory=scratch(team.size * size),
+        memory=scratch(threads.size * size),
         memory_size=size,
     )
-    launch(_compare_all, problem, dtype, team=team)
+    launch(_compare_all, problem, dtype, threads=threads)
     if dtype == torch.float32 and job.cost == "euclidean":  # Squares may overflow.
         reach = values if job.limits is None else job.limits
         if (reach > _LARGEST_FLOAT32_ROOT).any():
@@ -91,8 +91,8 @@ def hard_block(job: BlockJob) -> Tensor:
 
 @kernel
 def _compare_all(given: tuple) -> None:
-    team, problem = unpack(given, AcrossOperands)
-    parallel_for(team, _compare_run, count_tasks(problem), (problem,))
+    threads, problem = unpack(given, AcrossOperands)
+    parallel_for(threads, _compare_run, count_tasks(problem), (problem,))
 
 
 @inline
@@ -114,7 +114,7 @@ def _compare_run(index: int, worker: int, problem: AcrossOperands) -> None:
     x_start, x_stop, y_start, y_stop = task_of(problem, index)
     if problem.mirrored and x_start >= y_stop:
         return
-    lanes, memory, mode = lanes_of(problem.x), memory_in(problem, worker), flush_denormals()
+    lanes, memory, float_mode = lanes_of(problem.x), memory_in(problem, worker), flush_denormals()
     queries, order = problem.x_order + x_start, problem.y_order
     shortest, longest = problem.y_lengths[order[y_start]], problem.y_lengths[order[y_stop - 1]]
     for place in range(x_stop - x_start):
@@ -142,7 +142,7 @@ def _compare_run(index: int, worker: int, problem: AcrossOperands) -> None:
             memory.survivors[place * MOST_GROUPS + (start - y_start) // lanes] = within
     for place in range(x_stop - x_start):
         compare_survivors(problem, memory, queries[place], place, y_start, y_stop)
-    restore_denormals(mode)
+    restore_denormals(float_mode)
 
 
 class _Heaps(NamedTuple):
@@ -168,8 +168,8 @@ def merge(job: Merge) -> Nearest:
 
 @kernel
 def _merge_all(given: tuple, rows: int) -> None:
-    team, problem = unpack(given, _Heaps)
-    parallel_for(team, _merge_row, rows, (problem,))
+    threads, problem = unpack(given, _Heaps)
+    parallel_for(threads, _merge_row, rows, (problem,))
 
 
 @routine

@@ -66,7 +66,7 @@ class AcrossOperands(NamedTuple):
     memory_size: int  # Each thread's.
 
 
-class Memory(NamedTuple):
+class AcrossMemory(NamedTuple):
     y: Span  # [column, channel, lane], padded with inf.
     square: Span
     lengths: Span  # Each lane's.
@@ -93,7 +93,7 @@ def slack(limits: Tensor, terms: int, dtype: torch.dtype) -> np.ndarray:
 
 
 @inline
-def memory_in(problem: AcrossOperands, worker: int) -> Memory:
+def memory_in(problem: AcrossOperands, worker: int) -> AcrossMemory:
     lanes, columns = lanes_of(problem.x), problem.padded_columns
     y = reinterpret(problem.memory + worker * problem.memory_size, problem.x)
     square = y + (columns * problem.channels + lanes) * lanes
@@ -102,7 +102,7 @@ def memory_in(problem: AcrossOperands, worker: int) -> Memory:
     members = side + (SIDE_VECTORS + 2 * (columns // TILE_COLUMNS + 2)) * lanes
     survivors = reinterpret(members + 2 * lanes, np.uint16)
     envelopes = reinterpret(survivors + RUN * MOST_GROUPS, y)
-    return Memory(
+    return AcrossMemory(
         y=y,
         square=square,
         lengths=square + lanes * lanes,
@@ -130,7 +130,7 @@ def count_tasks(problem: AcrossOperands) -> int:
 
 
 @routine
-def pack(problem: AcrossOperands, memory: Memory, members: Span, count: int) -> None:
+def pack(problem: AcrossOperands, memory: AcrossMemory, members: Span, count: int) -> None:
     """Spare lanes repeat the last candidate."""
     lanes, channels, square = lanes_of(problem.x), problem.channels, memory.square
     for lane in range(lanes):
@@ -178,7 +178,7 @@ class _Sizes(NamedTuple):
 
 
 @routine
-def compare(problem: AcrossOperands, memory: Memory, query: int, members: Span, count: int) -> None:
+def compare(problem: AcrossOperands, memory: AcrossMemory, query: int, members: Span, count: int) -> None:
     """Write the query's values with the packed candidates, unless all turn out to pass its limit."""
     lanes, channels = lanes_of(problem.x), problem.channels
     x, rows = problem.x + query * problem.padded_rows * channels, problem.x_lengths[query]
@@ -219,7 +219,7 @@ def _bands_of_row(row: int, sizes: _Sizes, band: int) -> tuple[int, int, int, in
 
 
 @inline
-def _sweep_all(problem: AcrossOperands, memory: Memory, x: Span, sizes: _Sizes, limit: float) -> bool:
+def _sweep_all(problem: AcrossOperands, memory: AcrossMemory, x: Span, sizes: _Sizes, limit: float) -> bool:
     """Leave the last row in the edge, or return False as soon as a row is past the limit in every lane."""
     lanes, (rows, _, columns) = lanes_of(x), sizes
     fill_vectors(memory.edge, columns * lanes, math.inf)
@@ -245,7 +245,7 @@ def _sweep_all(problem: AcrossOperands, memory: Memory, x: Span, sizes: _Sizes, 
 
 
 @inline
-def _is_past(memory: Memory, first: int, stop: int, limit: float) -> bool:
+def _is_past(memory: AcrossMemory, first: int, stop: int, limit: float) -> bool:
     lanes = lanes_of(memory.edge)
     for tile in range(first // TILE_COLUMNS, ceil_div(stop, TILE_COLUMNS)):
         start = max(first, tile * TILE_COLUMNS)
@@ -257,7 +257,7 @@ def _is_past(memory: Memory, first: int, stop: int, limit: float) -> bool:
 
 
 @inline
-def _rebase(memory: Memory, tile: int, width: int) -> None:
+def _rebase(memory: AcrossMemory, tile: int, width: int) -> None:
     """Give the side and the tile's piece of the edge one offset: the least sum in either."""
     side, lanes = memory.side, lanes_of(memory.side)
     edge, edge_offsets = memory.edge + tile * TILE_COLUMNS * lanes, memory.offsets + (1 + tile) * lanes
@@ -289,7 +289,7 @@ def _shift(sums: Span, count: int, shift: Vector) -> None:
 
 @inline
 def _pass(
-    problem: AcrossOperands, memory: Memory, x: Span, sizes: _Sizes, row: int, start: int, stop: int
+    problem: AcrossOperands, memory: AcrossMemory, x: Span, sizes: _Sizes, row: int, start: int, stop: int
 ) -> None:
     """Four rows of a tile. If the query has fewer, its last stands in for the others."""
     lanes, channels, last = lanes_of(x), problem.channels, min(ROWS, sizes.rows - row) - 1
@@ -322,7 +322,7 @@ def _pass(
 
 @inline
 def _either_sweep(
-    memory: Memory, left: Column, corner: Vector, stretch: tuple, band: tuple, cost: int, inner: bool
+    memory: AcrossMemory, left: Column, corner: Vector, stretch: tuple, band: tuple, cost: int, inner: bool
 ) -> tuple[Column, Vector]:
     if inner:
         return _sweep(memory, left, corner, stretch, band, cost, True)
@@ -331,7 +331,7 @@ def _either_sweep(
 
 @inline
 def _sweep(
-    memory: Memory, left: Column, corner: Vector, stretch: tuple, band: tuple, cost: int, inner: bool
+    memory: AcrossMemory, left: Column, corner: Vector, stretch: tuple, band: tuple, cost: int, inner: bool
 ) -> tuple[Column, Vector]:
     """A stretch of columns. In an `inner` one, all four rows exist and lie inside every lane's band."""
     (frames, channels, start, stop), (width, rows, row, last) = stretch, band
@@ -391,13 +391,13 @@ _COMB = 8  # The columns between checks. They lie far apart, so that the first f
 
 
 @inline
-def envelope_of(problem: AcrossOperands, memory: Memory, place: int) -> Span:
+def envelope_of(problem: AcrossOperands, memory: AcrossMemory, place: int) -> Span:
     return memory.envelopes + 2 * place * problem.padded_columns * problem.channels
 
 
 @routine
 def fill_envelope(
-    problem: AcrossOperands, memory: Memory, query: int, place: int, shortest: int, longest: int
+    problem: AcrossOperands, memory: AcrossMemory, query: int, place: int, shortest: int, longest: int
 ) -> None:
     """For the columns that candidates of all these lengths have, and the rows in any of their bands."""
     rows, channels, suffixes = problem.x_lengths[query], problem.channels, memory.suffixes
@@ -458,7 +458,7 @@ def _lanes_within(envelope: Span, frames: tuple, columns: int, limit: float, cha
 
 @routine
 def compare_survivors(
-    problem: AcrossOperands, memory: Memory, query: int, place: int, start: int, stop: int
+    problem: AcrossOperands, memory: AcrossMemory, query: int, place: int, start: int, stop: int
 ) -> None:
     """Fill the lanes with the candidates that `memory.survivors` marks, a vector at a time."""
     lanes, count = lanes_of(problem.x), 0

@@ -13,7 +13,7 @@ from trajops._runtime.cpu.span import Span, lanes_of, load, reinterpret, store
 from trajops._runtime.cpu.target import VECTOR_BYTES, flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import fma, select, sqrt
 from trajops._runtime.memory import empty, scratch
-from trajops._runtime.threads import team_for
+from trajops._runtime.threads import threads_for
 from trajops.align.cpu.across.compare import (
     MOST_GROUPS,
     AcrossOperands,
@@ -29,18 +29,18 @@ from trajops.align.cpu.across.compare import (
 )
 from trajops.align.cpu.job import COST_CODES
 from trajops.align.op import band_width
-from trajops.align.search_op import Windows
+from trajops.align.search_op import SearchWindows
 
 _LANES = VECTOR_BYTES // 8
 # With a slack as wide as for float32, this is well above what running statistics can add to a bound.
 _ROUNDING = 1e-9
 
 
-def score_windows(job: Windows) -> Tensor:
+def score_windows(job: SearchWindows) -> Tensor:
     (queries, length, channels), count = job.queries.shape, len(job.stream) - job.queries.shape[1] + 1
     values = empty((queries, count), torch.float64).fill_(math.inf)
-    team = team_for(queries * count * 0.01)
-    groups = min(count // (_LANES * (4 * team.size - 3)) + 1, MOST_GROUPS // min(channels, 16))
+    threads = threads_for(queries * count * 0.01)
+    groups = min(count // (_LANES * (4 * threads.size - 3)) + 1, MOST_GROUPS // min(channels, 16))
     line = (groups + length // _LANES + 2) * _LANES
     size = memory_size(length, length, channels, torch.float64, bounded=True)
     size_with_lines = size + 4 * channels * line * 8
@@ -64,23 +64,23 @@ def score_windows(job: Windows) -> Tensor:
         limits=slack(job.limits, length * channels, torch.float32) + job.normalize * _ROUNDING,
         values=values,
         groups=groups,
-        memory=scratch(team.size * size_with_lines),
+        memory=scratch(threads.size * size_with_lines),
         memory_size=size_with_lines,
     )
-    launch(_score_all, problem, job.queries.dtype, team=team, rest=(size, line))
+    launch(_score_all, problem, job.queries.dtype, threads=threads, rest=(size, line))
     return values
 
 
 @kernel
 def _score_all(given: tuple, lines_at: int, line: int) -> None:
-    team, problem = unpack(given, AcrossOperands)
-    parallel_for(team, _score_run, count_tasks(problem), (problem, lines_at, line))
+    threads, problem = unpack(given, AcrossOperands)
+    parallel_for(threads, _score_run, count_tasks(problem), (problem, lines_at, line))
 
 
 @routine
 def _score_run(index: int, worker: int, problem: AcrossOperands, lines_at: int, line: int) -> None:
     x_start, x_stop, y_start, y_stop = task_of(problem, index)
-    lanes, memory, mode = lanes_of(problem.x), memory_in(problem, worker), flush_denormals()
+    lanes, memory, float_mode = lanes_of(problem.x), memory_in(problem, worker), flush_denormals()
     length, channels, count = problem.padded_rows, problem.channels, y_stop - y_start
     # For each channel a line of the stream, and then for each its origins, its scales and its shifts.
     lines = reinterpret(problem.memory + (worker * problem.memory_size + lines_at), problem.x)
@@ -99,7 +99,7 @@ def _score_run(index: int, worker: int, problem: AcrossOperands, lines_at: int, 
             within = lanes_within(problem, envelope, frames, length, problem.limits[query])
             memory.survivors[place * MOST_GROUPS + at // lanes] = within & ((1 << min(lanes, count - at)) - 1)
         compare_survivors(problem, memory, query, place, y_start, y_stop)
-    restore_denormals(mode)
+    restore_denormals(float_mode)
 
 
 @inline

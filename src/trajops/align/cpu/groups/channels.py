@@ -22,11 +22,11 @@ from trajops._runtime.cpu.target import INT64, VECTOR_REGISTERS, keep_in_order
 from trajops._runtime.cpu.vector import Vector, fma, full_like, llvm_function, select
 from trajops.align.cpu.groups.layout import (
     ROW_BLOCK,
+    GroupMemory,
     GroupOperands,
-    Memory,
-    Shape,
-    Tables,
-    Tile,
+    GroupShape,
+    GroupTables,
+    GroupTile,
     panel_size,
     rows_of_lane,
 )
@@ -78,7 +78,7 @@ def sum_differences(
     costs: Span,
     rows: int,
     series: tuple[Span, Span],
-    shape: Shape,
+    shape: GroupShape,
     channels: int,
     absolute: bool,
     next_too: bool,
@@ -112,7 +112,7 @@ def slope(difference: Vector, absolute: bool) -> Vector:
 
 
 @inline
-def _pull(sums: Row, weights: Row, x: Span, x_gradient: Span, at: int, y: Row, absolute: bool) -> Row:
+def _add_vjp(sums: Row, weights: Row, x: Span, x_gradient: Span, at: int, y: Row, absolute: bool) -> Row:
     """Add one channel of a row's weighted differences to x's gradient, and to the `sums` for y's."""
     even, odd = slope(load(x, at) - y[0], absolute), slope(load(x, at) - y[1], absolute)
     store(x_gradient, at, fma(weights[0], even, fma(weights[1], odd, load(x_gradient, at))))
@@ -120,11 +120,11 @@ def _pull(sums: Row, weights: Row, x: Span, x_gradient: Span, at: int, y: Row, a
 
 
 @inline
-def pull_packed(
+def vjp_packed(
     block: Span,
     series: tuple[Span, Span],
     gradients: tuple[Span, Span],
-    shape: Shape,
+    shape: GroupShape,
     channels: int,
     absolute: bool,
 ) -> None:
@@ -138,10 +138,10 @@ def pull_packed(
         even_at, at = 2 * channel * odd_at, channel * lanes
         columns = load(y, even_at), load(y, even_at + odd_at)
         sums = load(y_gradient, even_at), load(y_gradient, even_at + odd_at)
-        sums = _pull(sums, a, x, x_gradient, at, columns, absolute)
-        sums = _pull(sums, b, x, x_gradient, at + stride, columns, absolute)
-        sums = _pull(sums, c, x, x_gradient, at + 2 * stride, columns, absolute)
-        sums = _pull(sums, d, x, x_gradient, at + 3 * stride, columns, absolute)
+        sums = _add_vjp(sums, a, x, x_gradient, at, columns, absolute)
+        sums = _add_vjp(sums, b, x, x_gradient, at + stride, columns, absolute)
+        sums = _add_vjp(sums, c, x, x_gradient, at + 2 * stride, columns, absolute)
+        sums = _add_vjp(sums, d, x, x_gradient, at + 3 * stride, columns, absolute)
         store(y_gradient, even_at, sums[0])
         store(y_gradient, even_at + odd_at, sums[1])
 
@@ -152,7 +152,7 @@ _FAR_FLOAT32, _FAR_FLOAT64 = 1e30, 1e290  # Finite, as is any difference from th
 
 @routine
 def _move_runs(
-    batch: Span, group: Span, stride: int, length: int, tables: Tables, square: Span, factor: float
+    batch: Span, group: Span, stride: int, length: int, tables: GroupTables, square: Span, factor: float
 ) -> None:
     """Move each lane's run of `batch` into that lane of `length` vectors of `group`, padded with zeros.
 
@@ -188,8 +188,8 @@ def _move_runs(
 @routine
 def _move_series(
     problem: GroupOperands,
-    shape: Shape,
-    tables: Tables,
+    shape: GroupShape,
+    tables: GroupTables,
     series: tuple[Span, Span, Span, Span],
     square: Span,
     factor: float,
@@ -217,7 +217,7 @@ def _move_series(
 
 @only_with("packed")
 @inline
-def pack_series(problem: GroupOperands, shape: Shape, tables: Tables, memory: Memory) -> None:
+def pack_series(problem: GroupOperands, shape: GroupShape, tables: GroupTables, memory: GroupMemory) -> None:
     """Rows that a lane lacks are put far from every frame, so that their cells need not be forbidden."""
     _move_series(problem, shape, tables, (problem.x, problem.y, memory.x, memory.y), memory.workspaces, 0.0)
     lanes, far = lanes_of(memory.x), _FAR_FLOAT32 if itemsize_of(memory.x) == 4 else _FAR_FLOAT64
@@ -229,14 +229,16 @@ def pack_series(problem: GroupOperands, shape: Shape, tables: Tables, memory: Me
 
 @only_with("packed")
 @inline
-def unpack_gradients(problem: GroupOperands, shape: Shape, tables: Tables, memory: Memory) -> None:
+def unpack_gradients(
+    problem: GroupOperands, shape: GroupShape, tables: GroupTables, memory: GroupMemory
+) -> None:
     factor = 2.0 if problem.cost == SQEUCLIDEAN else 1.0
     gradients = problem.x_result, problem.y_result, memory.x_gradient, memory.y_gradient
     _move_series(problem, shape, tables, gradients, memory.workspaces, factor)
 
 
 @inline
-def clear_gradients(problem: GroupOperands, shape: Shape, tables: Tables) -> None:
+def clear_gradients(problem: GroupOperands, shape: GroupShape, tables: GroupTables) -> None:
     """Clear the results whole if panels will add to them, and else only their padding."""
     x_size, y_size = problem.padded_rows * problem.channels, problem.padded_columns * problem.channels
     for member in range(shape.members):
@@ -251,7 +253,9 @@ _COLUMNS = VECTOR_REGISTERS // 4  # With two vectors of rows, their sums fill ha
 
 @only_with("panels")
 @inline
-def pack_panels(problem: GroupOperands, shape: Shape, tables: Tables, panels: Span, square: Span) -> None:
+def pack_panels(
+    problem: GroupOperands, shape: GroupShape, tables: GroupTables, panels: Span, square: Span
+) -> None:
     lanes, channels = lanes_of(panels), problem.channels
     for strip in range(shape.strips):
         for lane in range(lanes):
@@ -316,7 +320,9 @@ def _sum_block(
 
 
 @routine
-def sum_panels(problem: GroupOperands, shape: Shape, tables: Tables, panels: Span, tile: Tile) -> None:
+def sum_panels(
+    problem: GroupOperands, shape: GroupShape, tables: GroupTables, panels: Span, tile: GroupTile
+) -> None:
     """Fill a tile's costs with the summed differences. Cells out of the band are skipped."""
     costs, strip, start, stop = tile.costs, tile.strip, tile.start, tile.stop
     lanes, channels, size = lanes_of(costs), problem.channels, shape.column_size
@@ -345,8 +351,8 @@ def sum_panels(problem: GroupOperands, shape: Shape, tables: Tables, panels: Spa
 
 
 @inline
-def pull_lane(
-    block: Span, problem: GroupOperands, shape: Shape, frames: tuple[int, int, int, int], absolute: bool
+def vjp_lane(
+    block: Span, problem: GroupOperands, shape: GroupShape, frames: tuple[int, int, int, int], absolute: bool
 ) -> None:
     """Add a row block's part of one lane's gradients. `block` begins with that lane's first weight.
 

@@ -14,16 +14,16 @@ from trajops._runtime.cpu.lanes import mask_bits
 from trajops._runtime.cpu.loops import load_upto, store_upto
 from trajops._runtime.cpu.span import Span, itemsize_of, lanes_of, load, load_beside, splat, store
 from trajops._runtime.cpu.vector import Vector, any_lane, select, sqrt
-from trajops.align.cpu.cells import SAFE_FLOAT32_COST, negligible_flow
+from trajops.align.cpu.cells import SAFE_FLOAT32_COST, negligible_adjoint
 from trajops.align.cpu.groups import layout
-from trajops.align.cpu.groups.channels import TWO_PASSES, pull_lane, pull_packed, sum_differences, sum_panels
+from trajops.align.cpu.groups.channels import TWO_PASSES, sum_differences, sum_panels, vjp_lane, vjp_packed
 from trajops.align.cpu.groups.layout import (
     ROW_BLOCK,
+    GroupMemory,
     GroupOperands,
-    Memory,
-    Shape,
-    Tables,
-    Tile,
+    GroupShape,
+    GroupTables,
+    GroupTile,
     column_at,
     rows_of_lane,
 )
@@ -61,7 +61,13 @@ def _all_at_least(problem: GroupOperands, pair: int, lowest: float) -> bool:
 
 @inline
 def _run_of_lane(
-    problem: GroupOperands, shape: Shape, tables: Tables, strip: int, lane: int, start: int, stop: int
+    problem: GroupOperands,
+    shape: GroupShape,
+    tables: GroupTables,
+    strip: int,
+    lane: int,
+    start: int,
+    stop: int,
 ) -> tuple[int, int, int, int]:
     """A lane's cells in these passes: the first one's index, the steps before it, their width and height."""
     first_row, height = rows_of_lane(problem, shape, tables, strip, lane)
@@ -73,7 +79,9 @@ def _run_of_lane(
 
 @only_with("given")
 @routine
-def read_costs(problem: GroupOperands, shape: Shape, tables: Tables, tile: Tile, start: int) -> None:
+def read_costs(
+    problem: GroupOperands, shape: GroupShape, tables: GroupTables, tile: GroupTile, start: int
+) -> None:
     """Copy in the costs of a vector of columns, from pass `start` on. Missing cells get any value."""
     costs, strip, lanes = tile.costs, tile.strip, lanes_of(tile.costs)
     stop = min(start + lanes // 2, tile.stop)
@@ -87,10 +95,12 @@ def read_costs(problem: GroupOperands, shape: Shape, tables: Tables, tile: Tile,
 
 
 @routine
-def write_alignment(problem: GroupOperands, shape: Shape, tables: Tables, tile: Tile, start: int) -> None:
+def write_alignment(
+    problem: GroupOperands, shape: GroupShape, tables: GroupTables, tile: GroupTile, start: int
+) -> None:
     """Copy out the weights of a vector of columns, from pass `start` on. The result must begin as 0."""
     weights, strip, lanes = tile.workspace, tile.strip, lanes_of(tile.workspace)
-    stop, negligible = min(start + lanes // 2, tile.stop), negligible_flow(weights)
+    stop, negligible = min(start + lanes // 2, tile.stop), negligible_adjoint(weights)
     for row in range(shape.rows):
         cells, total = weights + row * lanes, splat(weights, 0.0)
         for column in range(2 * (stop - start)):
@@ -109,7 +119,7 @@ def write_alignment(problem: GroupOperands, shape: Shape, tables: Tables, tile: 
 @only_with("panels")
 @inline
 def fill_from_panels(
-    problem: GroupOperands, shape: Shape, tables: Tables, memory: Memory, tile: Tile
+    problem: GroupOperands, shape: GroupShape, tables: GroupTables, memory: GroupMemory, tile: GroupTile
 ) -> None:
     """Compute all of a tile's costs."""
     sum_panels(problem, shape, tables, memory.x, tile)
@@ -119,7 +129,12 @@ def fill_from_panels(
 
 @inline
 def costs_of(
-    problem: GroupOperands, shape: Shape, tables: Tables, memory: Memory, tile: Tile, current: int
+    problem: GroupOperands,
+    shape: GroupShape,
+    tables: GroupTables,
+    memory: GroupMemory,
+    tile: GroupTile,
+    current: int,
 ) -> Span:
     """Where a pass's costs are. Call it for each pass of a tile in turn: some calls compute the next few."""
     lanes, ahead = lanes_of(tile.costs), current - tile.start
@@ -139,7 +154,9 @@ def costs_of(
 
 @only_with("packed")
 @inline
-def _sum_packed(problem: GroupOperands, shape: Shape, memory: Memory, tile: Tile, current: int) -> None:
+def _sum_packed(
+    problem: GroupOperands, shape: GroupShape, memory: GroupMemory, tile: GroupTile, current: int
+) -> None:
     x = memory.x + tile.strip * shape.stored_rows * problem.channels * lanes_of(memory.x)
     series = x, memory.y + column_at(shape, 2 * current)
     if problem.cost == MANHATTAN:
@@ -151,7 +168,7 @@ def _sum_packed(problem: GroupOperands, shape: Shape, memory: Memory, tile: Tile
 
 
 @inline
-def _take_roots(costs: Span, shape: Shape, columns: int) -> None:
+def _take_roots(costs: Span, shape: GroupShape, columns: int) -> None:
     for column in range(columns):
         cells = costs + column * shape.column_size
         for at in range(0, shape.rows * lanes_of(costs), lanes_of(costs)):
@@ -159,7 +176,7 @@ def _take_roots(costs: Span, shape: Shape, columns: int) -> None:
 
 
 @inline
-def _forbid_outside(costs: Span, shape: Shape, limits: Span, step: int) -> None:
+def _forbid_outside(costs: Span, shape: GroupShape, limits: Span, step: int) -> None:
     """Give an infinite cost to the cells that do not exist or lie out of their band."""
     lanes, odd = lanes_of(costs), costs + shape.column_size
     for at in range(0, shape.rows * lanes, lanes):
@@ -170,35 +187,40 @@ def _forbid_outside(costs: Span, shape: Shape, limits: Span, step: int) -> None:
 
 
 @inline
-def weights_of(problem: GroupOperands, shape: Shape, tile: Tile, current: int) -> Span:
+def weights_of(problem: GroupOperands, shape: GroupShape, tile: GroupTile, current: int) -> Span:
     """Where a pass's weights go. An alignment's are written out a vector of columns at a time."""
-    waiting = (current - tile.start) % (lanes_of(tile.workspace) // 2) * (problem.want == ALIGNMENT)
+    waiting = (current - tile.start) % (lanes_of(tile.workspace) // 2) * (problem.mode == ALIGNMENT)
     return tile.workspace + 2 * waiting * shape.column_size
 
 
 @inline
 def use_weights(
-    problem: GroupOperands, shape: Shape, tables: Tables, memory: Memory, tile: Tile, current: int
+    problem: GroupOperands,
+    shape: GroupShape,
+    tables: GroupTables,
+    memory: GroupMemory,
+    tile: GroupTile,
+    current: int,
 ) -> None:
     """Add a pass's weights to the results. Call it for each pass of a tile, from the last to the first."""
     weights, lanes = tile.workspace, lanes_of(tile.workspace)
-    if problem.want == GRADIENT:
+    if problem.mode == GRADIENT:
         for row in range(0, shape.rows, ROW_BLOCK):
             block, total = weights + row * lanes, splat(weights, 0.0)
             for at in range(0, ROW_BLOCK * lanes, lanes):
                 total += load(block, at) + load(block, at + shape.column_size)
-            reached = total > negligible_flow(weights)
+            reached = total > negligible_adjoint(weights)
             if any_lane(reached):  # Only one of these two is compiled.
-                _pull_by_lanes(problem, shape, tables, tile, current, row, reached)
-                _pull_across_lanes(problem, shape, memory, tile, current, row)
+                _vjp_by_lanes(problem, shape, tables, tile, current, row, reached)
+                _vjp_across_lanes(problem, shape, memory, tile, current, row)
     elif (current - tile.start) % (lanes // 2) == 0:
         write_alignment(problem, shape, tables, tile, current)
 
 
 @only_with("packed")
 @inline
-def _pull_across_lanes(
-    problem: GroupOperands, shape: Shape, memory: Memory, tile: Tile, current: int, row: int
+def _vjp_across_lanes(
+    problem: GroupOperands, shape: GroupShape, memory: GroupMemory, tile: GroupTile, current: int, row: int
 ) -> None:
     lanes, channels = lanes_of(memory.x), problem.channels
     block = tile.workspace + row * lanes
@@ -206,7 +228,7 @@ def _pull_across_lanes(
     series = memory.x + x_at, memory.y + y_at
     gradients = memory.x_gradient + x_at, memory.y_gradient + y_at
     if problem.cost == MANHATTAN:
-        pull_packed(block, series, gradients, shape, channels, True)
+        vjp_packed(block, series, gradients, shape, channels, True)
         return
     if problem.cost == EUCLIDEAN:
         squares = block + 2 * shape.column_size
@@ -214,13 +236,19 @@ def _pull_across_lanes(
         for odd in range(2):
             for at in range(odd * shape.column_size, odd * shape.column_size + ROW_BLOCK * lanes, lanes):
                 store(block, at, _over_distance(load(block, at), sqrt(load(squares, at))))
-    pull_packed(block, series, gradients, shape, channels, False)
+    vjp_packed(block, series, gradients, shape, channels, False)
 
 
 @only_with("panels")
 @inline
-def _pull_by_lanes(
-    problem: GroupOperands, shape: Shape, tables: Tables, tile: Tile, current: int, row: int, reached: Vector
+def _vjp_by_lanes(
+    problem: GroupOperands,
+    shape: GroupShape,
+    tables: GroupTables,
+    tile: GroupTile,
+    current: int,
+    row: int,
+    reached: Vector,
 ) -> None:
     lanes = lanes_of(tile.workspace)
     block, costs = tile.workspace + row * lanes, tile.costs + 2 * (current - tile.start) * shape.column_size
@@ -240,9 +268,9 @@ def _pull_by_lanes(
         before_y = pair * problem.padded_columns
         frames = first + row, first + height - 1, before_y + max(column, 0), before_y + column + 1
         if problem.cost == MANHATTAN:
-            pull_lane(block + lane, problem, shape, frames, True)
+            vjp_lane(block + lane, problem, shape, frames, True)
         else:
-            pull_lane(block + lane, problem, shape, frames, False)
+            vjp_lane(block + lane, problem, shape, frames, False)
 
 
 @inline

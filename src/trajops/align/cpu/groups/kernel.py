@@ -31,7 +31,7 @@ from trajops._runtime.cpu.span import (
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import any_lane, full_like
 from trajops._runtime.memory import CACHE_LINE
-from trajops._runtime.threads import Team
+from trajops._runtime.threads import Threads
 from trajops.align.cpu.cells import (
     TERMS_PER_ROW,
     Border,
@@ -48,11 +48,11 @@ from trajops.align.cpu.groups.channels import clear_gradients, pack_panels, pack
 from trajops.align.cpu.groups.costs import costs_of, fill_from_panels, screen_costs, use_weights, weights_of
 from trajops.align.cpu.groups.layout import (
     Geometry,
+    GroupMemory,
     GroupOperands,
-    Memory,
-    Shape,
-    Tables,
-    Tile,
+    GroupShape,
+    GroupTables,
+    GroupTile,
     bytes_of,
     column_at,
     column_shift,
@@ -68,7 +68,7 @@ _NEVER = 2**31 - 1
 
 
 @inline
-def locate_pairs(problem: GroupOperands, shape: Shape, tables: Tables, members: Span) -> None:
+def locate_pairs(problem: GroupOperands, shape: GroupShape, tables: GroupTables, members: Span) -> None:
     for level in range(shape.depth):
         for member in range(shape.pairs):
             lane, pair = level * shape.pairs + member, members[min(member, shape.members - 1)]
@@ -88,7 +88,7 @@ def locate_pairs(problem: GroupOperands, shape: Shape, tables: Tables, members: 
 
 
 @inline
-def locate_strips(problem: GroupOperands, shape: Shape, tables: Tables) -> int:
+def locate_strips(problem: GroupOperands, shape: GroupShape, tables: GroupTables) -> int:
     """Fill in the limits and the strips' records, and return the number of tiles."""
     lanes, tiles, last_column = lanes_of(problem.x), 0, 0
     for strip in range(shape.strips):
@@ -134,7 +134,9 @@ def locate_strips(problem: GroupOperands, shape: Shape, tables: Tables) -> int:
 
 
 @inline
-def start_borders(problem: GroupOperands, shape: Shape, tables: Tables, memory: Memory) -> None:
+def start_borders(
+    problem: GroupOperands, shape: GroupShape, tables: GroupTables, memory: GroupMemory
+) -> None:
     """Z is 0 all round, and 1 diagonally before each pair's first cell."""
     lanes = lanes_of(memory.x)
     for strip in range(shape.strips):
@@ -168,7 +170,9 @@ class Wave(NamedTuple):
 
 
 @inline
-def _tile_at(shape: Shape, tables: Tables, memory: Memory, strip: int, number: int, worker: int) -> Tile:
+def _tile_at(
+    shape: GroupShape, tables: GroupTables, memory: GroupMemory, strip: int, number: int, worker: int
+) -> GroupTile:
     record = tables.strips + strip * layout.STRIP_FIELDS
     start = max(number * shape.tile_passes, record[layout.START])
     stop = min((number + 1) * shape.tile_passes, record[layout.STOP])
@@ -181,49 +185,65 @@ def _tile_at(shape: Shape, tables: Tables, memory: Memory, strip: int, number: i
         costs = workspace + (memory.workspace_size - memory.costs_size)
     terms = checkpoint if shape.keeps_terms else workspace + front_size(shape, lanes_of(workspace))
     holds_an_end = _holds_an_end(shape, tables, strip, start, stop)
-    return Tile(strip, start, stop, workspace, checkpoint, costs, terms, holds_an_end)
+    return GroupTile(strip, start, stop, workspace, checkpoint, costs, terms, holds_an_end)
 
 
 @only_with("panels")
 @inline
 def keep_all_costs(
-    problem: GroupOperands, shape: Shape, tables: Tables, memory: Memory, tiles: int, team: Team
+    problem: GroupOperands,
+    shape: GroupShape,
+    tables: GroupTables,
+    memory: GroupMemory,
+    tiles: int,
+    threads: Threads,
 ) -> None:
     """No tile's costs wait for another's, so any number of threads can share them."""
-    parallel_for(team, _keep_costs, tiles, (problem, shape, tables, memory))
+    parallel_for(threads, _keep_costs, tiles, (problem, shape, tables, memory))
 
 
 @routine
 def _keep_costs(
-    index: int, worker: int, problem: GroupOperands, shape: Shape, tables: Tables, memory: Memory
+    index: int,
+    worker: int,
+    problem: GroupOperands,
+    shape: GroupShape,
+    tables: GroupTables,
+    memory: GroupMemory,
 ) -> None:
     """Compute the costs of the tile whose checkpoint has this index."""
     strip, record = 0, tables.strips
     while strip + 1 < shape.strips and record[layout.STRIP_FIELDS + layout.CHECKPOINT] <= index:
         strip, record = strip + 1, record + layout.STRIP_FIELDS
     number = index - record[layout.CHECKPOINT] + record[layout.START] // shape.tile_passes
-    mode = flush_denormals()
+    float_mode = flush_denormals()
     fill_from_panels(problem, shape, tables, memory, _tile_at(shape, tables, memory, strip, number, worker))
-    restore_denormals(mode)
+    restore_denormals(float_mode)
 
 
 @routine
 def sweep_tile(
-    index: int, worker: int, problem: GroupOperands, shape: Shape, tables: Tables, memory: Memory, wave: Wave
+    index: int,
+    worker: int,
+    problem: GroupOperands,
+    shape: GroupShape,
+    tables: GroupTables,
+    memory: GroupMemory,
+    wave: Wave,
 ) -> None:
     lanes, rows, strip = lanes_of(memory.x), shape.rows, wave.first_strip + index
     tile = _tile_at(shape, tables, memory, strip, wave.number - 2 * strip, worker)
 
-    # The tile's piece of the edge begins at its last pass. The backward sweep keeps its flows there.
+    # The tile's piece of the edge begins at its last pass. The backward sweep keeps its adjoints there.
     edge_at = column_at(shape, 2 * tile.stop - 2)
     edge_size = (tile.stop - tile.start + shape.depth - 1) * shape.pairs
     state = memory.states + strip * state_size(rows, lanes)
     live = border = Border(
         state, memory.edge_mantissas + edge_at, memory.edge_exponents + edge_at, shape.odd_at
     )
-    if wave.backward and not (tile.holds_an_end or _any_flow(live, rows, edge_size)):
+    if wave.backward and not (tile.holds_an_end or _any_adjoint(live, rows, edge_size)):
         return
-    if problem.want != VALUE and not shape.keeps_terms:
+    if problem.mode != VALUE and not shape.keeps_terms:
         mantissas = tile.checkpoint + state_size(rows, lanes)
         exponents = reinterpret(mantissas + 2 * shape.window, np.float64)
         saved = Border(tile.checkpoint, mantissas, exponents, shape.window)
@@ -232,23 +252,23 @@ def sweep_tile(
         else:
             _copy_border(saved, live, rows, edge_size)
 
-    mode = flush_denormals()
+    float_mode = flush_denormals()
     if not shape.keeps_costs:
         fill_from_panels(problem, shape, tables, memory, tile)
     if not (wave.backward and shape.keeps_terms):
         _sweep_forward(problem, shape, tables, memory, tile, border, wave.backward)
     if wave.backward:
         _sweep_backward(problem, shape, tables, memory, tile, live)
-    restore_denormals(mode)
+    restore_denormals(float_mode)
 
 
 @inline
 def _sweep_forward(
     problem: GroupOperands,
-    shape: Shape,
-    tables: Tables,
-    memory: Memory,
-    tile: Tile,
+    shape: GroupShape,
+    tables: GroupTables,
+    memory: GroupMemory,
+    tile: GroupTile,
     border: Border,
     recomputing: bool,
 ) -> None:
@@ -270,19 +290,24 @@ def _sweep_forward(
 
 @inline
 def _sweep_backward(
-    problem: GroupOperands, shape: Shape, tables: Tables, memory: Memory, tile: Tile, border: Border
+    problem: GroupOperands,
+    shape: GroupShape,
+    tables: GroupTables,
+    memory: GroupMemory,
+    tile: GroupTile,
+    border: Border,
 ) -> None:
-    flows, rows, lanes = border.state, shape.rows, lanes_of(border.state)
+    adjoints, rows, lanes = border.state, shape.rows, lanes_of(border.state)
     for at in range(rows * lanes, shape.stored_rows * lanes, lanes):  # The last row block's spare rows.
-        store(tile.workspace, at, splat(flows, 0.0))
-        store(tile.workspace, at + shape.column_size, splat(flows, 0.0))
+        store(tile.workspace, at, splat(adjoints, 0.0))
+        store(tile.workspace, at + shape.column_size, splat(adjoints, 0.0))
     for current in range(tile.stop - 1, tile.start - 1, -1):
         if tile.holds_an_end:
-            _start_flows(flows, problem, shape, tables, tile.strip, current)
+            _start_adjoints(adjoints, problem, shape, tables, tile.strip, current)
         edge = border.mantissas + (tile.stop - 1 - current) * shape.pairs
         terms = tile.terms + (current - tile.start) * rows * TERMS_PER_ROW * lanes
         weights = weights_of(problem, shape, tile, current)
-        backward_pass(flows, rows, edge, border.odd_at, terms, (weights, weights + shape.column_size))
+        backward_pass(adjoints, rows, edge, border.odd_at, terms, (weights, weights + shape.column_size))
         use_weights(problem, shape, tables, memory, tile, current)
 
 
@@ -299,7 +324,7 @@ def _copy_border(target: Border, source: Border, rows: int, edge_size: int) -> N
 
 
 @inline
-def _holds_an_end(shape: Shape, tables: Tables, strip: int, start: int, stop: int) -> bool:
+def _holds_an_end(shape: GroupShape, tables: GroupTables, strip: int, start: int, stop: int) -> bool:
     for member in range(shape.members):
         end = tables.ends + member * layout.END_FIELDS
         if end[layout.END_STRIP] == strip and start <= end[layout.END_PASS] < stop:
@@ -308,11 +333,11 @@ def _holds_an_end(shape: Shape, tables: Tables, strip: int, start: int, stop: in
 
 
 @inline
-def _any_flow(border: Border, rows: int, edge_size: int) -> bool:
-    flows, edge, lanes = border.state, border.mantissas, lanes_of(border.state)
-    total = splat(flows, 0.0)
+def _any_adjoint(border: Border, rows: int, edge_size: int) -> bool:
+    adjoints, edge, lanes = border.state, border.mantissas, lanes_of(border.state)
+    total = splat(adjoints, 0.0)
     for row in range(rows + 1):
-        total += load(flows, row * lanes)
+        total += load(adjoints, row * lanes)
     for at in range(0, edge_size, lanes):
         total += load_first(edge, at, edge_size - at) + load_first(edge, border.odd_at + at, edge_size - at)
     return any_lane(total > 0.0)
@@ -320,7 +345,7 @@ def _any_flow(border: Border, rows: int, edge_size: int) -> bool:
 
 @inline
 def _read_values(
-    state: Span, problem: GroupOperands, shape: Shape, tables: Tables, strip: int, current: int
+    state: Span, problem: GroupOperands, shape: GroupShape, tables: GroupTables, strip: int, current: int
 ) -> None:
     """Write the values of the pairs that end in this pass, unless `screen_costs` has set them."""
     for member in range(shape.members):
@@ -341,15 +366,15 @@ def _read_values(
 
 
 @inline
-def _start_flows(
-    flows: Span, problem: GroupOperands, shape: Shape, tables: Tables, strip: int, current: int
+def _start_adjoints(
+    adjoints: Span, problem: GroupOperands, shape: GroupShape, tables: GroupTables, strip: int, current: int
 ) -> None:
-    """Give a flow of 1 to the last cell of each pair that ends in this pass: all its paths end there."""
+    """Give an adjoint of 1 to the last cell of each pair that ends in this pass: all its paths end there."""
     for member in range(shape.members):
         end = tables.ends + member * layout.END_FIELDS
         has_paths = math.isfinite(problem.values[tables.pair[member]])
         if end[layout.END_STRIP] == strip and end[layout.END_PASS] == current and has_paths:
-            flows[(end[layout.END_ROW] + 1) * lanes_of(flows) + end[layout.END_LANE]] = 1.0
+            adjoints[(end[layout.END_ROW] + 1) * lanes_of(adjoints) + end[layout.END_LANE]] = 1.0
 
 
 class Groups(NamedTuple):
@@ -364,31 +389,31 @@ class Groups(NamedTuple):
 
 @kernel
 def align_groups(given: tuple, arrays: Groups, scratch: np.ndarray) -> None:
-    team, problem = unpack(given, GroupOperands)
+    threads, problem = unpack(given, GroupOperands)
     groups = spans(arrays)
-    alone = Team(size=1, launcher=0, cancelled=team.cancelled)
-    group_team, tile_team = (alone, team) if groups.shares_tiles else (team, alone)
+    alone = Threads(size=1, launcher=0, cancelled=threads.cancelled)
+    group_threads, tile_threads = (alone, threads) if groups.shares_tiles else (threads, alone)
     count = ceil_div(groups.batch * groups.geometry.depth, lanes_of(problem.x))
-    parallel_for(group_team, _align_group, count, (problem, groups, span(scratch), tile_team))
+    parallel_for(group_threads, _align_group, count, (problem, groups, span(scratch), tile_threads))
 
 
 @routine
 def _align_group(
-    index: int, worker: int, problem: GroupOperands, groups: Groups, scratch: Span, team: Team
+    index: int, worker: int, problem: GroupOperands, groups: Groups, scratch: Span, threads: Threads
 ) -> None:
     lanes = lanes_of(problem.x)
     pairs = lanes // groups.geometry.depth
     members = groups.order + index * pairs
     count = min(pairs, groups.batch - index * pairs)
     rows, columns = largest_of(problem.x_lengths, problem.y_lengths, members, count)
-    shape = shape_of(groups.geometry, lanes, problem.want, count, rows, columns)
+    shape = shape_of(groups.geometry, lanes, problem.mode, count, rows, columns)
 
     ends_at = shape.strips * layout.STRIP_FIELDS
     lanes_at = ends_at + lanes * layout.END_FIELDS
     integers = np.empty(lanes_at + (5 + shape.strips * shape.rows) * lanes, np.int64)
     strips = span(integers)
     lane = strips + lanes_at
-    tables = Tables(
+    tables = GroupTables(
         strips=strips,
         ends=strips + ends_at,
         pair=lane,
@@ -400,7 +425,7 @@ def _align_group(
     )
     locate_pairs(problem, shape, tables, members)
     tiles = locate_strips(problem, shape, tables)
-    places = places_of(shape, lanes, problem.channels, problem.want, team.size)
+    places = places_of(shape, lanes, problem.channels, problem.mode, threads.size)
     # The plan only estimates the tiles in a band, so its scratch may fall short.
     size = bytes_of(places, lanes, tiles)
     own = np.empty((size + CACHE_LINE) // 8 if size > groups.group_bytes else 0, np.int64)
@@ -416,23 +441,23 @@ def _align_group(
     pack_series(problem, shape, tables, memory)
     pack_panels(problem, shape, tables, memory.x, memory.workspaces)
     if shape.keeps_costs:
-        keep_all_costs(problem, shape, tables, memory, tiles, team)
+        keep_all_costs(problem, shape, tables, memory, tiles, threads)
     start_borders(problem, shape, tables, memory)
-    for sweep in range(1 if problem.want == VALUE else 2):
+    for sweep in range(1 if problem.mode == VALUE else 2):
         backward = sweep == 1
-        if backward:  # The states, and the edge's mantissas that lie after them, now hold flows.
+        if backward:  # The states, and the edge's mantissas that lie after them, now hold adjoints.
             fill_vectors(memory.states, shape.strips * state_size(shape.rows, lanes) + 2 * shape.odd_at, 0.0)
-        if backward and problem.want == GRADIENT:
+        if backward and problem.mode == GRADIENT:
             clear_gradients(problem, shape, tables)
-        _sweep_waves(problem, shape, tables, memory, team, backward)
-    if problem.want == GRADIENT:
+        _sweep_waves(problem, shape, tables, memory, threads, backward)
+    if problem.mode == GRADIENT:
         unpack_gradients(problem, shape, tables, memory)
     keep_alive(integers)
     keep_alive(own)
 
 
 @inline
-def _wave_of(shape: Shape, tables: Tables, strip: int, last: bool) -> int:
+def _wave_of(shape: GroupShape, tables: GroupTables, strip: int, last: bool) -> int:
     """The wave of a strip's first tile, or its last. Both grow from strip to strip."""
     record = tables.strips + strip * layout.STRIP_FIELDS
     return 2 * strip + (record[layout.STOP] - 1 if last else record[layout.START]) // shape.tile_passes
@@ -440,7 +465,12 @@ def _wave_of(shape: Shape, tables: Tables, strip: int, last: bool) -> int:
 
 @inline
 def _sweep_waves(
-    problem: GroupOperands, shape: Shape, tables: Tables, memory: Memory, team: Team, backward: bool
+    problem: GroupOperands,
+    shape: GroupShape,
+    tables: GroupTables,
+    memory: GroupMemory,
+    threads: Threads,
+    backward: bool,
 ) -> None:
     waves = _wave_of(shape, tables, shape.strips - 1, True) + 1
     first = stop = shape.strips if backward else 0  # The strips that have a tile in the wave.
@@ -457,5 +487,5 @@ def _sweep_waves(
             while _wave_of(shape, tables, first, True) < wave:
                 first += 1
         parallel_for(
-            team, sweep_tile, stop - first, (problem, shape, tables, memory, Wave(wave, first, backward))
+            threads, sweep_tile, stop - first, (problem, shape, tables, memory, Wave(wave, first, backward))
         )

@@ -61,7 +61,7 @@ class GroupOperands(NamedTuple):
     cost: int
     gamma: float
     band: int
-    want: int
+    mode: int
     values: Typed
     x_result: Typed  # x's gradient, or the alignment.
     y_result: Typed
@@ -71,7 +71,7 @@ class GroupOperands(NamedTuple):
     panels: bool | None  # See `channels.py`.
 
 
-class Shape(NamedTuple):
+class GroupShape(NamedTuple):
     """A group's sizes."""
 
     members: int  # The pairs that it holds. The last group may have fewer than `pairs`.
@@ -90,7 +90,7 @@ class Shape(NamedTuple):
     keeps_costs: bool  # Whether every cell's costs are kept, beside the checkpoints.
 
 
-class Tables(NamedTuple):
+class GroupTables(NamedTuple):
     """Where a group's cells are."""
 
     strips: Span
@@ -106,7 +106,7 @@ class Tables(NamedTuple):
     limits: Span
 
 
-class Memory(NamedTuple):
+class GroupMemory(NamedTuple):
     """A group's floats."""
 
     x: Span  # [strip, row, channel, lane], or a panel for each strip and lane.
@@ -124,7 +124,7 @@ class Memory(NamedTuple):
     costs_size: int
 
 
-class Tile(NamedTuple):
+class GroupTile(NamedTuple):
     strip: int
     start: int
     stop: int
@@ -149,14 +149,14 @@ def column_shift(columns: int) -> int:
 
 
 @inline
-def column_at(shape: Shape, column: int) -> int:
+def column_at(shape: GroupShape, column: int) -> int:
     """Where a shifted column of the group's first pair lies."""
     return (column & 1) * shape.odd_at + (shape.passes - 1 - (column >> 1)) * shape.pairs
 
 
 @inline
 def rows_of_lane(
-    problem: GroupOperands, shape: Shape, tables: Tables, strip: int, lane: int
+    problem: GroupOperands, shape: GroupShape, tables: GroupTables, strip: int, lane: int
 ) -> tuple[int, int]:
     """The first of a lane's rows in a strip, counted through the batch, and how many of them exist."""
     pair, top = tables.pair[lane], tables.row[lane] + strip * shape.depth * shape.rows
@@ -164,8 +164,8 @@ def rows_of_lane(
     return pair * problem.padded_rows + top, height if lane & (shape.pairs - 1) < shape.members else 0
 
 
-class Places(NamedTuple):
-    """Where the parts of `Memory` begin, and the sizes of those that repeat, in floats."""
+class GroupOffsets(NamedTuple):
+    """Where the parts of `GroupMemory` begin, and the sizes of those that repeat, in floats."""
 
     y: int
     gradients: int
@@ -187,13 +187,15 @@ def strips_of(all_rows: int, depth: int, most_rows: int, in_panels: bool) -> tup
 
 
 @inline
-def shape_of(geometry: Geometry, lanes: int, want: int, members: int, all_rows: int, columns: int) -> Shape:
+def shape_of(
+    geometry: Geometry, lanes: int, mode: int, members: int, all_rows: int, columns: int
+) -> GroupShape:
     depth, most_rows, tile_passes, in_panels, keep = geometry
     strips, rows = strips_of(all_rows, depth, most_rows, in_panels)
     block = max(ROW_BLOCK, in_panels * lanes)
     stored_rows = ceil_div(rows, block) * block
     passes = (columns >> 1) + depth
-    return Shape(
+    return GroupShape(
         members=members,
         pairs=lanes // depth,
         depth=depth,
@@ -207,31 +209,31 @@ def shape_of(geometry: Geometry, lanes: int, want: int, members: int, all_rows: 
         tile_passes=tile_passes,
         window=ceil_div(tile_passes + depth - 1, depth) * lanes,
         in_panels=in_panels,
-        keeps_terms=keep and not in_panels and want != VALUE,
+        keeps_terms=keep and not in_panels and mode != VALUE,
         keeps_costs=keep and in_panels,
     )
 
 
 @inline
-def panel_size(shape: Shape, channels: int, lanes: int) -> int:
+def panel_size(shape: GroupShape, channels: int, lanes: int) -> int:
     return ceil_div(channels, lanes) * lanes * shape.stored_rows
 
 
 @inline
-def front_size(shape: Shape, lanes: int) -> int:
+def front_size(shape: GroupShape, lanes: int) -> int:
     """A workspace begins with a vector of columns, for costs or weights. A tile's terms follow."""
     return max(lanes, 4) * shape.column_size
 
 
 @inline
-def places_of(shape: Shape, lanes: int, channels: int, want: int, workers: int) -> Places:
-    backward, per_float64 = want != VALUE, 8 * lanes // VECTOR_BYTES
+def places_of(shape: GroupShape, lanes: int, channels: int, mode: int, workers: int) -> GroupOffsets:
+    backward, per_float64 = mode != VALUE, 8 * lanes // VECTOR_BYTES
     if shape.in_panels:
         y = gradients = states = shape.strips * lanes * panel_size(shape, channels, lanes)
     else:
         y = shape.strips * shape.stored_rows * channels * lanes
         gradients = y + 2 * shape.odd_at * channels
-        states = gradients * (1 + (want == GRADIENT))
+        states = gradients * (1 + (mode == GRADIENT))
     costs_size = shape.in_panels * 2 * shape.tile_passes * shape.column_size
     terms_size = backward * shape.tile_passes * shape.rows * TERMS_PER_ROW * lanes
     border_size = backward * (state_size(shape.rows, lanes) + 2 * shape.window * (1 + per_float64))
@@ -242,7 +244,7 @@ def places_of(shape: Shape, lanes: int, channels: int, want: int, workers: int) 
     exponents = mantissas + 2 * shape.odd_at
     workspaces = exponents + 2 * shape.odd_at * per_float64
     checkpoints = workspaces + workers * workspace_size
-    return Places(
+    return GroupOffsets(
         y=y,
         gradients=gradients,
         states=states,
@@ -257,15 +259,15 @@ def places_of(shape: Shape, lanes: int, channels: int, want: int, workers: int) 
 
 
 @inline
-def bytes_of(places: Places, lanes: int, tiles: int) -> int:
+def bytes_of(places: GroupOffsets, lanes: int, tiles: int) -> int:
     return (places.checkpoints + tiles * places.checkpoint_size) // lanes * VECTOR_BYTES
 
 
 @inline
-def memory_in(floats: Span, places: Places) -> Memory:
+def memory_in(floats: Span, places: GroupOffsets) -> GroupMemory:
     """Divide `floats` into a group's memory, and clear its gradients."""
     fill_vectors(floats + places.gradients, places.states - places.gradients, 0.0)
-    return Memory(
+    return GroupMemory(
         x=floats,
         y=floats + places.y,
         x_gradient=floats + places.gradients,

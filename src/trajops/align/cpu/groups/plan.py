@@ -12,7 +12,7 @@ from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.span import Span, span
 from trajops._runtime.cpu.target import HAS_AVX512, VECTOR_BYTES
 from trajops._runtime.memory import check_fits
-from trajops._runtime.threads import Team, team_for
+from trajops._runtime.threads import Threads, threads_for
 from trajops.align.cpu.cells import TERMS_PER_ROW, state_size
 from trajops.align.cpu.groups.kernel import Groups
 from trajops.align.cpu.groups.layout import (
@@ -242,8 +242,8 @@ class Call(NamedTuple):
     channels: int  # 0 for given costs.
     itemsize: int
     band: int
-    want: int
-    threads: int
+    mode: int
+    workers: int
 
 
 class GroupPlan(NamedTuple):
@@ -251,7 +251,7 @@ class GroupPlan(NamedTuple):
     x_lengths: np.ndarray
     y_lengths: np.ndarray
     groups: Groups
-    team: Team
+    threads: Threads
     scratch_bytes: int
     microseconds: float  # On one thread.
 
@@ -259,12 +259,12 @@ class GroupPlan(NamedTuple):
 def plan_ragged(call: Call, x_lengths: np.ndarray, y_lengths: np.ndarray) -> GroupPlan:
     order = (-x_lengths * y_lengths).argsort(kind="stable")
     geometry, shares_tiles, microseconds, group_bytes = _choose_layout(call, x_lengths, y_lengths, order)
-    team = team_for(microseconds)
+    threads = threads_for(microseconds)
     count = math.ceil(len(order) * geometry.depth * call.itemsize / VECTOR_BYTES)
-    scratch_bytes = group_bytes * (1 if shares_tiles else min(count, team.size))
+    scratch_bytes = group_bytes * (1 if shares_tiles else min(count, threads.size))
     check_fits("the working memory", scratch_bytes, torch.device("cpu"))
     groups = Groups(geometry, order, len(order), shares_tiles, group_bytes)
-    return GroupPlan(call, x_lengths, y_lengths, groups, team, scratch_bytes, microseconds)
+    return GroupPlan(call, x_lengths, y_lengths, groups, threads, scratch_bytes, microseconds)
 
 
 @lru_cache(maxsize=16)
@@ -281,7 +281,7 @@ def _choose_layout(
 
     `order` puts the largest pairs first.
     """
-    channels, itemsize, band, want, threads = call
+    channels, itemsize, band, mode, workers = call
     n, m, batch, lanes = span(x_lengths), span(y_lengths), len(order), VECTOR_BYTES // itemsize
     rows, columns = largest_of(n, m, span(order), batch)
     alike = square = True
@@ -289,15 +289,15 @@ def _choose_layout(
         alike &= n[pair] == rows and m[pair] == columns
         square &= n[pair] == m[pair]
 
-    most_kept = min(max(_KEPT_BY_ALL // threads, _LEAST_KEPT), MOST_KEPT)
-    best = Work(channels, lanes, band, want != VALUE), Choice(1, 1, False, False), 1, False, 0.0
+    most_kept = min(max(_KEPT_BY_ALL // workers, _LEAST_KEPT), MOST_KEPT)
+    best = Work(channels, lanes, band, mode != VALUE), Choice(1, 1, False, False), 1, False, 0.0
     fastest, depth = math.inf, 1
     while depth <= lanes:
         # A group sweeps the union of its pairs' bands, which may be everything if their slopes differ.
         reach = band if alike or square or depth == lanes else max(rows, columns)
-        work, groups = Work(channels, lanes, reach, want != VALUE), ceil_div(batch * depth, lanes)
+        work, groups = Work(channels, lanes, reach, mode != VALUE), ceil_div(batch * depth, lanes)
         for panels in range(1 + (channels >= PANELS_FROM)):
-            choice = _best_strip(work, rows, columns, depth, panels == 1, most_kept, groups % threads != 0)
+            choice = _best_strip(work, rows, columns, depth, panels == 1, most_kept, groups % workers != 0)
             total, longest, stride = 0.0, 0.0, groups if alike else ceil_div(groups, _GROUPS_SAMPLED)
             for group in range(0, groups, stride):
                 group_rows, group_columns = _sizes_of_group(n, m, span(order), batch, lanes // depth, group)
@@ -305,9 +305,9 @@ def _choose_layout(
                 total, longest = total + min(stride, groups - group) * time, max(longest, time)
             whole = estimate(TIMINGS, work, rows, columns, choice)
             parallel = whole.parallel_ns / whole.total_ns
-            by_groups = max(total / groups * ceil_div(groups, threads), longest)
-            by_tiles = total * parallel * (_PARALLEL_OVERHEAD + 1 / threads)
-            by_tiles += total * (1 - parallel) * (_WAVE_OVERHEAD + 1 / min(threads, whole.wave_threads))
+            by_groups = max(total / groups * ceil_div(groups, workers), longest)
+            by_tiles = total * parallel * (_PARALLEL_OVERHEAD + 1 / workers)
+            by_tiles += total * (1 - parallel) * (_WAVE_OVERHEAD + 1 / min(workers, whole.wave_threads))
             if min(by_groups, by_tiles) < fastest:
                 fastest = min(by_groups, by_tiles)
                 best = work, choice, whole.tile_passes, by_tiles < by_groups, total
@@ -318,10 +318,10 @@ def _choose_layout(
     groups, size = ceil_div(batch * choice.depth, lanes), 0
     for group in range(0, groups, groups if alike else ceil_div(groups, _GROUPS_SAMPLED)):
         rows, columns = _sizes_of_group(n, m, span(order), batch, lanes // choice.depth, group)
-        shape = shape_of(geometry, lanes, want, 1, rows, columns)
+        shape = shape_of(geometry, lanes, mode, 1, rows, columns)
         passes = int(estimate(TIMINGS, work, rows, columns, choice).strip_passes) + 1
         tiles = shape.strips * (passes // tile_passes + 1 + (passes < shape.passes))
-        places = places_of(shape, lanes, channels, want, threads if shares_tiles else 1)
+        places = places_of(shape, lanes, channels, mode, workers if shares_tiles else 1)
         size = max(size, bytes_of(places, lanes, tiles))
     return geometry, shares_tiles, total / 1000, size
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from trajops._runtime.cpu.launch import launch
 from trajops._runtime.memory import check_fits, empty, recycled, scratch
-from trajops._runtime.threads import team_for
+from trajops._runtime.threads import threads_for
 from trajops.align.cpu.cells import SMALLEST_GAMMA
-from trajops.align.cpu.job import COST_CODES, WANT_CODES, lengths_array
+from trajops.align.cpu.job import COST_CODES, MODE_CODES, lengths_array
 from trajops.align.cpu.strips.hard import align_hard
-from trajops.align.cpu.strips.layout import CHUNK, HEIGHT, MARGIN, Places, StripOperands, workspace_size
+from trajops.align.cpu.strips.layout import CHUNK, HEIGHT, MARGIN, StripOffsets, StripOperands, workspace_size
 from trajops.align.cpu.strips.soft import align_soft
 from trajops.align.op import (
     AlignJob,
@@ -48,8 +48,8 @@ def monotonic(given: Scores) -> Tensor:
 def _run(job: AlignJob, results: AlignResults, *, scores: bool) -> AlignResults:
     batch, rows, columns = padded_sizes(job.x, job.y)
     channels, band = 0 if job.y is None else job.x.shape[2], band_width(job.band, rows, columns)
-    if job.want != "value":
-        results.x_result.fill_(-1 if job.want == "path" else 0)
+    if job.mode != "value":
+        results.x_result.fill_(-1 if job.mode == "path" else 0)
         results.y_result.zero_()
     dtype = job.x.dtype
     x_lengths = lengths_array(job.x_lengths, batch, rows)
@@ -66,9 +66,9 @@ def _run(job: AlignJob, results: AlignResults, *, scores: bool) -> AlignResults:
         cost=COST_CODES[job.cost],
         gamma=max(job.gamma, SMALLEST_GAMMA),
         band=band,
-        want=WANT_CODES[job.want],
+        mode=MODE_CODES[job.mode],
         values=results.values,
-        x_result=results.x_result.view(dtype) if job.want == "path" else results.x_result,
+        x_result=results.x_result.view(dtype) if job.mode == "path" else results.x_result,
         y_result=results.y_result,
         up_penalty=math.inf if job.pattern == "monotonic" else job.penalty,
         third_penalty=job.penalty,
@@ -84,24 +84,24 @@ def _run(job: AlignJob, results: AlignResults, *, scores: bool) -> AlignResults:
     microseconds = (
         batch * steps * HEIGHT * ((_SOFT_NS if job.gamma else _HARD_NS) + channels * _CHANNEL_NS) / 1000
     )
-    team, order = team_for(microseconds), (-x_lengths * y_lengths).argsort(kind="stable")
-    shares_strips = not job.gamma and batch < team.size and steps >= strips * _SHARED_FROM
-    places = _places_for(job, channels, steps, 1 if shares_strips else min(batch, team.size))
-    size = 8 * (places.workspaces + team.size * places.workspace_size)
+    threads, order = threads_for(microseconds), (-x_lengths * y_lengths).argsort(kind="stable")
+    shares_strips = not job.gamma and batch < threads.size and steps >= strips * _SHARED_FROM
+    places = _places_for(job, channels, steps, 1 if shares_strips else min(batch, threads.size))
+    size = 8 * (places.workspaces + threads.size * places.workspace_size)
     check_fits("the working memory", size, torch.device("cpu"))
     memory = scratch(size).view(np.float64)
     if job.gamma:
-        launch(align_soft, problem, dtype, microseconds, team, (order, places, memory))
+        launch(align_soft, problem, dtype, microseconds, threads, (order, places, memory))
     else:
-        launch(align_hard, problem, dtype, microseconds, team, (order, shares_strips, places, memory))
+        launch(align_hard, problem, dtype, microseconds, threads, (order, shares_strips, places, memory))
     return results
 
 
-def _places_for(job: AlignJob, channels: int, steps: int, pairs: int) -> Places:
+def _places_for(job: AlignJob, channels: int, steps: int, pairs: int) -> StripOffsets:
     _, rows, columns = padded_sizes(job.x, job.y)
     strips, line = -(-rows // HEIGHT), -(-columns // HEIGHT) * HEIGHT + MARGIN
-    backward, soft = job.want != "value", job.gamma > 0
-    gradient = channels * (job.want == "gradient")
+    backward, soft = job.mode != "value", job.gamma > 0
+    gradient = channels * (job.mode == "gradient")
     widest = line if job.band is None else min(line, steps)
     sizes = (
         channels * line,
@@ -114,4 +114,4 @@ def _places_for(job: AlignJob, channels: int, steps: int, pairs: int) -> Places:
         backward * soft * 3 * HEIGHT * widest,
     )
     *starts, pair_size = accumulate(-(-size // HEIGHT) * HEIGHT for size in sizes)
-    return Places._make((line, *starts, pair_size, pairs * pair_size, workspace_size(channels)))
+    return StripOffsets._make((line, *starts, pair_size, pairs * pair_size, workspace_size(channels)))

@@ -13,14 +13,14 @@ from trajops._runtime.cpu.parallel import parallel_for, publish, wait_for
 from trajops._runtime.cpu.span import Span, reinterpret, span, store
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import Vector, full_like, minimum, select
-from trajops._runtime.threads import Team
+from trajops._runtime.threads import Threads
 from trajops.align.cpu.job import ALIGNMENT, EUCLIDEAN, GRADIENT, MANHATTAN, PATH, VALUE
 from trajops.align.cpu.strips.layout import (
     CHUNK,
     HEIGHT,
     Pair,
-    Places,
     Strip,
+    StripOffsets,
     StripOperands,
     count_steps,
     fill_chunk,
@@ -38,19 +38,25 @@ _FINISHED = 2**62
 
 @kernel
 def align_hard(
-    given: tuple, order: np.ndarray, shares_strips: bool, places: Places, scratch: np.ndarray
+    given: tuple, order: np.ndarray, shares_strips: bool, places: StripOffsets, scratch: np.ndarray
 ) -> None:
     """Threads take whole pairs, or with `shares_strips` follow each other down one pair."""
-    team, problem = unpack(given, StripOperands)
-    alone = Team(size=1, launcher=0, cancelled=team.cancelled)
-    pair_team, strip_team = (alone, team) if shares_strips else (team, alone)
-    arguments = problem, span(order), places, span(scratch), strip_team
-    parallel_for(pair_team, _align_pair, len(order), arguments)
+    threads, problem = unpack(given, StripOperands)
+    alone = Threads(size=1, launcher=0, cancelled=threads.cancelled)
+    pair_threads, strip_threads = (alone, threads) if shares_strips else (threads, alone)
+    arguments = problem, span(order), places, span(scratch), strip_threads
+    parallel_for(pair_threads, _align_pair, len(order), arguments)
 
 
 @routine
 def _align_pair(
-    task: int, worker: int, problem: StripOperands, order: Span, places: Places, scratch: Span, team: Team
+    task: int,
+    worker: int,
+    problem: StripOperands,
+    order: Span,
+    places: StripOffsets,
+    scratch: Span,
+    threads: Threads,
 ) -> None:
     pair = pair_in(scratch, places, worker, problem, order[task])
     start_pair(problem, pair)
@@ -58,7 +64,7 @@ def _align_pair(
     for column in range(pair.columns if problem.open_begin else 1):
         pair.edge[column - problem.scores] = 0.0  # Scores have no step from above, so begin diagonally.
     strips = count_steps(problem, pair)
-    parallel_for(team, _sweep_strip, strips, (problem, pair, places, scratch, worker))
+    parallel_for(threads, _sweep_strip, strips, (problem, pair, places, scratch, worker))
     if pair.progress[strips - 1] != _FINISHED or math.isnan(problem.values[pair.number]):
         return
     end = pair.columns - 1
@@ -67,7 +73,7 @@ def _align_pair(
             end = pair.columns - 2 - column
     has_path = math.isfinite(pair.edge[end])
     problem.values[pair.number] = pair.edge[end] if has_path else math.inf
-    if has_path and problem.want != VALUE:
+    if has_path and problem.mode != VALUE:
         _walk_back(problem, pair, end)
 
 
@@ -77,12 +83,12 @@ def _sweep_strip(
     worker: int,
     problem: StripOperands,
     pair: Pair,
-    places: Places,
+    places: StripOffsets,
     scratch: Span,
     pair_worker: int,
 ) -> None:
     strip, work = strip_of(problem, pair, number), workspace_in(scratch, places, worker + pair_worker)
-    mode = flush_denormals()
+    float_mode = flush_denormals()
     start_strip(problem, pair, strip, work)
     sums = diagonal = far = full_like(load_wide(work.cells, 0), math.inf)
     for start in range(strip.start, strip.stop, CHUNK):
@@ -93,7 +99,7 @@ def _sweep_strip(
         if start == strip.start:
             diagonal, far = behind(sums, pair.edge[start - 1]), behind(sums, pair.edge[start - 2])
         bits = reinterpret(pair.kept, np.uint16) + 2 * (pair.starts[number] + start - strip.start)
-        if problem.want == VALUE:
+        if problem.mode == VALUE:
             bits = reinterpret(work.cells, np.uint16)  # Over costs that have been used.
         state, ahead = (sums, diagonal, far), next_chunk(problem, pair, strip, start)
         memory = work.cells, pair.edge + start, bits, work.square, ahead
@@ -105,7 +111,7 @@ def _sweep_strip(
             sums, diagonal, far = _sweep_chunk(problem, strip, state, memory, count, False, True)
         publish(pair.progress + number, start + count)
     publish(pair.progress + number, _FINISHED)
-    restore_denormals(mode)
+    restore_denormals(float_mode)
 
 
 @inline
@@ -150,7 +156,7 @@ def _walk_back(problem: StripOperands, pair: Pair, column: int) -> None:
     path = reinterpret(problem.x_result, np.int64) + pair.number * (rows + columns - 1)
     # Gradients are summed in float64. The path never comes back to a frame, so one of each side is enough.
     x_sum, y_sum = pair.x_gradient, pair.y_gradient
-    for channel in range(channels if problem.want == GRADIENT else 0):
+    for channel in range(channels if problem.mode == GRADIENT else 0):
         x_sum[channel] = y_sum[channel] = 0.0
     row, top, bits = pair.rows - 1, pair.rows, reinterpret(pair.kept, np.uint16)
     while row >= 0:
@@ -162,10 +168,10 @@ def _walk_back(problem: StripOperands, pair: Pair, column: int) -> None:
         up = bits[2 * (column + lane)] >> lane & 1
         third = bits[2 * (column + lane) + 1] >> lane & 1 & ~up
         rows_back, columns_back = 1 - (third & (not problem.skips)), 1 - up + (third & problem.skips)
-        weight = 1 + (problem.doubles and problem.want != ALIGNMENT and not up | third)
-        if problem.want == PATH:
+        weight = 1 + (problem.doubles and problem.mode != ALIGNMENT and not up | third)
+        if problem.mode == PATH:
             path[row + column] = row
-        elif problem.want == GRADIENT:
+        elif problem.mode == GRADIENT:
             x_at, y_at = (pair.number * rows + row) * channels, (pair.number * columns + column) * channels
             _add_slopes(problem, problem.x + x_at, problem.y + y_at, x_sum, y_sum, weight)
             _move_sum(problem.x_result + x_at, x_sum, channels * rows_back)

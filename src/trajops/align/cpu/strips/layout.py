@@ -45,7 +45,7 @@ class StripOperands(NamedTuple):
     cost: int
     gamma: float
     band: int
-    want: int
+    mode: int
     values: Typed
     x_result: Typed
     y_result: Typed
@@ -58,8 +58,8 @@ class StripOperands(NamedTuple):
     open_end: bool
 
 
-class Places(NamedTuple):
-    """Where the parts of a `Pair` and of a `Workspace` lie in the scratch memory, in float64."""
+class StripOffsets(NamedTuple):
+    """Where the parts of a `Pair` and of a `StripWorkspace` lie in the scratch memory, in float64."""
 
     line: int  # The size of a row with its margins.
     y_gradient: int
@@ -68,7 +68,7 @@ class Places(NamedTuple):
     starts: int
     progress: int
     kept: int
-    shares: int
+    transitions: int
     pair_size: int
     workspaces: int
     workspace_size: int
@@ -82,14 +82,14 @@ class Pair(NamedTuple):
     y: Span  # [channel, line]
     y_gradient: Span  # [channel, line]
     x_gradient: Span  # [row, channel]
-    edge: Span  # Three lines. Hard sums take one; soft ones take two, and their flows the third.
+    edge: Span  # Three lines. Hard sums take one; soft ones take two, and their adjoints the third.
     starts: Span  # int64: for each strip, the steps of all before it.
     progress: Span  # int64: the step that each strip has reached.
     kept: Span  # For the backward sweep, something of every step.
-    shares: Span  # Those of one strip's cells.
+    transitions: Span  # Those of one strip's cells.
 
 
-class Workspace(NamedTuple):
+class StripWorkspace(NamedTuple):
     cells: Span  # [step, lane]: a chunk's costs, or its weights.
     rows: Span  # [lane, ROW_SIZE]: the same, by rows.
     square: Span
@@ -109,15 +109,15 @@ def workspace_size(channels: int) -> int:
 
 
 @inline
-def workspace_in(scratch: Span, places: Places, worker: int) -> Workspace:
+def workspace_in(scratch: Span, places: StripOffsets, worker: int) -> StripWorkspace:
     cells = scratch + places.workspaces + worker * places.workspace_size
     square = cells + HEIGHT * (CHUNK + ROW_SIZE)
     limits = square + HEIGHT * HEIGHT
-    return Workspace(cells, cells + HEIGHT * CHUNK, square, limits, limits + 2 * HEIGHT)
+    return StripWorkspace(cells, cells + HEIGHT * CHUNK, square, limits, limits + 2 * HEIGHT)
 
 
 @inline
-def pair_in(scratch: Span, places: Places, worker: int, problem: StripOperands, index: int) -> Pair:
+def pair_in(scratch: Span, places: StripOffsets, worker: int, problem: StripOperands, index: int) -> Pair:
     memory = scratch + worker * places.pair_size
     return Pair(
         number=index,
@@ -131,7 +131,7 @@ def pair_in(scratch: Span, places: Places, worker: int, problem: StripOperands, 
         starts=reinterpret(memory + places.starts, np.int64),
         progress=reinterpret(memory + places.progress, np.int64),
         kept=memory + places.kept,
-        shares=memory + places.shares,
+        transitions=memory + places.transitions,
     )
 
 
@@ -165,23 +165,23 @@ def fill_line(line: Span, pair: Pair, value: float) -> None:
 @routine
 def start_pair(problem: StripOperands, pair: Pair) -> None:
     """Copy y in, and set the value to 0, or to NaN if either series holds one."""
-    channels, spoiled = problem.channels, False
+    channels, is_nan = problem.channels, False
     x = problem.x + pair.number * problem.padded_rows * channels
     y = problem.y + pair.number * problem.padded_columns * channels
     for at in range(pair.rows * channels):
-        spoiled |= math.isnan(x[at])
+        is_nan |= math.isnan(x[at])
     for channel in range(channels):
         line = pair.y + channel * pair.line
         for column in range(pair.columns):
             line[column] = y[column * channels + channel]
-            spoiled |= math.isnan(line[column])
+            is_nan |= math.isnan(line[column])
         for column in range(HEIGHT):
             line[column - HEIGHT] = line[pair.columns + column] = line[pair.columns + HEIGHT + column] = 0.0
-    problem.values[pair.number] = math.nan if spoiled else 0.0
+    problem.values[pair.number] = math.nan if is_nan else 0.0
 
 
 @routine
-def start_strip(problem: StripOperands, pair: Pair, strip: Strip, work: Workspace) -> None:
+def start_strip(problem: StripOperands, pair: Pair, strip: Strip, work: StripWorkspace) -> None:
     limits, channels = reinterpret(work.limits, np.int32), problem.channels
     for lane in range(HEIGHT):
         row = strip.top + min(lane, strip.last_lane)
@@ -194,7 +194,7 @@ def start_strip(problem: StripOperands, pair: Pair, strip: Strip, work: Workspac
 
 @routine
 def fill_chunk(
-    problem: StripOperands, pair: Pair, strip: Strip, work: Workspace, start: int, count: int
+    problem: StripOperands, pair: Pair, strip: Strip, work: StripWorkspace, start: int, count: int
 ) -> None:
     """Put the costs of `count` steps into `work.cells`, with inf outside the band.
 
@@ -255,14 +255,14 @@ def _transpose(square: Span, source: Span, stride: int) -> None:
 
 
 @inline
-def _is_inside(work: Workspace, step: int) -> bool:
+def _is_inside(work: StripWorkspace, step: int) -> bool:
     """Whether the square from this step on lies wholly in the band."""
     limits = reinterpret(work.limits, np.int32)
     return limits[HEIGHT - 1] <= step and step + HEIGHT - 1 <= min(limits[HEIGHT], limits[2 * HEIGHT - 1])
 
 
 @inline
-def _keep_band(work: Workspace, square: Span, start: int, step: int, sign: float, inside: bool) -> bool:
+def _keep_band(work: StripWorkspace, square: Span, start: int, step: int, sign: float, inside: bool) -> bool:
     """Move a square of costs to the chunk's `step`. Returns whether all in the band are above -inf."""
     limits = reinterpret(work.limits, np.int32)
     first, last = load_wide(limits, 0), load_wide(limits, HEIGHT)
@@ -277,7 +277,7 @@ def _keep_band(work: Workspace, square: Span, start: int, step: int, sign: float
 
 @inline
 def _sum_rows(
-    pair: Pair, work: Workspace, channels: int, last_lane: int, start: int, count: int, cost: int
+    pair: Pair, work: StripWorkspace, channels: int, last_lane: int, start: int, count: int, cost: int
 ) -> None:
     """Compute `count` columns, four rows at a time. The last of the chunk before move in front of them."""
     for at in range(0, HEIGHT * ROW_SIZE, ROW_SIZE):

@@ -1,7 +1,8 @@
 """Soft-DTW, in the mantissas and exponents of `cells.py`.
 
 The forward sweep keeps only the edge that enters each strip. The backward sweep computes a strip again from
-there, as far as any path reaches, and sends each cell's flow on to its predecessors by their shares.
+there, as far as any path reaches, and sends each cell's adjoint on to its predecessors by the transition
+probabilities.
 """
 
 import math
@@ -18,8 +19,8 @@ from trajops._runtime.cpu.powers import exp2_fraction, fraction, nearest_whole, 
 from trajops._runtime.cpu.span import Span, lanes_of, load, span, splat, store
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import Vector, any_lane, fma, full_like, maximum, select, sqrt
-from trajops._runtime.threads import Team
-from trajops.align.cpu.cells import Scaled, forbidden_exponent, negligible_flow, normalised, soft_cell
+from trajops._runtime.threads import Threads
+from trajops.align.cpu.cells import Scaled, forbidden_exponent, negligible_adjoint, normalised, soft_cell
 from trajops.align.cpu.groups.channels import slope
 from trajops.align.cpu.job import ALIGNMENT, EUCLIDEAN, GRADIENT, MANHATTAN, SQEUCLIDEAN, VALUE
 from trajops.align.cpu.strips.layout import (
@@ -27,10 +28,10 @@ from trajops.align.cpu.strips.layout import (
     HEIGHT,
     ROW_SIZE,
     Pair,
-    Places,
     Strip,
+    StripOffsets,
     StripOperands,
-    Workspace,
+    StripWorkspace,
     count_steps,
     fill_chunk,
     fill_line,
@@ -44,10 +45,10 @@ from trajops.align.cpu.strips.layout import (
 
 @routine
 def use_weights(
-    problem: StripOperands, pair: Pair, strip: Strip, work: Workspace, start: int, count: int
+    problem: StripOperands, pair: Pair, strip: Strip, work: StripWorkspace, start: int, count: int
 ) -> None:
     """Add `work.cells` to the gradients, or copy them out. A dense result must begin as 0."""
-    lanes, negligible = lanes_of(work.cells), negligible_flow(problem.x)
+    lanes, negligible = lanes_of(work.cells), negligible_adjoint(problem.x)
     for top in range(0, strip.last_lane + 1, lanes):
         for step in range(0, count, lanes):
             transpose_square(
@@ -60,18 +61,18 @@ def use_weights(
         while first < stop and not any_lane(load(weights, stop - lanes) > negligible):
             stop -= lanes
         column = start - lane
-        if problem.want != GRADIENT:
+        if problem.mode != GRADIENT:
             row = pair.number * problem.padded_rows + strip.top + lane
             target = problem.x_result + (row * problem.padded_columns + column)
             for at in range(max(first, -column), min(stop, pair.columns - column)):
                 target[at] = weights[at] if weights[at] > negligible else 0.0
         elif first < stop:
             x = work.x + lane * problem.channels, pair.x_gradient + (strip.top + lane) * problem.channels
-            _pull_row(problem, pair, weights + first, x, column + first, stop - first)
+            _vjp_row(problem, pair, weights + first, x, column + first, stop - first)
 
 
 @inline
-def _pull_row(
+def _vjp_row(
     problem: StripOperands, pair: Pair, weights: Span, x: tuple[Span, Span], column: int, count: int
 ) -> None:
     """Add a run of one row to the gradients, which are halved for squared distances."""
@@ -88,9 +89,9 @@ def _pull_row(
         for at in range(0, count, lanes):
             weight = load(weights, at)
             # A path may pass over an infinite frame.
-            pull = select(weight > 0.0, weight * slope(value - load(y, at), absolute), 0.0)
-            store(y_gradient, at, load(y_gradient, at) - pull)
-            total += pull
+            term = select(weight > 0.0, weight * slope(value - load(y, at), absolute), 0.0)
+            store(y_gradient, at, load(y_gradient, at) - term)
+            total += term
         gradient[channel] += sum_lanes(total)
 
 
@@ -118,18 +119,24 @@ _LN2 = math.log(2)
 
 
 @kernel
-def align_soft(given: tuple, order: np.ndarray, places: Places, scratch: np.ndarray) -> None:
-    team, problem = unpack(given, StripOperands)
-    alone = Team(size=1, launcher=0, cancelled=team.cancelled)
-    parallel_for(team, _align_pair, len(order), (problem, span(order), places, span(scratch), alone))
+def align_soft(given: tuple, order: np.ndarray, places: StripOffsets, scratch: np.ndarray) -> None:
+    threads, problem = unpack(given, StripOperands)
+    alone = Threads(size=1, launcher=0, cancelled=threads.cancelled)
+    parallel_for(threads, _align_pair, len(order), (problem, span(order), places, span(scratch), alone))
 
 
 @routine
 def _align_pair(
-    task: int, worker: int, problem: StripOperands, order: Span, places: Places, scratch: Span, alone: Team
+    task: int,
+    worker: int,
+    problem: StripOperands,
+    order: Span,
+    places: StripOffsets,
+    scratch: Span,
+    alone: Threads,
 ) -> None:
     pair, work = pair_in(scratch, places, worker, problem, order[task]), workspace_in(scratch, places, worker)
-    mode = flush_denormals()
+    float_mode = flush_denormals()
     start_pair(problem, pair)
     fill_line(pair.edge, pair, 1.0)
     fill_line(pair.edge + pair.line, pair, forbidden_exponent(pair.edge))
@@ -138,13 +145,13 @@ def _align_pair(
     strips = count_steps(problem, pair)
     # Strips are tasks so that Ctrl-C is heard between them.
     parallel_for(alone, _forward_strip, strips, (problem, pair, work))
-    if not math.isnan(problem.values[pair.number]) and _read_ends(problem, pair) and problem.want != VALUE:
-        if problem.want == GRADIENT:
+    if not math.isnan(problem.values[pair.number]) and _read_ends(problem, pair) and problem.mode != VALUE:
+        if problem.mode == GRADIENT:
             clear_gradients(problem, pair)
         parallel_for(alone, _backward_strip, strips, (problem, pair, work, strips))
-        if problem.want == GRADIENT:
+        if problem.mode == GRADIENT:
             write_gradients(problem, pair)
-    restore_denormals(mode)
+    restore_denormals(float_mode)
 
 
 @inline
@@ -155,11 +162,13 @@ def _checkpoint(pair: Pair, number: int, steps: int) -> tuple[Span, Span]:
 
 
 @routine
-def _forward_strip(number: int, worker: int, problem: StripOperands, pair: Pair, work: Workspace) -> None:
+def _forward_strip(
+    number: int, worker: int, problem: StripOperands, pair: Pair, work: StripWorkspace
+) -> None:
     strip = strip_of(problem, pair, number)
     entering = pair.edge + (strip.start - 2), pair.edge + (pair.line + strip.start - 2)
     mantissas, exponents = _checkpoint(pair, number, strip.stop - strip.start)
-    for at in range(0 if problem.want == VALUE else strip.stop - strip.start + 2):
+    for at in range(0 if problem.mode == VALUE else strip.stop - strip.start + 2):
         mantissas[at], exponents[at] = entering[0][at], entering[1][at]
     _sweep(problem, pair, work, number, entering, strip.stop, False)
 
@@ -178,13 +187,13 @@ def _times(a: Scaled, b: Scaled) -> Scaled:
 def _sweep(
     problem: StripOperands,
     pair: Pair,
-    work: Workspace,
+    work: StripWorkspace,
     number: int,
     entering: tuple[Span, Span],
     stop: int,
     record: bool,
 ) -> None:
-    """A strip's steps before `stop`. It writes the edge, or with `record` the shares."""
+    """A strip's steps before `stop`. It writes the edge, or with `record` the transitions."""
     strip = strip_of(problem, pair, number)
     scale = -1 / (_LN2 * problem.gamma)
     floor = forbidden_exponent(pair.y)
@@ -213,7 +222,7 @@ def _sweep(
             if record:
                 inverse = 1.0 / (terms[0] + terms[2] + terms[1])
                 for k in range(3):
-                    store(pair.shares, (3 * at + k) * HEIGHT, terms[k] * inverse)
+                    store(pair.transitions, (3 * at + k) * HEIGHT, terms[k] * inverse)
             else:
                 store(work.square, 0, z[0])
                 store(work.square, HEIGHT, z[1])
@@ -223,54 +232,54 @@ def _sweep(
 
 @inline
 def _read_ends(problem: StripOperands, pair: Pair) -> bool:
-    """Set the value, and the flows to each end's share of all paths. Returns whether there are any."""
-    exponents, flows = pair.edge + pair.line, pair.edge + 2 * pair.line
-    first, peak = 0 if problem.open_end else pair.columns - 1, forbidden_exponent(flows)
+    """Set the value, and the adjoints to each end's probability. Returns whether there are any."""
+    exponents, adjoints = pair.edge + pair.line, pair.edge + 2 * pair.line
+    first, peak = 0 if problem.open_end else pair.columns - 1, forbidden_exponent(adjoints)
     for column in range(first, pair.columns):
         peak = max(peak, exponents[column])
-    if not forbidden_exponent(flows) / 2 < peak < math.inf:
+    if not forbidden_exponent(adjoints) / 2 < peak < math.inf:
         problem.values[pair.number] = math.inf
         return False
-    fill_line(flows, pair, 0.0)
+    fill_line(adjoints, pair, 0.0)
     total = 0.0
     for column in range(first, pair.columns, HEIGHT):
         terms = rescaled(load_wide(pair.edge, column), load_wide(exponents, column), peak)
-        store(flows, column, terms)
+        store(adjoints, column, terms)
         total += sum_lanes(terms)
     for column in range(first, pair.columns):
-        flows[column] /= total
+        adjoints[column] /= total
     problem.values[pair.number] = 0 - problem.gamma * (peak * _LN2 + math.log(total))
     return True
 
 
 @routine
 def _backward_strip(
-    task: int, worker: int, problem: StripOperands, pair: Pair, work: Workspace, strips: int
+    task: int, worker: int, problem: StripOperands, pair: Pair, work: StripWorkspace, strips: int
 ) -> None:
-    number, flows = strips - 1 - task, pair.edge + 2 * pair.line
+    number, adjoints = strips - 1 - task, pair.edge + 2 * pair.line
     strip = strip_of(problem, pair, number)
     last = min(strip.stop - strip.last_lane, pair.columns) - 1
-    while last > strip.start and not flows[last] > negligible_flow(problem.x):
+    while last > strip.start and not adjoints[last] > negligible_adjoint(problem.x):
         last -= 1
     stop = strip.start + ceil_div(last + strip.last_lane + 1 - strip.start, HEIGHT) * HEIGHT
     _sweep(problem, pair, work, number, _checkpoint(pair, number, strip.stop - strip.start), stop, True)
 
-    # The flows into the cell on the left, and into those above it, above and left, and one further.
+    # The adjoints into the cell on the left, and into those above it, above and left, and one further.
     left = above = diagonal = far = zero = full_like(load_wide(work.cells, 0), 0.0)
     last_row = lanes_below(zero, strip.last_lane + 1) & ~lanes_below(zero, strip.last_lane)
-    doubles = problem.doubles and problem.want != ALIGNMENT
+    doubles = problem.doubles and problem.mode != ALIGNMENT
     for chunk in range(ceil_div(stop - strip.start, CHUNK) - 1, -1, -1):
         start = strip.start + chunk * CHUNK
         count = min(CHUNK, stop - start)
         for step in range(count - 1, -1, -1):
-            shares = pair.shares + 3 * (chunk * CHUNK + step) * HEIGHT
+            transitions = pair.transitions + 3 * (chunk * CHUNK + step) * HEIGHT
             weights = (
-                left + select(last_row, flows[start + step - strip.last_lane], zero) + ahead(above, 1, 0.0)
+                left + select(last_row, adjoints[start + step - strip.last_lane], zero) + ahead(above, 1, 0.0)
             )
-            first, third = weights * load_wide(shares, 0), weights * load_wide(shares, 2 * HEIGHT)
-            above, diagonal = weights * load_wide(shares, HEIGHT) + diagonal, first + far
+            first, third = weights * load_wide(transitions, 0), weights * load_wide(transitions, 2 * HEIGHT)
+            above, diagonal = weights * load_wide(transitions, HEIGHT) + diagonal, first + far
             left, far = (zero, third) if problem.skips else (third, zero)
-            flows[start + step] = first_lane(above)
+            adjoints[start + step] = first_lane(above)
             store(work.cells, step * HEIGHT, weights + first if doubles else weights)
         use_weights(problem, pair, strip, work, start, count)
-    flows[strip.start - 1], flows[strip.start - 2] = first_lane(diagonal), first_lane(far)
+    adjoints[strip.start - 1], adjoints[strip.start - 2] = first_lane(diagonal), first_lane(far)

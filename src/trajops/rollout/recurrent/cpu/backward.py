@@ -42,8 +42,8 @@ from trajops.rollout.recurrent.cpu.plan import (
     BACKWARD_LINES,
     BAND,
     LayerPlan,
+    LayerSizes,
     Part,
-    Sizes,
     is_mostly_packing,
     make_plan,
     measure,
@@ -84,7 +84,7 @@ class BackwardTensors(NamedTuple):
     scratch: Scratch
 
 
-class Workspace(NamedTuple):
+class BackwardWorkspace(NamedTuple):
     zeros: Span
     panels_ih: Span  # By gate.
     panels_hh: Span
@@ -94,7 +94,7 @@ class Workspace(NamedTuple):
     bands: Span  # Of the gradient of x, by worker.
 
 
-class Window(NamedTuple):
+class StepWindow(NamedTuple):
     """A slab's chunk. Its deltas are ordered by step, then row."""
 
     first: int
@@ -103,7 +103,7 @@ class Window(NamedTuple):
     end: int
 
 
-class Row(NamedTuple):
+class BackwardRow(NamedTuple):
     """Where one step of one row reads and writes."""
 
     tape: Span
@@ -114,7 +114,7 @@ class Row(NamedTuple):
 
 
 def backward(job: LayerBackwardJob) -> LayerGradients:
-    team, sizes, microseconds = measure(job, BACKWARD_LINES)
+    threads, sizes, microseconds = measure(job, BACKWARD_LINES)
     if is_mostly_packing(sizes):
         return op.backward(job)
     gradients = new_gradients(job, empty)
@@ -147,7 +147,7 @@ def backward(job: LayerBackwardJob) -> LayerGradients:
         sizes=sizes,
         scratch=_scratch_for(sizes),
     )
-    launch(_backward, tensors, job.x.dtype, 2 * microseconds, team)
+    launch(_backward, tensors, job.x.dtype, 2 * microseconds, threads)
     for gradient, written in zip(gradients, padded, strict=True):
         if written is not gradient:
             gradient.copy_(written[..., : gradient.shape[-1]])
@@ -164,27 +164,27 @@ def _in_whole_vectors(tensor: Tensor) -> Tensor:
 @lru_cache(maxsize=64)
 @kernel
 def _scratch_for(fields: tuple) -> int:
-    sizes = Sizes(*fields)
-    counts = _workspace_counts(make_plan(sizes, True), sizes.threads)
+    sizes = LayerSizes(*fields)
+    counts = _workspace_counts(make_plan(sizes, True), sizes.workers)
     return scratch_bytes(counts, len(counts), sizes.itemsize)
 
 
 @inline
-def _workspace_counts(plan: LayerPlan, threads: int) -> tuple[int, ...]:
+def _workspace_counts(plan: LayerPlan, workers: int) -> tuple[int, ...]:
     units, lines = plan.gates * plan.hidden, plan.chunk * plan.slab
     features, hidden = plan.padded_features, plan.padded_hidden
     zeros, panels_ih, panels_hh = max(features, hidden), units * features, units * hidden
     deltas, panels_x, panels_h = lines * plan.stride, lines * features, lines * hidden
-    return zeros, panels_ih, panels_hh, deltas, panels_x, panels_h, threads * BAND * features
+    return zeros, panels_ih, panels_hh, deltas, panels_x, panels_h, workers * BAND * features
 
 
 @kernel
 def _backward(given: tuple) -> None:
-    team, tensors = unpack(given, BackwardTensors)
-    sizes = Sizes(*tensors.sizes)
+    threads, tensors = unpack(given, BackwardTensors)
+    sizes = LayerSizes(*tensors.sizes)
     plan = make_plan(sizes, True)
-    counts = _workspace_counts(plan, sizes.threads)
-    work = Workspace(
+    counts = _workspace_counts(plan, sizes.workers)
+    work = BackwardWorkspace(
         zeros=carve(tensors.scratch, counts, 0, tensors.x),
         panels_ih=carve(tensors.scratch, counts, 1, tensors.x),
         panels_hh=carve(tensors.scratch, counts, 2, tensors.x),
@@ -196,7 +196,7 @@ def _backward(given: tuple) -> None:
     fill_vectors(work.zeros, counts[0], 0.0)
     windows = ceil_div(plan.rows, plan.slab) * ceil_div(plan.steps, plan.chunk)
     stages = 1 + windows * _stages_per_window(plan)  # The first packs the weights.
-    parallel_stages(team, _task, stages, plan.stage_tasks, (plan, tensors, work))
+    parallel_stages(threads, _task, stages, plan.stage_tasks, (plan, tensors, work))
 
 
 @inline
@@ -206,7 +206,9 @@ def _stages_per_window(plan: LayerPlan) -> int:
 
 
 @routine
-def _task(number: int, worker: int, plan: LayerPlan, tensors: BackwardTensors, work: Workspace) -> None:
+def _task(
+    number: int, worker: int, plan: LayerPlan, tensors: BackwardTensors, work: BackwardWorkspace
+) -> None:
     stage, index = divmod(number, plan.stage_tasks)
     if stage == 0:
         for gate in range(index, plan.gates, plan.stage_tasks):
@@ -215,7 +217,7 @@ def _task(number: int, worker: int, plan: LayerPlan, tensors: BackwardTensors, w
     windows_done, phase = divmod(stage - 1, _stages_per_window(plan))
     slab, chunk = divmod(windows_done, ceil_div(plan.steps, plan.chunk))
     first, end = slab * plan.slab, plan.steps - chunk * plan.chunk
-    window = Window(first, min(plan.slab, plan.rows - first), max(end - plan.chunk, 0), end)
+    window = StepWindow(first, min(plan.slab, plan.rows - first), max(end - plan.chunk, 0), end)
 
     mode = flush_denormals()
     if phase + 1 < _stages_per_window(plan):
@@ -236,7 +238,7 @@ def _task(number: int, worker: int, plan: LayerPlan, tensors: BackwardTensors, w
 
 
 @routine
-def _pack(plan: LayerPlan, tensors: BackwardTensors, work: Workspace, gate: int) -> None:
+def _pack(plan: LayerPlan, tensors: BackwardTensors, work: BackwardWorkspace, gate: int) -> None:
     hidden, features = plan.hidden, plan.features
     panels_hh = Panels(work.panels_hh + gate * hidden * plan.padded_hidden, hidden)
     panels_ih = Panels(work.panels_ih + gate * hidden * plan.padded_features, hidden)
@@ -249,7 +251,12 @@ def _pack(plan: LayerPlan, tensors: BackwardTensors, work: Workspace, gate: int)
 
 @inline
 def _step(
-    plan: LayerPlan, tensors: BackwardTensors, work: Workspace, window: Window, part: Part, later: int
+    plan: LayerPlan,
+    tensors: BackwardTensors,
+    work: BackwardWorkspace,
+    window: StepWindow,
+    part: Part,
+    later: int,
 ) -> None:
     """Carry the deltas of step `later` to the state's gradient, then find the deltas of the step before it.
 
@@ -291,7 +298,7 @@ def _step(
         if low == 0:
             pack_row(panels_x, line, tensors.x + place * plan.features, low, plan.features)
         tape = tensors.tape + on_tape(plan, step, row)
-        places = Row(
+        places = BackwardRow(
             tape=tape,
             grad_output=tensors.grad_output + place * hidden,
             grad_h=grad_h + i * width,
@@ -316,7 +323,7 @@ def _step(
 
 
 @inline
-def _gru(plan: LayerPlan, row: Row, low: int, high: int) -> None:
+def _gru(plan: LayerPlan, row: BackwardRow, low: int, high: int) -> None:
     tape, deltas, hidden, padded = row.tape, row.deltas, plan.hidden, plan.padded_hidden
     for j in range(low, high, lanes_of(tape)):
         r, z = load_upto(tape, j, high), load_upto(tape + hidden, j, high)
@@ -331,7 +338,7 @@ def _gru(plan: LayerPlan, row: Row, low: int, high: int) -> None:
 
 
 @inline
-def _lstm(plan: LayerPlan, row: Row, low: int, high: int) -> None:
+def _lstm(plan: LayerPlan, row: BackwardRow, low: int, high: int) -> None:
     tape, deltas, hidden, padded = row.tape, row.deltas, plan.hidden, plan.padded_hidden
     for j in range(low, high, lanes_of(tape)):
         i, f = load_upto(tape, j, high), load_upto(tape + hidden, j, high)
@@ -350,7 +357,7 @@ def _lstm(plan: LayerPlan, row: Row, low: int, high: int) -> None:
 
 @routine
 def _add_to_weights(
-    plan: LayerPlan, tensors: BackwardTensors, work: Workspace, window: Window, index: int
+    plan: LayerPlan, tensors: BackwardTensors, work: BackwardWorkspace, window: StepWindow, index: int
 ) -> None:
     gate, unit = index % plan.gates, index // plan.gates * BAND
     units, row = min(BAND, plan.hidden - unit), gate * plan.hidden + unit
@@ -376,7 +383,12 @@ def _add_to_weights(
 
 @routine
 def _write_grad_x(
-    plan: LayerPlan, tensors: BackwardTensors, work: Workspace, window: Window, index: int, worker: int
+    plan: LayerPlan,
+    tensors: BackwardTensors,
+    work: BackwardWorkspace,
+    window: StepWindow,
+    index: int,
+    worker: int,
 ) -> None:
     line = index * BAND
     lines = min(BAND, (window.end - window.begin) * window.rows - line)

@@ -23,7 +23,7 @@ from trajops._runtime.cpu.span import Span, itemsize_of, lanes_of, load, span_at
 from trajops._runtime.cpu.target import flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import Vector, fma, full_like, maximum, minimum
 from trajops._runtime.memory import contiguous, recycled
-from trajops._runtime.threads import Team
+from trajops._runtime.threads import Threads
 from trajops.rollout.recurrent import op
 from trajops.rollout.recurrent.cpu.matmul import (
     ONE,
@@ -38,8 +38,8 @@ from trajops.rollout.recurrent.cpu.matmul import (
 from trajops.rollout.recurrent.cpu.plan import (
     FORWARD_LINES,
     LayerPlan,
+    LayerSizes,
     Part,
-    Sizes,
     is_mostly_packing,
     make_plan,
     measure,
@@ -103,7 +103,7 @@ class ForwardTensors(NamedTuple):
     scratch: Scratch
 
 
-class Workspace(NamedTuple):
+class ForwardWorkspace(NamedTuple):
     bias: Span  # By slot.
     panels_ih: Span  # By gate.
     panels_hh: Span
@@ -113,7 +113,7 @@ class Workspace(NamedTuple):
     carried: Span  # For each row: h of even steps, h of odd steps, c.
 
 
-class Row(NamedTuple):
+class ForwardRow(NamedTuple):
     """Where one step of one row reads and writes."""
 
     sums: Span
@@ -125,7 +125,7 @@ class Row(NamedTuple):
 
 
 def forward(job: LayerJob) -> LayerResults:
-    team, sizes, microseconds = measure(job, FORWARD_LINES)
+    threads, sizes, microseconds = measure(job, FORWARD_LINES)
     if is_mostly_packing(sizes):
         return op.forward(job)
     results = new_results(job, recycled)
@@ -149,33 +149,33 @@ def forward(job: LayerJob) -> LayerResults:
         sizes=sizes,
         scratch=_scratch_for(sizes),
     )
-    launch(_forward, tensors, job.x.dtype, microseconds, team)
+    launch(_forward, tensors, job.x.dtype, microseconds, threads)
     return results
 
 
 @lru_cache(maxsize=64)
 @kernel
 def _scratch_for(fields: tuple) -> int:
-    sizes = Sizes(*fields)
-    counts = _workspace_counts(make_plan(sizes, False), sizes.threads)
+    sizes = LayerSizes(*fields)
+    counts = _workspace_counts(make_plan(sizes, False), sizes.workers)
     return scratch_bytes(counts, len(counts), sizes.itemsize)
 
 
 @inline
-def _workspace_counts(plan: LayerPlan, threads: int) -> tuple[int, ...]:
-    units, lines = plan.gates * plan.padded_hidden, threads * plan.chunk * plan.block
+def _workspace_counts(plan: LayerPlan, workers: int) -> tuple[int, ...]:
+    units, lines = plan.gates * plan.padded_hidden, workers * plan.chunk * plan.block
     panels_ih, panels_hh = units * plan.features, units * plan.hidden
-    inputs, sums, carried = lines * plan.features, lines * plan.stride, threads * plan.block * plan.stride
+    inputs, sums, carried = lines * plan.features, lines * plan.stride, workers * plan.block * plan.stride
     return SLOTS * plan.padded_hidden, panels_ih, panels_hh, inputs, sums, carried
 
 
 @kernel
 def _forward(given: tuple) -> None:
-    team, tensors = unpack(given, ForwardTensors)
-    sizes = Sizes(*tensors.sizes)
+    threads, tensors = unpack(given, ForwardTensors)
+    sizes = LayerSizes(*tensors.sizes)
     plan = make_plan(sizes, False)
-    counts = _workspace_counts(plan, sizes.threads)
-    work = Workspace(
+    counts = _workspace_counts(plan, sizes.workers)
+    work = ForwardWorkspace(
         bias=carve(tensors.scratch, counts, 0, tensors.x),
         panels_ih=carve(tensors.scratch, counts, 1, tensors.x),
         panels_hh=carve(tensors.scratch, counts, 2, tensors.x),
@@ -185,12 +185,17 @@ def _forward(given: tuple) -> None:
     )
     # One stage packs the weights. Then one takes all steps, or one loads the state and one takes each step.
     stages = 2 if plan.shares == 1 else 2 + plan.steps
-    parallel_stages(team, _task, stages, plan.stage_tasks, (team, plan, tensors, work))
+    parallel_stages(threads, _task, stages, plan.stage_tasks, (threads, plan, tensors, work))
 
 
 @routine
 def _task(
-    number: int, worker: int, team: Team, plan: LayerPlan, tensors: ForwardTensors, work: Workspace
+    number: int,
+    worker: int,
+    threads: Threads,
+    plan: LayerPlan,
+    tensors: ForwardTensors,
+    work: ForwardWorkspace,
 ) -> None:
     stage, index = divmod(number, plan.stage_tasks)
     if stage == 0:
@@ -202,14 +207,16 @@ def _task(
     mode = flush_denormals()
     part = part_of(plan, index, ZERO, plan.rows)
     for step in range(stage - 2, plan.steps if plan.shares == 1 else stage - 1):
-        if team.cancelled and span_at(team.cancelled, 1, np.int64)[0]:  # Ctrl-C: one task may last seconds.
+        if (
+            threads.cancelled and span_at(threads.cancelled, 1, np.int64)[0]
+        ):  # Ctrl-C: one task may last seconds.
             break
         _step(plan, tensors, work, part, step, worker)
     restore_denormals(mode)
 
 
 @routine
-def _pack(plan: LayerPlan, tensors: ForwardTensors, work: Workspace, index: int) -> None:
+def _pack(plan: LayerPlan, tensors: ForwardTensors, work: ForwardWorkspace, index: int) -> None:
     """One panel of each weight, and the biases of its units."""
     width = panel_width(tensors.x)
     gate, unit = divmod(index * width, plan.padded_hidden)
@@ -235,7 +242,7 @@ def _pack(plan: LayerPlan, tensors: ForwardTensors, work: Workspace, index: int)
 
 @inline
 def _step(
-    plan: LayerPlan, tensors: ForwardTensors, work: Workspace, part: Part, step: int, worker: int
+    plan: LayerPlan, tensors: ForwardTensors, work: ForwardWorkspace, part: Part, step: int, worker: int
 ) -> None:
     """Step -1 only loads the given state."""
     first, rows, low, high = part
@@ -265,7 +272,7 @@ def _step(
         else:
             output = tensors.output + place_of(plan, step, row) * hidden
             tape = tensors.tape + on_tape(plan, step, row)
-            places = Row(sums=sums + at, previous_h=before + at, h=h, c=c, output=output, tape=tape)
+            places = ForwardRow(sums=sums + at, previous_h=before + at, h=h, c=c, output=output, tape=tape)
             if plan.gates == 3:
                 _gru(plan, places, low, high, tensors.taped)
             else:
@@ -282,7 +289,13 @@ def _step(
 
 @inline
 def _project_inputs(
-    plan: LayerPlan, tensors: ForwardTensors, work: Workspace, part: Part, step: int, worker: int, sums: Span
+    plan: LayerPlan,
+    tensors: ForwardTensors,
+    work: ForwardWorkspace,
+    part: Part,
+    step: int,
+    worker: int,
+    sums: Span,
 ) -> None:
     """Start a chunk's sums with the bias and the input's share."""
     first, rows, low, high = part
@@ -306,7 +319,7 @@ def _clear(h: Span, c: Span, low: int, high: int) -> None:
 
 
 @inline
-def _gru(plan: LayerPlan, row: Row, low: int, high: int, taped: bool) -> None:
+def _gru(plan: LayerPlan, row: ForwardRow, low: int, high: int, taped: bool) -> None:
     sums, padded = row.sums, plan.padded_hidden
     for j in range(low, high, lanes_of(sums)):
         r = sigmoid(load(sums, j))
@@ -323,7 +336,7 @@ def _gru(plan: LayerPlan, row: Row, low: int, high: int, taped: bool) -> None:
 
 
 @inline
-def _lstm(plan: LayerPlan, row: Row, low: int, high: int, taped: bool) -> None:
+def _lstm(plan: LayerPlan, row: ForwardRow, low: int, high: int, taped: bool) -> None:
     sums, padded = row.sums, plan.padded_hidden
     for j in range(low, high, lanes_of(sums)):
         i = sigmoid(load(sums, j))

@@ -17,7 +17,7 @@ from trajops._runtime.cpu.jit import inline, routine
 from trajops._runtime.cpu.loops import ceil_div
 from trajops._runtime.cpu.target import VECTOR_BYTES
 from trajops._runtime.memory import CACHE_LINE
-from trajops._runtime.threads import Team, team_for
+from trajops._runtime.threads import Threads, threads_for
 from trajops.rollout.recurrent.cpu.matmul import PANEL_VECTORS, TILE_ROWS
 from trajops.rollout.recurrent.op import (
     SLOTS,
@@ -29,7 +29,7 @@ from trajops.rollout.recurrent.op import (
 # Rows of the result in a task of the gradients of x and the weights: whole tiles and whole vectors.
 BAND = 48
 _TERMS_PER_MICROSECOND = 50_000  # Multiply-adds, on one thread.
-# These four go into `Sizes`, which explains them.
+# These four go into `LayerSizes`, which explains them.
 _BLOCK_ROWS = 96
 FORWARD_LINES = 96
 BACKWARD_LINES = 512
@@ -38,7 +38,7 @@ _SHARED_FROM_BYTES = 512 << 10
 _SLOW_TO_PACK = 1 << 19
 
 
-class Sizes(NamedTuple):
+class LayerSizes(NamedTuple):
     """What a plan is made from. Kernels make it, as Python would take longer than a small step."""
 
     steps: int
@@ -48,7 +48,7 @@ class Sizes(NamedTuple):
     hidden: int
     gates: int
     itemsize: int
-    threads: int
+    workers: int
     block_rows: int  # At most.
     lines: int  # Rows times steps in a chunk.
     shared_from_bytes: int  # From this size of weight_hh on, threads may share out the hidden units.
@@ -81,14 +81,17 @@ class Part(NamedTuple):
     high: int
 
 
-def measure(job: LayerJob | LayerBackwardJob, lines: int) -> tuple[Team, tuple[int, ...], float]:
-    """The team, the fields of `Sizes`, and the microseconds of a forward pass on one thread."""
+def measure(job: LayerJob | LayerBackwardJob, lines: int) -> tuple[Threads, tuple[int, ...], float]:
+    """The threads, the fields of `LayerSizes`, and the microseconds of a forward pass on one thread."""
     _, steps, inner, features = job.x.shape
     parts, rows, hidden = job.state.shape
     # Fewer than four rows take as long as four, as they wait for the weights to load.
     microseconds = steps * max(rows, 4) * (2 + parts) * hidden * (features + hidden) / _TERMS_PER_MICROSECOND
-    team, shape = team_for(microseconds), (steps, rows, inner, features, hidden, 2 + parts, job.x.itemsize)
-    return team, (*shape, team.size, _BLOCK_ROWS, lines, _SHARED_FROM_BYTES), microseconds
+    threads, shape = (
+        threads_for(microseconds),
+        (steps, rows, inner, features, hidden, 2 + parts, job.x.itemsize),
+    )
+    return threads, (*shape, threads.size, _BLOCK_ROWS, lines, _SHARED_FROM_BYTES), microseconds
 
 
 def is_mostly_packing(sizes: tuple[int, ...]) -> bool:
@@ -97,19 +100,19 @@ def is_mostly_packing(sizes: tuple[int, ...]) -> bool:
 
 
 @routine
-def make_plan(sizes: Sizes, backward: bool) -> LayerPlan:
-    steps, rows, inner, features, hidden, gates, size, threads, block_rows, lines, shared_from_bytes = sizes
+def make_plan(sizes: LayerSizes, backward: bool) -> LayerPlan:
+    steps, rows, inner, features, hidden, gates, size, workers, block_rows, lines, shared_from_bytes = sizes
     panel = PANEL_VECTORS * VECTOR_BYTES // size
     shares = 1
     if gates * hidden * hidden * size >= shared_from_bytes:
-        shares = min(threads, ceil_div(2 * TILE_ROWS * threads, rows))
+        shares = min(workers, ceil_div(2 * TILE_ROWS * workers, rows))
     share = round_up(ceil_div(hidden, shares), panel)
     shares = ceil_div(hidden, share)
     # Equal blocks: as many for each thread, or one for each group of threads that share its units.
-    block = ceil_div(rows, threads // shares if shares > 1 else round_up(ceil_div(rows, block_rows), threads))
-    if rows > threads * block_rows:
+    block = ceil_div(rows, workers // shares if shares > 1 else round_up(ceil_div(rows, block_rows), workers))
+    if rows > workers * block_rows:
         block = round_up(block, TILE_ROWS)
-    slab = min(rows, block * threads)
+    slab = min(rows, block * workers)
     chunk = min(steps, ceil_div(lines, slab if backward else block))
     stage_tasks = ceil_div(slab if backward else rows, block) * shares
     if backward and shares == 1:
