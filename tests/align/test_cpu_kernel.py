@@ -16,8 +16,8 @@ from tests.oracles import align as oracle
 pytest.importorskip("numba")
 from trajops._runtime.cpu.target import VECTOR_BYTES
 from trajops._runtime.threads import threads_for
-from trajops.align.cpu import cpu_body as cpu_body
-from trajops.align.cpu.groups import groups_plan as groups_plan
+from trajops.align.cpu import body as cpu_body
+from trajops.align.cpu.groups import plan as groups_plan
 from trajops.align.cpu.groups.layout import Geometry
 from trajops.align.cpu.job import GRADIENT
 
@@ -139,7 +139,7 @@ def test_no_plan_asks_for_gigabytes(threads, batch, length, band):
     """In a band, longer tiles make larger checkpoints and no fewer."""
     for count in (1, 2, 8):
         threads(count)
-        call = groups_plan.Call(channels=1, itemsize=4, band=band, mode=GRADIENT, threads=count)
+        call = groups_plan.Call(channels=1, itemsize=4, band=band, mode=GRADIENT, workers=count)
         assert groups_plan.plan_full(call, batch, length, length).scratch_bytes < count * 400e6
 
 
