@@ -11,14 +11,14 @@ from tests.gpu_build import build
 from tests.gpu_watch import watched
 from tests.oracles import align as oracle
 from trajops.align import portable
-from trajops.align.op import PLAIN, AlignJob, Steps
+from trajops.align.op import AlignJob
 
 pytest.importorskip("triton")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def assert_matches_portable(tiles, x, y, n, m, cost, gamma, band, mode, steps=PLAIN):
+def assert_matches_portable(tiles, x, y, n, m, cost, gamma, band, mode, steps=()):
     """Lengths go unchecked, as on a GPU. The portable body has its own tests against the oracle."""
     tensors = x.detach(), y if y is None else y.detach(), torch.tensor(n), torch.tensor(m)
     settings = cost, gamma, band, mode, *steps
@@ -67,14 +67,14 @@ def test_nan_inf_and_lengths_out_of_range(tiles, gamma, mode):
 @pytest.mark.parametrize(
     ("gamma", "steps"),
     [
-        (1, Steps("symmetric2", 0.5, open_begin=True, open_end=True)),
-        (0, Steps("asymmetric", open_end=True)),
-        (1, Steps("monotonic", open_begin=True)),
+        (1, ("symmetric2", 0.5, True, True)),
+        (0, ("asymmetric", 0, False, True)),
+        (1, ("monotonic", 0, True, False)),
     ],
 )
 def test_other_steps_with_a_nan_off_every_path_an_infinite_frame_and_a_bad_length(tiles, gamma, steps):
     x, y = torch.randn(5, 5, 1), torch.randn(5, 6, 1)
-    y[0, 5], y[1, 0], y[2, 5 if steps.open_end else 0], x[3, 1] = math.nan, math.nan, math.inf, math.inf
+    y[0, 5], y[1, 0], y[2, 5 if steps[-1] else 0], x[3, 1] = math.nan, math.nan, math.inf, math.inf
     n, m = [5, 2, 2, 2, 0], [6, 6, 6, 3, 2]
     values, *_ = assert_matches_portable(tiles, x, y, n, m, "sqeuclidean", gamma, None, "gradient", steps)
     assert values.nan_to_num(-1, -2)[[0, 1, 3, 4]].tolist() == [-1, -1, -2, -1]
@@ -85,9 +85,7 @@ def test_other_steps_with_a_nan_off_every_path_an_infinite_frame_and_a_bad_lengt
 def test_a_bad_cost_from_which_no_step_leads_to_the_last_tile(tiles, pattern):
     costs, sizes = torch.zeros(2, 5, 9), ([5, 5], [9, 9])
     costs[0, 4, 0], costs[1, 0, 8] = math.nan, -math.inf
-    values, *_ = assert_matches_portable(
-        tiles, costs, None, *sizes, "given", 0, None, "value", Steps(pattern)
-    )
+    values, *_ = assert_matches_portable(tiles, costs, None, *sizes, "given", 0, None, "value", (pattern,))
     assert values.isnan().all()
 
 
@@ -128,7 +126,7 @@ def test_float32_at_length_2000_is_accurate_and_repeats_bit_for_bit(gamma):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("steps", [PLAIN, Steps("asymmetric", open_end=True)], ids=["plain", "open"])
+@pytest.mark.parametrize("steps", [(), ("asymmetric", 0, False, True)], ids=["plain", "open"])
 @pytest.mark.parametrize("gamma", [5e-324, 1e-8, 1e300])
 def test_any_gamma(tiles, gamma, steps):
     x, y = torch.randn(2, 1, 6, 2) * 1e15

@@ -19,7 +19,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @pytest.fixture
 def paths_of(monkeypatch):
-    from trajops.align.gpu import gpu_monotonic as gpu_monotonic
+    from trajops.align.gpu import monotonic as gpu_monotonic
 
     monkeypatch.setattr(gpu_monotonic, "STRIP", 4)
     monkeypatch.setattr(gpu_monotonic, "check_lengths", lambda *_: None)  # As on a GPU.

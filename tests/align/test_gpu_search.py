@@ -21,7 +21,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @pytest.fixture
 def kernel(body, monkeypatch):
-    from trajops.align.gpu import gpu_subsequence as gpu_subsequence
+    from trajops.align.gpu import subsequence as gpu_subsequence
 
     monkeypatch.setattr(gpu_subsequence, "TILE", 4)
     monkeypatch.setattr(gpu_subsequence, "LEAD", 1)  # So that some guesses are wrong.

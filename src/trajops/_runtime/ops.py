@@ -105,7 +105,7 @@ def define_op(
     def followed(job: Any, backend: str, tensors: Sequence[Tensor | None]) -> Any:
         tracked, is_open = needs_gradient(*tensors), needs_torch_ops()
         if tracked and not mutates:
-            job = _for_autograd(job, tensors)
+            job = for_autograd(job, tensors)
         if derivative and tracked and not (is_open or in_export()):
             is_open = any(getattr(job[place], "requires_grad", False) for place in others)
             if not is_open and (derivative.applies is None or derivative.applies(job)):
@@ -119,7 +119,7 @@ def define_op(
     return op
 
 
-def _for_autograd(job: Any, tensors: Sequence[Tensor | None]) -> Any:
+def for_autograd(job: Any, tensors: Sequence[Tensor | None]) -> Any:
     """Autograd cannot save a tensor from inference mode, nor a compiled Function take one tensor twice."""
     if torch.compiler.is_compiling():
         return job._make(
@@ -186,6 +186,7 @@ def _run(name: str, bodies: Mapping[str, Body], job: Any, chosen: str, first: Te
 def _load(path: str) -> Callable[..., Any]:
     module, _, function = path.partition(":")
     try:
-        return getattr(import_module(module), function)
+        with threads.BUILDING:
+            return getattr(import_module(module), function)
     except Exception as error:  # A broken install can raise anything.
         raise BackendError(f"importing it failed with {type(error).__name__}: {error}") from error

@@ -75,6 +75,9 @@ def _forked_before_import() -> bool:
 
 
 _forked = _forked_before_import()
+# Held while a kernel is imported or compiled. A fork waits for it, or the child would inherit the locks of
+# Python's importer and of Numba without the thread that releases them.
+BUILDING = threading.RLock()
 
 
 def _note_fork() -> None:
@@ -84,6 +87,9 @@ def _note_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
+    os.register_at_fork(
+        before=BUILDING.acquire, after_in_parent=BUILDING.release, after_in_child=BUILDING.release
+    )
 
 
 def would_hang() -> bool:

@@ -1,10 +1,11 @@
-"""Soft-DTW as a module."""
+"""Soft-DTW as a module. Models that users have saved whole name this file, so it must not move."""
 
 from torch import Tensor, nn
 
 from trajops._runtime.checks import TensorLike, check_bool, check_choice
-from trajops.align.api import Cost, check_divergence, soft_dtw, soft_dtw_divergence, soft_options
-from trajops.align.op import PLAIN, check_steps
+from trajops.align.api import check_divergence, check_options, soft_dtw, soft_dtw_divergence
+from trajops.align.autograd import check_gamma
+from trajops.align.op import Cost
 from trajops.align.series import SeriesLike
 
 
@@ -23,7 +24,8 @@ class SoftDTWLoss(nn.Module):
     tensor(2.)
     """
 
-    steps, penalty, open_begin, open_end = PLAIN  # For a pickled module that has none of its own.
+    # The defaults, which also serve a saved model that has none of its own.
+    steps, penalty, open_begin, open_end = "symmetric1", 0.0, False, False
 
     def __init__(
         self,
@@ -39,10 +41,10 @@ class SoftDTWLoss(nn.Module):
         open_end: bool = False,
     ) -> None:
         super().__init__()
-        self.gamma, self.band, self.cost, checked = soft_options(
-            gamma, band, cost, check_steps(steps, penalty, open_begin, open_end)
+        checked = check_options(check_gamma(gamma), band, cost, steps, penalty, open_begin, open_end)
+        self.cost, self.gamma, self.band, self.steps, self.penalty, self.open_begin, self.open_end, _ = (
+            checked
         )
-        self.steps, self.penalty, self.open_begin, self.open_end = checked
         self.divergence = check_bool("divergence", divergence)
         if divergence:
             check_divergence(checked)
@@ -73,7 +75,7 @@ class SoftDTWLoss(nn.Module):
     def extra_repr(self) -> str:
         names = ["gamma", "band", "divergence", "cost", "reduction"]
         steps = "steps", "penalty", "open_begin", "open_end"
-        names += [name for name, default in zip(steps, PLAIN, strict=True) if getattr(self, name) != default]
+        names += [name for name in steps if getattr(self, name) != getattr(SoftDTWLoss, name)]
         return ", ".join(
             f"{name}={getattr(self, name)!r}" for name in names if name not in dict(self.named_children())
         )

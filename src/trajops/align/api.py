@@ -2,110 +2,117 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
 
 from trajops._runtime.backend import chosen_backend
-from trajops._runtime.checks import TensorLike, check_device, check_float_tensor, check_int, describe
+from trajops._runtime.checks import (
+    TensorLike,
+    check_bool,
+    check_choice,
+    check_device,
+    check_float,
+    check_float_tensor,
+    check_int,
+    describe,
+)
 from trajops._runtime.dtypes import compute_dtype, wide_dtype
 from trajops._runtime.modes import savable
-from trajops.align.autograd import check_gamma, in_units_of, times, values_of
-from trajops.align.op import PLAIN, Pairs, Settings, Steps, check_dense_fits, check_steps, padded_sizes
+from trajops._runtime.ops import for_autograd
+from trajops.align.autograd import check_gamma, in_units_of, kernel_values, times
+from trajops.align.op import MOVES, Cost, Options, Pairs, check_dense_fits, padded_sizes
 from trajops.align.second_order import alignment_of, through_autograd
 from trajops.align.series import Series, SeriesLike, as_costs, as_series_pair, computable, cosine_features
-
-Cost: TypeAlias = str | Callable[[Tensor, Tensor], Tensor]
 
 NAMED_COSTS = "sqeuclidean", "euclidean", "manhattan", "cosine"
 _WIDEST_BAND = 2**62  # The dispatcher takes no integer past 64 bits.
 
 
-class Options(NamedTuple):
-    gamma: float | Tensor  # 0 is hard DTW.
-    band: int | None
-    cost: Cost
-    steps: Steps
-
-    def pairs(self, x: Series, y: Series) -> Pairs:
-        """The op's arguments. With a tensor `gamma`, their costs are in units of it."""
-        if not isinstance(self.cost, str):
-            return self.of_costs(_call_cost(self.cost, x, y), x.lengths, y.lengths)
-        if x.frames.shape[2] != y.frames.shape[2]:
-            raise ValueError(
-                f"y must have as many channels as x, {x.frames.shape[2]}, got {describe(y.frames)}"
-            )
-        first, second, cost = computable(x.frames), computable(y.frames), self.cost
-        if cost == "cosine":
-            first = cosine_features(Series(first, x.lengths), 0)
-            second = cosine_features(Series(second, y.lengths), 1)
-            cost = "sqeuclidean"
-        return self._pairs(first, second, x.lengths, y.lengths, cost)
-
-    def of_costs(self, costs: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None) -> Pairs:
-        return self._pairs(computable(costs), None, x_lengths, y_lengths, "given")
-
-    def scales_penalty(self) -> bool:
-        """Whether the penalty, in units of `gamma`, is a tensor."""
-        return isinstance(self.gamma, Tensor) and self.steps.penalty > 0
-
-    def values(self, pairs: Pairs, dtype: torch.dtype) -> Tensor:
-        if not isinstance(self.gamma, Tensor):
-            return values_of(pairs, dtype)
-        return times(self._in_units(pairs, "value"), savable(self.gamma)).to(dtype)
-
-    def alignment(self, pairs: Pairs) -> Tensor:
-        return self._in_units(pairs, "alignment")
-
-    def _in_units(self, pairs: Pairs, mode: str) -> Tensor:
-        if self.scales_penalty() and len(pairs.x):
-            gamma = cast(Tensor, self.gamma).to(pairs.x.dtype)
-            return through_autograd(pairs, self.steps.penalty / gamma, mode)
-        return values_of(pairs, pairs.x.dtype) if mode == "value" else alignment_of(pairs)
-
-    def wide_values(self, x: Series, y: Series) -> Tensor:
-        return self.values(self.pairs(x, y), wide_dtype(x.frames.device))
-
-    def _pairs(
-        self, x: Tensor, y: Tensor | None, x_lengths: Tensor | None, y_lengths: Tensor | None, cost: str
-    ) -> Pairs:
-        if torch.compiler.is_compiling():  # It refuses a tensor that goes into one Function twice.
-            y, y_lengths = (None if tensor is None else tensor.view_as(tensor) for tensor in (y, y_lengths))
-        gamma, band = self.gamma, None if self.band is None else min(self.band, _WIDEST_BAND)
-        settings = Settings(
-            cost, 1.0 if isinstance(gamma, Tensor) else gamma, band, self.steps, chosen_backend()
-        )
-        pairs = Pairs(savable(x), savable(y), savable(x_lengths), savable(y_lengths), settings)
-        return in_units_of(savable(gamma), pairs) if isinstance(gamma, Tensor) else pairs
-
-
-def soft_options(gamma: float | Tensor, band: int | None, cost: Cost, steps: Steps) -> Options:
-    return check_options(check_gamma(gamma), band, cost, steps)
-
-
 def check_options(
-    gamma: float | Tensor, band: int | None, cost: Cost = "sqeuclidean", steps: Steps = PLAIN
+    gamma: float | Tensor,
+    band: int | None,
+    cost: Cost = "sqeuclidean",
+    steps: str = "symmetric1",
+    penalty: float = 0.0,
+    open_begin: bool = False,
+    open_end: bool = False,
 ) -> Options:
-    if band is not None and steps.is_open():
-        raise ValueError(f"band must be None with open_begin or open_end, got {describe(band)}")
+    """All but `gamma`, which `check_gamma` has seen."""
     if not callable(cost) and not (isinstance(cost, str) and cost in NAMED_COSTS):
         names = ", ".join(map(repr, NAMED_COSTS))
         raise ValueError(
             f"cost must be one of {names}, or a function (x, y) -> [B, N, M], got {describe(cost)}"
         )
-    return Options(gamma, None if band is None else check_int("band", band, minimum=0), cost, steps)
+    open_begin, open_end = check_bool("open_begin", open_begin), check_bool("open_end", open_end)
+    if band is not None:
+        if open_begin or open_end:
+            raise ValueError(f"band must be None with open_begin or open_end, got {describe(band)}")
+        band = min(check_int("band", band, minimum=0), _WIDEST_BAND)
+    steps, penalty = check_choice("steps", steps, MOVES), check_float("penalty", penalty, minimum=0)
+    return Options(cost, gamma, band, steps, penalty, open_begin, open_end, chosen_backend())
 
 
-def check_divergence(steps: Steps) -> None:
-    if steps.is_open():
+def check_divergence(options: Options) -> None:
+    if options.open_begin or options.open_end:
         raise ValueError(
             "open_begin and open_end must be False for a divergence, which compares whole series"
         )
-    if steps.pattern == "asymmetric":
+    if options.pattern == "asymmetric":
         raise ValueError(
             "steps must not be 'asymmetric' for a divergence, which would not be least for equal series"
         )
+
+
+def pairs_of(options: Options, x: Series, y: Series) -> Pairs:
+    """The op's arguments. With a tensor `gamma`, their costs are in units of it."""
+    if not isinstance(options.cost, str):
+        return pairs_of_costs(options, _call_cost(options.cost, x, y), x.lengths, y.lengths)
+    if x.frames.shape[2] != y.frames.shape[2]:
+        raise ValueError(f"y must have as many channels as x, {x.frames.shape[2]}, got {describe(y.frames)}")
+    first, second = computable(x.frames), computable(y.frames)
+    if options.cost == "cosine":
+        first = cosine_features(Series(first, x.lengths), 0)
+        second = cosine_features(Series(second, y.lengths), 1)
+        options = options._replace(cost="sqeuclidean")
+    return _pairs(options, first, second, x.lengths, y.lengths)
+
+
+def pairs_of_costs(
+    options: Options, costs: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None
+) -> Pairs:
+    return _pairs(options._replace(cost="given"), computable(costs), None, x_lengths, y_lengths)
+
+
+def _pairs(
+    options: Options, x: Tensor, y: Tensor | None, x_lengths: Tensor | None, y_lengths: Tensor | None
+) -> Pairs:
+    pairs = for_autograd(Pairs(x, y, x_lengths, y_lengths, options), (x, y, x_lengths, y_lengths))
+    if not isinstance(options.gamma, Tensor):
+        return pairs
+    return in_units_of(savable(options.gamma), pairs._replace(options=options._replace(gamma=1.0)))
+
+
+def scales_penalty(options: Options) -> bool:
+    """Whether the penalty, in units of `gamma`, is a tensor."""
+    return isinstance(options.gamma, Tensor) and options.penalty > 0
+
+
+def values_of(options: Options, pairs: Pairs, dtype: torch.dtype) -> Tensor:
+    if not isinstance(options.gamma, Tensor):
+        return kernel_values(pairs, dtype)
+    return times(result_in_units(options, pairs, "value"), savable(options.gamma)).to(dtype)
+
+
+def wide_values_of(options: Options, x: Series, y: Series) -> Tensor:
+    return values_of(options, pairs_of(options, x, y), wide_dtype(x.frames.device))
+
+
+def result_in_units(options: Options, pairs: Pairs, mode: str) -> Tensor:
+    """The `"value"` or the `"alignment"`, differentiable, of costs in the units that `pairs_of` gave them."""
+    if scales_penalty(options) and len(pairs.x):
+        return through_autograd(pairs, options.penalty / options.gamma.to(pairs.x.dtype), mode)
+    return kernel_values(pairs, pairs.x.dtype) if mode == "value" else alignment_of(pairs)
 
 
 def _call_cost(cost: Callable[[Tensor, Tensor], Tensor], x: Series, y: Series) -> Tensor:
@@ -166,9 +173,9 @@ def soft_dtw(
     >>> soft_dtw(x, y, band=1)
     tensor([4.0897])
     """
-    options = soft_options(gamma, band, cost, check_steps(steps, penalty, open_begin, open_end))
+    options = check_options(check_gamma(gamma), band, cost, steps, penalty, open_begin, open_end)
     first, second = as_series_pair(x, y, x_lengths, y_lengths)
-    return options.values(options.pairs(first, second), compute_dtype(first.frames.dtype))
+    return values_of(options, pairs_of(options, first, second), compute_dtype(first.frames.dtype))
 
 
 def soft_dtw_divergence(
@@ -200,11 +207,11 @@ def soft_dtw_divergence(
     >>> soft_dtw(x, x), soft_dtw_divergence(x, x)
     (tensor([-1.1904]), tensor([0.]))
     """
-    options = soft_options(gamma, band, cost, check_steps(steps, penalty, open_begin, open_end))
-    check_divergence(options.steps)
+    options = check_options(check_gamma(gamma), band, cost, steps, penalty, open_begin, open_end)
+    check_divergence(options)
     first, second = as_series_pair(x, y, x_lengths, y_lengths)
     across, x_own, y_own = (
-        options.wide_values(*pair) for pair in ((first, second), (first, first), (second, second))
+        wide_values_of(options, *pair) for pair in ((first, second), (first, first), (second, second))
     )
     error = rounding_error(options, first, x_own) + rounding_error(options, second, y_own)
     return divergence_of(across, x_own + y_own, error).to(compute_dtype(first.frames.dtype))
@@ -253,9 +260,9 @@ def soft_alignment(
     tensor([[[1.0000, 0.3333],
              [0.3333, 1.0000]]])
     """
-    options = soft_options(gamma, band, cost, check_steps(steps, penalty, open_begin, open_end))
+    options = check_options(check_gamma(gamma), band, cost, steps, penalty, open_begin, open_end)
     first, second = as_series_pair(x, y, x_lengths, y_lengths)
-    return options.alignment(options.pairs(first, second)).to(first.frames.dtype)
+    return result_in_units(options, pairs_of(options, first, second), "alignment").to(first.frames.dtype)
 
 
 def soft_dtw_from_cost(
@@ -280,9 +287,9 @@ def soft_dtw_from_cost(
     >>> soft_dtw_from_cost(torch.zeros(1, 2, 2))  # Three paths of cost 0, so -log(3).
     tensor([-1.0986])
     """
-    options = soft_options(gamma, band, "sqeuclidean", check_steps(steps, penalty, open_begin, open_end))
+    options = check_options(check_gamma(gamma), band, "sqeuclidean", steps, penalty, open_begin, open_end)
     given = as_costs("costs", costs, x_lengths, y_lengths)
-    return options.values(options.of_costs(*given), compute_dtype(given[0].dtype))
+    return values_of(options, pairs_of_costs(options, *given), compute_dtype(given[0].dtype))
 
 
 def dtw(
@@ -312,9 +319,9 @@ def dtw(
     >>> dtw(torch.tensor([[[0.0], [0.0], [1.0]]]), torch.tensor([[[0.0], [3.0]]]))
     tensor([4.])
     """
-    options = check_options(0.0, band, cost, check_steps(steps, penalty, open_begin, open_end))
+    options = check_options(0.0, band, cost, steps, penalty, open_begin, open_end)
     first, second = as_series_pair(x, y, x_lengths, y_lengths)
-    return options.values(options.pairs(first, second), compute_dtype(first.frames.dtype))
+    return values_of(options, pairs_of(options, first, second), compute_dtype(first.frames.dtype))
 
 
 def dtw_from_cost(
@@ -338,6 +345,6 @@ def dtw_from_cost(
     >>> dtw_from_cost(torch.tensor([[[1.0, 5.0], [5.0, 2.0]]]), steps="symmetric2")
     tensor([5.])
     """
-    options = check_options(0.0, band, steps=check_steps(steps, penalty, open_begin, open_end))
+    options = check_options(0.0, band, "sqeuclidean", steps, penalty, open_begin, open_end)
     given = as_costs("costs", costs, x_lengths, y_lengths)
-    return options.values(options.of_costs(*given), compute_dtype(given[0].dtype))
+    return values_of(options, pairs_of_costs(options, *given), compute_dtype(given[0].dtype))

@@ -18,20 +18,20 @@ from trajops._runtime.dtypes import wide_dtype
 from trajops._runtime.modes import in_export, is_eager, is_transformed, needs_gradient, uncompiled
 from trajops._runtime.ops import define_op
 from trajops._runtime.torch_internals import retains_graph
-from trajops.align.op import AlignResults, Pairs, Settings
+from trajops.align.op import AlignResults, Options, Pairs
 from trajops.align.second_order import Gradients
 from trajops.align.series import without_padding
 
 _LARGEST_SCALE = torch.finfo(torch.float32).max
 
 
-def values_of(pairs: Pairs, dtype: torch.dtype) -> Tensor:
+def kernel_values(pairs: Pairs, dtype: torch.dtype) -> Tensor:
     """`[B]`, differentiable."""
     with_gradients = needs_gradient(pairs.x, pairs.y)
     if is_transformed():
         # Inside torch.func, torch.compile would trace the forward pass alone, and every derivative be 0.
         if torch.compiler.is_compiling():
-            return uncompiled(values_of)(pairs, dtype)
+            return uncompiled(kernel_values)(pairs, dtype)
     elif not with_gradients or in_export():
         return pairs.run("value").values.to(dtype=dtype)
     return _Values.apply(*pairs, with_gradients, dtype)[0]
@@ -57,18 +57,18 @@ class _Values(torch.autograd.Function):
         y: Tensor | None,
         x_lengths: Tensor | None,
         y_lengths: Tensor | None,
-        settings: Settings,
+        options: Options,
         with_gradients: bool,
         dtype: torch.dtype,
     ) -> tuple[Tensor, ...]:
         """The caller's own copy of the values, and then the op's results for the backward pass."""
-        pairs = Pairs(x, y, x_lengths, y_lengths, settings)
+        pairs = Pairs(x, y, x_lengths, y_lengths, options)
         results = pairs.run(_gradient_mode(pairs) if with_gradients else "value")
         return results.values.to(dtype=dtype, copy=True), *results
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        x, y, x_lengths, y_lengths, ctx.settings, ctx.has_gradients, _ = inputs
+        x, y, x_lengths, y_lengths, ctx.options, ctx.has_gradients, _ = inputs
         _, values, x_gradient, y_gradient = output
         ctx.save_for_backward(x, y, x_lengths, y_lengths, values, x_gradient, y_gradient)
         ctx.mark_non_differentiable(values, x_gradient, y_gradient)
@@ -79,7 +79,7 @@ class _Values(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         x, y, x_lengths, y_lengths, values, x_gradient, y_gradient = ctx.saved_tensors
-        pairs, (for_x, for_y) = Pairs(x, y, x_lengths, y_lengths, ctx.settings), ctx.needs_input_grad[:2]
+        pairs, (for_x, for_y) = Pairs(x, y, x_lengths, y_lengths, ctx.options), ctx.needs_input_grad[:2]
         gradients: Sequence[Tensor | None]
         if upstream is None:
             gradients = None, None
@@ -146,7 +146,7 @@ def in_units_of(gamma: Tensor, pairs: Pairs) -> Pairs:
     """The pairs whose costs are these over `gamma`."""
     gamma = gamma.to(wide_dtype(pairs.x.device))
     gamma = torch.where(_is_valid(_Gamma(gamma.detach())), gamma, math.nan)
-    factor = gamma.rsqrt() if pairs.settings.cost == "sqeuclidean" else gamma.reciprocal()
+    factor = gamma.rsqrt() if pairs.options.cost == "sqeuclidean" else gamma.reciprocal()
     return pairs._replace(x=times(pairs.x, factor), y=None if pairs.y is None else times(pairs.y, factor))
 
 

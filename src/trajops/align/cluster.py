@@ -26,7 +26,11 @@ from trajops._runtime.modes import check_not_traced
 from trajops._runtime.ops import define_op
 from trajops._runtime.progress import progress_bar
 from trajops._runtime.rows import add_rows
-from trajops.align.api import Options, check_options
+from trajops.align.api import (
+    check_options,
+    pairs_of,
+)
+from trajops.align.op import Options
 from trajops.align.pairwise import divergences, pairwise_dtw, with_themselves
 from trajops.align.paths import aligned_sums
 from trajops.align.series import Series, SeriesLike, as_frames, check_lengths, unwrapped, within
@@ -273,11 +277,11 @@ def descended(options: Options, x: SeriesSet, start: Tensor, weights: Tensor, de
         alone = centre[None].to(descent.dtype)
         for series, places in targets.chunks(len(centre)):
             copies = Series(alone.expand(len(places), -1, -1), None)
-            values, gradients, _ = options.pairs(copies, series).run("gradient")
+            values, gradients, _ = pairs_of(options, copies, series).run("gradient")
             value += weights[places] @ values
             gradient += (weights[places, None, None] * gradients).sum(0)
         if descent.divergence:  # With itself, both sides have the same gradient.
-            (own,), (own_gradient,), _ = options.pairs(*[Series(alone, None)] * 2).run("gradient")
+            (own,), (own_gradient,), _ = pairs_of(options, *[Series(alone, None)] * 2).run("gradient")
             value, gradient = value - own / 2, gradient - own_gradient
         centre.grad = gradient
         descent.advance(optimiser.state[centre]["n_iter"] - shown)

@@ -15,8 +15,12 @@ from trajops._runtime.modes import is_recorded, is_transformed, needs_gradient, 
 from trajops._runtime.ops import define_op
 from trajops._runtime.progress import progress_bar
 from trajops._runtime.vmap import one_at_a_time
-from trajops.align.api import Cost, Options, check_options
-from trajops.align.op import BlockJob, hard_block
+from trajops.align.api import (
+    check_options,
+    pairs_of,
+    values_of,
+)
+from trajops.align.op import BlockJob, Cost, Options, hard_block
 from trajops.align.pairwise import BLOCK_CELLS, pairwise_dtw, work_of_a_pair
 from trajops.align.series import Series, SeriesLike, as_lengths, borrowed, check_lengths, unwrapped
 from trajops.align.sets import Group, SeriesSet, as_set_pair, band_in_frames
@@ -74,8 +78,8 @@ def nearest_dtw(
         if not differentiable:
             return values, indices
         rows = torch.arange(len(indices), device=indices.device).repeat_interleave(k)
-        pairs = options.pairs(queries.select(rows), second.series.select(indices.flatten()))
-        again = options.values(pairs, values.dtype).view(values.shape)
+        pairs = pairs_of(options, queries.select(rows), second.series.select(indices.flatten()))
+        again = values_of(options, pairs, values.dtype).view(values.shape)
     else:
         values, indices = _in_all_groups(options, candidates, k, progress)
         if not differentiable:
@@ -126,8 +130,8 @@ class _Candidates:
 def _in_group(options: Options, x: Series, y: Group, k: int, progress: bool) -> Nearest:
     """The indices count within the group."""
     if isinstance(options.cost, str):
-        pairs = options.pairs(x.detach(), y.series.detach())
-        named, width = pairs.settings.cost, pairs.settings.band
+        pairs = pairs_of(options, x.detach(), y.series.detach())
+        named, width = pairs.options.cost, pairs.options.band
         assert pairs.y is not None
         found = _nearest(
             _NearestJob(pairs.x, pairs.y, x.lengths, y.series.lengths, named, width, k, progress)
@@ -162,8 +166,8 @@ def _values_again(options: Options, y: _Candidates, indices: Tensor) -> Tensor:
         for first, places in y.queries.groups:
             rows, slots = torch.isin(indices[places], columns).nonzero().T
             chosen = torch.searchsorted(columns, indices[places[rows], slots])
-            pairs = options.pairs(first.select(rows), second.select(chosen))
-            result[places[rows], slots] = options.values(pairs, result.dtype)
+            pairs = pairs_of(options, first.select(rows), second.select(chosen))
+            result[places[rows], slots] = values_of(options, pairs, result.dtype)
     return result
 
 

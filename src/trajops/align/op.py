@@ -2,8 +2,8 @@
 
 `align` takes an `AlignJob`. `x` and `y` are [B, N, D] and [B, M, D], both float32 or both float64, in any
 strides. `cost` is "sqeuclidean", "euclidean" or "manhattan"; or it is "given", `x` holds the costs
-[B, N, M], and `y` is None. `gamma` 0 is hard DTW. A `band` of None keeps every cell. The last four fields
-are those of `Steps`.
+[B, N, M], and `y` is None. `gamma` 0 is hard DTW. A `band` of None keeps every cell. The last four fields are
+`soft_dtw`'s.
 
 `values` is [B], in `wide_dtype`, so that a divergence can subtract before it rounds. `mode` says what else:
 
@@ -20,12 +20,11 @@ is NaN or -inf. A length out of range raises on a CPU, and gives NaN elsewhere.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import check_bool, check_choice, check_float
 from trajops._runtime.dtypes import wide_dtype
 from trajops._runtime.memory import check_fits
 from trajops._runtime.ops import define_op
@@ -41,39 +40,27 @@ MOVES = {
 }
 
 
-class Steps(NamedTuple):
-    pattern: str = "symmetric1"
-    penalty: float = 0.0
-    open_begin: bool = False
-    open_end: bool = False
-
-    def is_plain(self) -> bool:
-        return self.pattern == "symmetric1" and self.penalty == 0 and not self.is_open()
-
-    def is_open(self) -> bool:
-        return self.open_begin or self.open_end
-
-    def is_symmetric(self) -> bool:
-        """Whether x and y may change places."""
-        return self.pattern in ("symmetric1", "symmetric2") and not self.is_open()
-
-
-PLAIN = Steps()
-
-
-def check_steps(steps: str, penalty: float, open_begin: bool, open_end: bool) -> Steps:
-    return Steps(
-        check_choice("steps", steps, MOVES),
-        check_float("penalty", penalty, minimum=0),
-        check_bool("open_begin", open_begin),
-        check_bool("open_end", open_end),
-    )
-
-
 _DENSE = "alignment", "weights"
+
+Cost: TypeAlias = str | Callable[[Tensor, Tensor], Tensor]
+
+
+class Options(NamedTuple):
+    """An alignment's checked options, as `soft_dtw` describes them, and the backend of the call."""
+
+    cost: Any  # A name or a function; in `Pairs`, always a name.
+    gamma: Any  # A float, 0 for hard DTW; or, but not in `Pairs`, a 0-d tensor.
+    band: int | None
+    pattern: str
+    penalty: float
+    open_begin: bool
+    open_end: bool
+    backend: str
 
 
 class AlignJob(NamedTuple):
+    """`Pairs` as the dispatcher takes them, flat, and a mode."""
+
     x: Tensor
     y: Tensor | None
     x_lengths: Tensor | None
@@ -82,10 +69,19 @@ class AlignJob(NamedTuple):
     gamma: float
     band: int | None
     mode: str
-    pattern: str = PLAIN.pattern
-    penalty: float = PLAIN.penalty
-    open_begin: bool = PLAIN.open_begin
-    open_end: bool = PLAIN.open_end
+    pattern: str = "symmetric1"
+    penalty: float = 0.0
+    open_begin: bool = False
+    open_end: bool = False
+
+
+def is_plain(steps: Options | AlignJob) -> bool:
+    return steps.pattern == "symmetric1" and not (steps.penalty or steps.open_begin or steps.open_end)
+
+
+def is_symmetric(steps: Options) -> bool:
+    """Whether x and y may change places."""
+    return steps.pattern in ("symmetric1", "symmetric2") and not (steps.open_begin or steps.open_end)
 
 
 class AlignResults(NamedTuple):
@@ -94,43 +90,35 @@ class AlignResults(NamedTuple):
     y_result: Tensor
 
 
-class Settings(NamedTuple):
-    cost: str
-    gamma: float
-    band: int | None
-    steps: Steps
-    backend: str
-
-
 class Pairs(NamedTuple):
-    """A job that is yet to say what it wants. Autograd Functions take its fields as their first arguments."""
+    """What to align. Autograd Functions take its fields as their first arguments."""
 
     x: Tensor
     y: Tensor | None
     x_lengths: Tensor | None
     y_lengths: Tensor | None
-    settings: Settings
+    options: Options
 
     def job(self, mode: str) -> AlignJob:
-        x, y, x_lengths, y_lengths, (cost, gamma, band, steps, _) = self
-        mode = "alignment" if mode == "weights" and steps.pattern != "symmetric2" else mode
-        return AlignJob(x, y, x_lengths, y_lengths, cost, gamma, band, mode, *steps)
+        x, y, x_lengths, y_lengths, (cost, gamma, band, *steps, _) = self
+        mode = "alignment" if mode == "weights" and self.options.pattern != "symmetric2" else mode
+        return AlignJob._make((x, y, x_lengths, y_lengths, cost, gamma, band, mode, *steps))
 
     def run(self, mode: str) -> AlignResults:
         """The op's results, which have no derivative."""
-        return align(self.job(mode), self.settings.backend)
+        return align(self.job(mode), self.options.backend)
 
     def with_costs(self, costs: Tensor) -> "Pairs":
-        return Pairs(costs, None, self.x_lengths, self.y_lengths, self.settings._replace(cost="given"))
+        return Pairs(costs, None, self.x_lengths, self.y_lengths, self.options._replace(cost="given"))
 
     def save(self, ctx: Any) -> None:
         ctx.save_for_backward(self.x, self.y, self.x_lengths, self.y_lengths)
-        ctx.settings = self.settings
+        ctx.options = self.options
 
     @staticmethod
     def saved_in(ctx: Any) -> "Pairs":
         x, y, x_lengths, y_lengths = ctx.saved_tensors
-        return Pairs(x, y, x_lengths, y_lengths, ctx.settings)
+        return Pairs(x, y, x_lengths, y_lengths, ctx.options)
 
 
 class TangentJob(NamedTuple):
@@ -155,10 +143,6 @@ class BlockJob(NamedTuple):
     band: int | None
     mirrored: bool  # Whether x is y.
     limits: Tensor | None = None  # [P]: a value above it may come as inf, and so may the NaN of a NaN in x.
-
-
-def steps_of(job: AlignJob) -> Steps:
-    return Steps(job.pattern, job.penalty, job.open_begin, job.open_end)
 
 
 def padded_sizes(x: Tensor, y: Tensor | None) -> tuple[int, int, int]:

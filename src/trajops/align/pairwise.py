@@ -14,9 +14,28 @@ from trajops._runtime.memory import check_fits
 from trajops._runtime.modes import is_recorded, uncompiled
 from trajops._runtime.progress import progress_bar
 from trajops._runtime.rows import add_rows
-from trajops.align.api import Cost, Options, check_divergence, check_options, divergence_of, rounding_error
+from trajops.align.api import (
+    check_divergence,
+    check_options,
+    divergence_of,
+    pairs_of,
+    rounding_error,
+    scales_penalty,
+    values_of,
+    wide_values_of,
+)
 from trajops.align.autograd import check_gamma, gradients_of, times
-from trajops.align.op import BlockJob, Pairs, band_width, check_steps, hard_block, padded_sizes
+from trajops.align.op import (
+    BlockJob,
+    Cost,
+    Options,
+    Pairs,
+    band_width,
+    hard_block,
+    is_plain,
+    is_symmetric,
+    padded_sizes,
+)
 from trajops.align.series import Series, SeriesLike, check_lengths
 from trajops.align.sets import SeriesSet, as_set, as_set_pair, band_in_frames
 
@@ -58,10 +77,8 @@ def pairwise_dtw(
     tensor([[0., 3.],
             [3., 0.]])
     """
-    gamma, pattern = check_gamma(gamma, may_be_zero=True), check_steps(steps, penalty, open_begin, open_end)
+    gamma = check_gamma(gamma, may_be_zero=True)
     divergence, progress = check_bool("divergence", divergence), check_bool("progress", progress)
-    if divergence:
-        check_divergence(pattern)
     if y is not None:
         first, second = as_set_pair(x, y, x_lengths, y_lengths)
     elif y_lengths is None:
@@ -73,7 +90,10 @@ def pairwise_dtw(
             for (frames, lengths), _ in side.groups:
                 check_lengths(name, lengths, frames.shape[1])
     width = band_in_frames(band, lambda: max(first.longest(), second.longest()))
-    options, shape = check_options(gamma, width, cost, pattern), (int(first.size), int(second.size))
+    options = check_options(gamma, width, cost, steps, penalty, open_begin, open_end)
+    if divergence:
+        check_divergence(options)
+    shape = int(first.size), int(second.size)
     dtype, device = compute_dtype(first.dtype), first.device
     working = wide_dtype(device) if divergence or isinstance(gamma, Tensor) else dtype
     check_fits(f"a result of {shape[0]:,} x {shape[1]:,} pairs", math.prod(shape) * working.itemsize, device)
@@ -81,7 +101,7 @@ def pairwise_dtw(
         rows, columns = (side.each(lambda part: part.frames[..., :0].sum((1, 2))) for side in (first, second))
         return (rows[:, None] + columns).to(dtype)
 
-    symmetric = y is None and _in_kernels(options) and options.steps.is_symmetric()
+    symmetric = y is None and _in_kernels(options) and is_symmetric(options)
     with progress_bar(progress, _count(shape, symmetric), "pair") as advance:
         values = _between_sets(options, first, second, symmetric, working, advance)
     if not divergence:
@@ -93,12 +113,12 @@ def pairwise_dtw(
 def with_themselves(options: Options, x: SeriesSet, known: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each series' value with itself, unless it is `known`, and a bound on its rounding error."""
 
-    def values_of(series: Series) -> Tensor:
+    def own_values(series: Series) -> Tensor:
         size = max(1, _CHUNK_CELLS["torch"] // series.frames.shape[1] ** 2)
         parts = (series.select(slice(start, start + size)) for start in range(0, len(series.frames), size))
-        return torch.cat([options.wide_values(part, part) for part in parts])
+        return torch.cat([wide_values_of(options, part, part) for part in parts])
 
-    own = x.each(values_of) if known is None else known
+    own = x.each(own_values) if known is None else known
     errors = [rounding_error(options, series, own.detach()[places]) for series, places in x.groups]
     return own, x.in_order(errors)
 
@@ -109,7 +129,7 @@ def divergences(across: Tensor, x_own: tuple[Tensor, Tensor], y_own: tuple[Tenso
 
 
 def _in_kernels(options: Options) -> bool:
-    return isinstance(options.cost, str) and not options.scales_penalty()
+    return isinstance(options.cost, str) and not scales_penalty(options)
 
 
 def _between_sets(
@@ -143,7 +163,7 @@ def _between(
     advance: Callable[[int], object],
 ) -> Tensor:
     if _in_kernels(options):
-        values = uncompiled(_AllValues.apply)(*options.pairs(x, y), symmetric, dtype, advance)
+        values = uncompiled(_AllValues.apply)(*pairs_of(options, x, y), symmetric, dtype, advance)
         return times(values, options.gamma) if isinstance(options.gamma, Tensor) else values
     # Autograd has to see each chunk, as a cost function may have parameters.
     shape, size = (len(x.frames), len(y.frames)), _CHUNK_ELEMENTS // (x.frames.shape[1] * y.frames.shape[1])
@@ -151,7 +171,7 @@ def _between(
         shape,
         False,
         _chunks(shape, False, size, x.frames.device),
-        lambda i, j: options.values(options.pairs(x.select(i), y.select(j)), dtype),
+        lambda i, j: values_of(options, pairs_of(options, x.select(i), y.select(j)), dtype),
         advance,
     )
 
@@ -176,12 +196,12 @@ def _filled(
     shape: tuple[int, int],
     symmetric: bool,
     chunks: Iterator[tuple[Tensor, Tensor]],
-    values_of: Callable[[Tensor, Tensor], Tensor],
+    values_at: Callable[[Tensor, Tensor], Tensor],
     advance: Callable[[int], object],
 ) -> Tensor:
     result = None
     for i, j in chunks:
-        values = values_of(i, j)
+        values = values_at(i, j)
         result = values.new_empty(shape) if result is None else result
         result[i, j] = values
         if symmetric:
@@ -202,7 +222,7 @@ def _selected(pairs: Pairs, i: Tensor, j: Tensor) -> Pairs:
 
 
 def _backend_of(pairs: Pairs) -> str:
-    return resolve_backend(pairs.settings.backend, _CHUNK_CELLS, pairs.x, "align")
+    return resolve_backend(pairs.options.backend, _CHUNK_CELLS, pairs.x, "align")
 
 
 def _cells_in_band(x: Tensor, y: Tensor | None, band: int | None) -> int:
@@ -218,7 +238,7 @@ def work_of_a_pair(x: Tensor, y: Tensor | None, band: int | None) -> int:
 def _chunks_of(pairs: Pairs, shape: tuple[int, int], symmetric: bool) -> Iterator[tuple[Tensor, Tensor]]:
     elements = sum(padded_sizes(pairs.x, pairs.y)[1:]) * pairs.x.shape[2]
     size = min(
-        _CHUNK_CELLS[_backend_of(pairs)] // _cells_in_band(pairs.x, pairs.y, pairs.settings.band),
+        _CHUNK_CELLS[_backend_of(pairs)] // _cells_in_band(pairs.x, pairs.y, pairs.options.band),
         _CHUNK_ELEMENTS // elements,
     )
     return _chunks(shape, symmetric, size, pairs.x.device)
@@ -228,27 +248,27 @@ def _block_side(pairs: Pairs, shape: tuple[int, int]) -> int:
     """How many series a side `hard_block` takes at a time, or 0 if it does not suit."""
     if (
         _backend_of(pairs) != "numba"
-        or pairs.settings.gamma > 0
-        or not pairs.settings.steps.is_plain()
+        or pairs.options.gamma > 0
+        or not is_plain(pairs.options)
         or max(shape) < _BLOCK_MULTIPLE // 2
     ):
         return 0
-    side = math.isqrt(BLOCK_CELLS // work_of_a_pair(pairs.x, pairs.y, pairs.settings.band))
+    side = math.isqrt(BLOCK_CELLS // work_of_a_pair(pairs.x, pairs.y, pairs.options.band))
     return min(side, 1024) // _BLOCK_MULTIPLE * _BLOCK_MULTIPLE
 
 
 def _by_blocks(pairs: Pairs, side: int, symmetric: bool, advance: Callable[[int], object]) -> Tensor:
-    (x, y), settings = _sides(pairs), pairs.settings
+    (x, y), options = _sides(pairs), pairs.options
     if len(y.frames) < min(len(x.frames), 4 * _BLOCK_MULTIPLE):  # y's series fill the vector lanes.
-        swapped = Pairs(y.frames, x.frames, y.lengths, x.lengths, settings)
+        swapped = Pairs(y.frames, x.frames, y.lengths, x.lengths, options)
         return _by_blocks(swapped, side, False, advance).T.contiguous()
     result = x.frames[:, :1, 0] + y.frames[:, 0, 0]  # Unlike `empty`, mapped by vmap if either side is.
     for top in range(0, len(x.frames), side):
         for left in range(top if symmetric else 0, len(y.frames), side):
             rows, columns = slice(top, top + side), slice(left, left + side)
             a, b, mirrored = x.select(rows), y.select(columns), symmetric and top == left
-            job = BlockJob(a.frames, b.frames, a.lengths, b.lengths, settings.cost, settings.band, mirrored)
-            result[rows, columns] = block = hard_block(job, settings.backend)
+            job = BlockJob(a.frames, b.frames, a.lengths, b.lengths, options.cost, options.band, mirrored)
+            result[rows, columns] = block = hard_block(job, options.backend)
             if symmetric:
                 result[columns, rows] = block.T
             advance(_count((len(a.frames), len(b.frames)), mirrored))

@@ -13,9 +13,22 @@ from trajops._runtime.ops import define_op
 from trajops._runtime.rows import add_rows, take_rows
 from trajops._runtime.vmap import fold_into_batch
 from trajops.align import portable
-from trajops.align.api import Cost, Options, check_options
+from trajops.align.api import (
+    check_options,
+    pairs_of,
+    pairs_of_costs,
+    result_in_units,
+)
 from trajops.align.autograd import check_gamma
-from trajops.align.op import MOVES, AlignJob, AlignResults, Pairs, check_steps, settle_non_finite
+from trajops.align.op import (
+    MOVES,
+    AlignJob,
+    AlignResults,
+    Cost,
+    Options,
+    Pairs,
+    settle_non_finite,
+)
 from trajops.align.series import (
     Series,
     SeriesLike,
@@ -55,11 +68,11 @@ def dtw_path(
     >>> dtw_path(torch.tensor([[[0.0], [0.0], [1.0]]]), torch.tensor([[[0.0], [3.0]]]))[0].tolist()
     [[0, 0], [1, 0], [2, 1]]
     """
-    options = check_options(0.0, band, cost, check_steps(steps, penalty, open_begin, open_end))
+    options = check_options(0.0, band, cost, steps, penalty, open_begin, open_end)
     first, second = as_series_pair(x, y, x_lengths, y_lengths)
     check_not_traced("dtw_path")
     with torch.no_grad():
-        return _paths_of("x and y", options.pairs(first, second))
+        return _paths_of("x and y", pairs_of(options, first, second))
 
 
 def dtw_path_from_cost(
@@ -83,10 +96,10 @@ def dtw_path_from_cost(
     >>> dtw_path_from_cost(torch.tensor([[[0.0, 0.0, 9.0], [9.0, 9.0, 0.0]]]))[0].tolist()
     [[0, 0], [0, 1], [1, 2]]
     """
-    options = check_options(0.0, band, steps=check_steps(steps, penalty, open_begin, open_end))
+    options = check_options(0.0, band, "sqeuclidean", steps, penalty, open_begin, open_end)
     costs, x_lengths, y_lengths = as_costs("costs", borrowed(costs), x_lengths, y_lengths)
     check_not_traced("dtw_path_from_cost")
-    return _paths_of("costs", options.of_costs(costs.detach(), x_lengths, y_lengths))
+    return _paths_of("costs", pairs_of_costs(options, costs.detach(), x_lengths, y_lengths))
 
 
 def _paths_of(name: str, pairs: Pairs) -> list[Tensor]:
@@ -137,7 +150,7 @@ def warp(
         check_lengths("onto_lengths", second.lengths, second.frames.shape[1])
     if isinstance(options.gamma, Tensor) or options.gamma > 0:
         frames = computable(first.zero_padded())
-        weights = options.alignment(options.pairs(first, second)).to(frames.dtype)
+        weights = result_in_units(options, pairs_of(options, first, second), "alignment").to(frames.dtype)
         with without_autocast(frames):
             sums, counts = weights.mT @ frames, weights.sum(1)[..., None]
     else:
@@ -150,7 +163,7 @@ def warp(
 
 def aligned_sums(options: Options, x: Series, onto: Series) -> tuple[Tensor, Tensor, Tensor]:
     """`dtw`, and for each frame of `onto` the sum `[B, M, D]` and the count of x's frames that it meets."""
-    values, rows, _ = options.pairs(x.detach(), onto.detach()).run("path")
+    values, rows, _ = pairs_of(options, x.detach(), onto.detach()).run("path")
     frames = computable(x.zero_padded())
     # A pair with a NaN has no path, yet its gradient must be NaN too.
     frames = frames * torch.where(values.isnan(), values, 1).to(frames.dtype)[:, None, None]

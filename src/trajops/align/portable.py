@@ -18,13 +18,11 @@ from trajops.align.op import (
     AlignJob,
     AlignResults,
     BlockJob,
-    Steps,
     band_width,
     check_job,
     new_results,
     padded_sizes,
     settle_non_finite,
-    steps_of,
 )
 from trajops.align.series import Series, cost_of
 
@@ -95,7 +93,7 @@ class Diagonals:
 class Recurrence(NamedTuple):
     """The recurrence. Autograd may follow a penalty that is a tensor."""
 
-    steps: Steps
+    steps: AlignJob
     moves: tuple[tuple[int, int], ...]
     gamma: float
 
@@ -234,7 +232,7 @@ def align(job: AlignJob, moves: tuple[tuple[int, int], ...] | None = None) -> Al
     """`moves` replace those of the job's pattern."""
     check_job(job)
     x, y, x_lengths, y_lengths, cost, gamma, band, mode, *_ = job
-    rule = Recurrence(steps_of(job), moves or MOVES[job.pattern], gamma)
+    rule = Recurrence(job, moves or MOVES[job.pattern], gamma)
     results = values, x_result, y_result = new_results(
         job, lambda shape, dtype: job.x.new_zeros(shape, dtype=dtype)
     )

@@ -17,14 +17,14 @@ from trajops._runtime.modes import in_export, is_eager, is_transformed, uncompil
 from trajops.align.op import (
     MOVES,
     AlignJob,
+    Options,
     Pairs,
-    Settings,
     TangentJob,
     alignment_tangent,
     check_dense_fits,
     check_job,
+    is_plain,
     padded_sizes,
-    steps_of,
 )
 from trajops.align.portable import (
     Diagonals,
@@ -41,7 +41,7 @@ class _ForwardSweep:
     """A job's forward sweep, and the way between its matrices and their diagonals."""
 
     def __init__(self, job: AlignJob) -> None:
-        self.costs, self.rule = job.x, Recurrence(steps_of(job), MOVES[job.pattern], job.gamma)
+        self.costs, self.rule = job.x, Recurrence(job, MOVES[job.pattern], job.gamma)
         self.diagonals = Diagonals(job.x, None, job.x_lengths, job.y_lengths, job.band)
         costs, self.places, is_nan = given_costs(self.diagonals, job.x)
         values, self.transitions = sweep_forward(
@@ -107,12 +107,12 @@ def alignment_of(pairs: Pairs, mode: str = "alignment") -> Tensor:
 
 def through_autograd(pairs: Pairs, penalty: Tensor, mode: str) -> Tensor:
     """The values or the alignment with a penalty that has a derivative, which no kernel gives."""
-    x, y, x_lengths, y_lengths, settings = pairs
+    x, y, x_lengths, y_lengths, options = pairs
     _check_fits(pairs)
     if is_eager(x_lengths, y_lengths):
         check_job(pairs.job("value"))
     if y is not None:
-        x = cost_matrix(*widened(Series(x, x_lengths), Series(y, y_lengths)), settings.cost)
+        x = cost_matrix(*widened(Series(x, x_lengths), Series(y, y_lengths)), options.cost)
     return differentiable(pairs.with_costs(x).job(mode)._replace(penalty=penalty))  # type: ignore[arg-type]
 
 
@@ -140,7 +140,7 @@ class Gradients(torch.autograd.Function):
         def gradients(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
             wide_x, wide_y = widened(Series(x, pairs.x_lengths), Series(y, pairs.y_lengths))
             weights = alignment_of(pairs._replace(x=wide_x, y=wide_y), "weights")
-            x_gradient, y_gradient = cost_vjp(weights, wide_x, wide_y, pairs.settings.cost)
+            x_gradient, y_gradient = cost_vjp(weights, wide_x, wide_y, pairs.options.cost)
             return x_gradient.to(x.dtype), y_gradient.to(y.dtype)
 
         _check_fits(pairs)
@@ -156,10 +156,10 @@ class _Alignment(torch.autograd.Function):
         y: Tensor | None,
         x_lengths: Tensor | None,
         y_lengths: Tensor | None,
-        settings: Settings,
+        options: Options,
         mode: str,
     ) -> Tensor:
-        return Pairs(x, y, x_lengths, y_lengths, settings).run(mode).x_result
+        return Pairs(x, y, x_lengths, y_lengths, options).run(mode).x_result
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -178,28 +178,28 @@ def _check_fits(pairs: Pairs) -> None:
 
 def _through_alignment(pairs: Pairs, mode: str, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
     """The gradients of `(upstream * alignment_of(pairs, mode)).sum()`."""
-    x, y, x_lengths, y_lengths, settings = pairs
-    if settings.gamma == 0 or not len(x):  # A small move does not change a best path.
+    x, y, x_lengths, y_lengths, options = pairs
+    if options.gamma == 0 or not len(x):  # A small move does not change a best path.
         return torch.zeros_like(x), None if y is None else torch.zeros_like(y)
     _check_fits(pairs)
     direction = upstream.to(wide_dtype(x.device))
 
     def along_direction(costs: Tensor) -> Tensor:
-        if not settings.steps.is_plain():
+        if not is_plain(options):
             return alignment_vjp(pairs.with_costs(costs).job(mode), direction)
         # The Jacobian is a Hessian, so symmetric.
-        job = TangentJob(costs, direction, x_lengths, y_lengths, gamma=settings.gamma, band=settings.band)
+        job = TangentJob(costs, direction, x_lengths, y_lengths, gamma=options.gamma, band=options.band)
         if not torch.is_grad_enabled():
-            return alignment_tangent(job, settings.backend)
-        if resolve_backend(settings.backend, ("numba",), x) == "torch":
+            return alignment_tangent(job, options.backend)
+        if resolve_backend(options.backend, ("numba",), x) == "torch":
             return tangent(job)
-        return _KernelTangent.apply(costs, direction, x_lengths, y_lengths, settings)
+        return _KernelTangent.apply(costs, direction, x_lengths, y_lengths, options)
 
     if y is None:
         return along_direction(x.to(direction.dtype)).to(x.dtype), None
     wide_x, wide_y = widened(Series(x, x_lengths), Series(y, y_lengths))
-    weights = along_direction(cost_matrix(wide_x, wide_y, settings.cost))
-    x_gradient, y_gradient = cost_vjp(weights, wide_x, wide_y, settings.cost)
+    weights = along_direction(cost_matrix(wide_x, wide_y, options.cost))
+    x_gradient, y_gradient = cost_vjp(weights, wide_x, wide_y, options.cost)
     x_gradient, y_gradient = without_padding(x_gradient, x_lengths), without_padding(y_gradient, y_lengths)
     return x_gradient.to(x.dtype), y_gradient.to(y.dtype)
 
@@ -213,15 +213,15 @@ class _KernelTangent(torch.autograd.Function):
         direction: Tensor,
         x_lengths: Tensor | None,
         y_lengths: Tensor | None,
-        settings: Settings,
+        options: Options,
     ) -> Tensor:
-        job = TangentJob(costs, direction, x_lengths, y_lengths, gamma=settings.gamma, band=settings.band)
-        return alignment_tangent(job, settings.backend)
+        job = TangentJob(costs, direction, x_lengths, y_lengths, gamma=options.gamma, band=options.band)
+        return alignment_tangent(job, options.backend)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        *tensors, settings = inputs
-        ctx.gamma, ctx.band = settings.gamma, settings.band
+        *tensors, options = inputs
+        ctx.gamma, ctx.band = options.gamma, options.band
         ctx.save_for_backward(*tensors)
 
     @staticmethod

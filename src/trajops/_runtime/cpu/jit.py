@@ -13,11 +13,13 @@ from numba.extending import register_jitable
 
 from trajops._runtime.backend import BackendError
 from trajops._runtime.cpu.numba_internals import (
+    KernelCompiler,
     LinkingCompiler,
     around_compiling,
     cache_on_disk,
     share_across_constants,
 )
+from trajops._runtime.threads import BUILDING
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -27,7 +29,7 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 def kernel(function: Function) -> Function:
     """An entry point, which a body calls. It releases the GIL and is cached on disk."""
-    dispatcher = numba.njit(**_OPTIONS)(function)
+    dispatcher = numba.njit(pipeline_class=KernelCompiler, **_OPTIONS)(function)
     cache_on_disk(dispatcher, on_miss=_announce_compiling)
     around_compiling(dispatcher, _compiling)
     return cast(Function, dispatcher)
@@ -36,21 +38,22 @@ def kernel(function: Function) -> Function:
 @cache
 def _announce_compiling() -> None:
     if sys.stderr is not None and sys.stderr.isatty():
-        print("trajops: compiling a kernel for this processor; it will be cached on disk.", file=sys.stderr)
+        print("trajops: compiling a kernel, which will be cached on disk.", file=sys.stderr)
 
 
 @contextmanager
 def _compiling() -> Iterator[None]:
-    collecting = gc.isenabled()
-    gc.disable()  # The compiler's many objects would set off repeated walks over all of torch's.
-    try:
-        yield
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise BackendError(f"compiling a kernel failed with {type(error).__name__}: {cause}") from error
-    finally:
-        if collecting:
-            gc.enable()
+    with BUILDING:
+        collecting = gc.isenabled()
+        gc.disable()  # The compiler's many objects would set off repeated walks over all of torch's.
+        try:
+            yield
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise BackendError(f"compiling a kernel failed with {type(error).__name__}: {cause}") from error
+        finally:
+            if collecting:
+                gc.enable()
 
 
 def plain_kernel(function: Function) -> Function:

@@ -10,12 +10,12 @@ from numba.extending import intrinsic
 
 from trajops._runtime.cpu.jit import inline
 from trajops._runtime.cpu.span import Span, SpanType, check_access, span_at
-from trajops._runtime.cpu.target import INT32, INT64, IS_X86, call_llvm, has_feature
+from trajops._runtime.cpu.target import INT32, INT64, IS_X86, call_llvm
 from trajops._runtime.memory import CACHE_LINE
 
 INTERLEAVE_WIDTH = 16  # The chunks that `interleave` takes from each source.
 
-_SHUFFLE_BYTES = 64 if has_feature("avx512vbmi") else 16  # What one instruction can reorder freely.
+_SHUFFLE_BYTES = 16  # What one instruction can reorder freely.
 _BYTES = SpanType(types.uint8)
 
 
@@ -136,7 +136,7 @@ def interleave(typing: Any, target: Any, source: Any, stride: Any, sources: Any,
     count, size = len(sources), len(chunk)
     # For each byte of the result: its source, and its place there.
     order = [(k, i * size + j) for i in range(INTERLEAVE_WIDTH) for k in range(count) for j in range(size)]
-    width = _SHUFFLE_BYTES if len(order) >= _SHUFFLE_BYTES else 16
+    width = _SHUFFLE_BYTES
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         for block in range(0, len(order), width):

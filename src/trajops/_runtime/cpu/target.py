@@ -1,14 +1,15 @@
-"""The processor that kernels are compiled for. `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` override it."""
+"""The processors that kernels are compiled for. `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` override it."""
 
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+from trajops._runtime.cpu.numba_internals import TARGET
+
+_TRIPLE, _, _FEATURES = TARGET
 
 
 def has_feature(name: str) -> bool:

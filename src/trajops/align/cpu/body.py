@@ -18,10 +18,10 @@ from trajops.align.op import (
     AlignResults,
     band_width,
     check_job,
+    is_plain,
     new_results,
     padded_sizes,
     settle_non_finite,
-    steps_of,
 )
 from trajops.align.series import Series
 
@@ -33,7 +33,7 @@ def align(job: AlignJob) -> AlignResults:
     x, y, gamma = job.x, job.y, job.gamma
     if not len(x):
         return new_results(job)
-    if not steps_of(job).is_plain() or (not gamma and (job.mode != "value" or y is None)):
+    if not is_plain(job) or (not gamma and (job.mode != "value" or y is None)):
         return strips.align(job)
     narrow = x.dtype == torch.float32
     if narrow and gamma and not _LEAST_FLOAT32_GAMMA < gamma < _MOST_FLOAT32_GAMMA:

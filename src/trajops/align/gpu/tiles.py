@@ -32,10 +32,10 @@ from trajops.align.op import (
     AlignResults,
     band_width,
     check_job,
+    is_plain,
     new_results,
     padded_sizes,
     settle_non_finite,
-    steps_of,
 )
 from trajops.align.series import within
 
@@ -140,7 +140,7 @@ def align(job: AlignJob) -> AlignResults:
     width = min(tile_rows, tile_columns, triton.cdiv(max(band, 1), TILE) + 1)
     has_backward, live = mode != "value", LIVE_DIAGONALS.value
     kept = count - 1 if has_backward else min(live, count - 1)
-    pattern = "plain" if steps_of(job).is_plain() else job.pattern
+    pattern = "plain" if is_plain(job) else job.pattern
     border = (3 if pattern == "asymmetric" else 2) * TILE
     check_fits("the borders of the alignment's tiles", batch * kept * width * border * 8, x.device)
     borders = values.new_empty(kept, width, batch, border)
