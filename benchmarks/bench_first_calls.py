@@ -5,6 +5,8 @@ import subprocess
 import sys
 import tempfile
 
+import numpy as np
+
 from benchmarks.harness import duration, print_machine, print_table
 
 FIRST_CALL = """
@@ -20,6 +22,14 @@ if result.requires_grad:
 print(time.perf_counter() - start)
 """
 IMPORT = "import time, torch; start = time.perf_counter(); import trajops; print(time.perf_counter() - start)"
+README = r"""
+import re, time
+start = time.perf_counter()
+import torch
+middle = time.perf_counter()
+exec(re.search("```python(.*?)```", open("README.md", encoding="utf-8").read(), re.DOTALL)[1])
+print(time.perf_counter() - middle, middle - start)
+"""
 NAMES = (
     "stack_frames",
     "FrameStack",
@@ -51,7 +61,12 @@ def rows():
         runs = [
             seconds(start(IMPORT, PYTHONPYCACHEPREFIX=bytecode, PYTHONDONTWRITEBYTECODE="")) for _ in range(2)
         ]
+        kept = {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": "", "NUMBA_CACHE_DIR": bytecode}
+        cold, *warm = (start(README, **kept).communicate()[0].split() for _ in range(4))
+    example, torch = np.array(warm, float).min(0)
+    yield "`import torch`", "", duration(torch)
     yield "`import trajops`, after torch", "", duration(runs[1])
+    yield "the README's example, after torch", duration(float(cold[0])), duration(example)
     for name in NAMES:
         with tempfile.TemporaryDirectory() as cache:
             # Two processes fill the cache at once, as the ranks of a job do.

@@ -1,6 +1,7 @@
 """The disk cache, across processes."""
 
 import os
+import platform
 import subprocess
 import sys
 
@@ -42,9 +43,9 @@ def install(tmp_path):
     return folder
 
 
-def run(install, *read_only, stderr=None):
+def run(install, *read_only, stderr=None, **variables):
     home = str(install.parent / "home")
-    env = {**os.environ, "HOME": home, "XDG_CACHE_HOME": home, "NUMBA_CACHE_DIR": ""}
+    env = {**os.environ, "HOME": home, "XDG_CACHE_HOME": home, "NUMBA_CACHE_DIR": "", **variables}
     command = [sys.executable, "-B", install / "main.py", *read_only]
     process = subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE, stderr=stderr, text=True)
     return process.stdout.strip()
@@ -90,3 +91,35 @@ def test_compiling_is_announced_once_and_only_on_a_terminal(install):
         (install / "helper.py").write_text(HELPER.format(10))
         assert run(install, stderr=log) == "11 compiled"
     assert not (install / "log").read_text()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86 processors")
+def test_a_cache_serves_other_processors_of_its_level_and_no_lower_one(install):
+    v2 = "+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16"
+    assert run(install, NUMBA_CPU_NAME="nehalem", NUMBA_CPU_FEATURES=f"{v2},-aes") == "2 compiled"
+    assert run(install, NUMBA_CPU_NAME="silvermont", NUMBA_CPU_FEATURES=f"+aes,+pclmul,{v2}") == "2 cached"
+    assert run(install, NUMBA_CPU_NAME="core2", NUMBA_CPU_FEATURES="+sse3,+ssse3,+cx16") == "2 compiled"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86 processors")
+def test_kernels_target_the_level_while_the_users_numba_code_targets_the_processor(install):
+    script = """
+import numba
+from trajops._runtime.cpu.jit import kernel
+def ones(x):
+    return (x & (x - 1)) + 1
+ours, theirs = kernel(ones), numba.njit(ones)
+for function in ours, theirs:
+    function.compile((numba.int64,))
+    print(function.overloads[numba.int64,].library.codegen.magic_tuple()[1:])
+"""
+    variables = {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": "+sse4.2,+avx2,+sse4a"}
+    (install / "main.py").write_text(script)
+    ours, theirs = run(install, **variables).splitlines()
+    assert ("x86-64-v3" in ours, "+avx2" in ours, "-fma" in ours, "sse4a" in ours) == (
+        True,
+        True,
+        True,
+        False,
+    )
+    assert theirs == str(tuple(variables.values()))

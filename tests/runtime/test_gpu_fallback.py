@@ -141,9 +141,7 @@ def refuse(as_on_a_gpu, monkeypatch):
 
 
 def test_a_gpu_without_triton(as_on_a_gpu, monkeypatch):
-    for name in [
-        name for name in sys.modules if name.startswith("trajops") and re.search(r"\.(_triton|gpu)\b", name)
-    ]:
+    for name in [name for name in sys.modules if name.startswith("trajops") and re.search(r"\.gpu\b", name)]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr(ops, "_load", ops._load.__wrapped__)

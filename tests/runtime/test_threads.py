@@ -23,7 +23,7 @@ def workers_used(count=2000, failing=-1):
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
-def test_the_team_follows_torch(threads, count):
+def test_the_count_follows_torch(threads, count):
     threads(count)
     # A busy machine may keep a thread from one launch, but not from all.
     assert set().union(*(workers_used() for _ in range(20))) == set(range(count))
@@ -91,6 +91,33 @@ if not os.fork():
 assert os.wait()[1] == 0
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.unix
+@pytest.mark.parametrize("moment", ['"numba" in sys.modules', "compiling.is_set()"])
+def test_a_fork_while_another_thread_imports_or_compiles_a_kernel(moment, tmp_path):
+    script = f"""
+import os, signal, sys, threading, time, torch, trajops
+compiling = threading.Event()
+def trace(frame, *_):
+    if frame.f_code.co_name == "compile_extra":
+        compiling.set()
+        sys.settrace(None)
+def push():
+    return trajops.FrameStack(2).push(torch.ones(3, 1)).sum()
+threading.settrace(trace)
+threading.Thread(target=push).start()
+while not {moment}:
+    time.sleep(0.001)
+if not os.fork():
+    signal.alarm(100)
+    os._exit(int(push() != 6))
+assert os.wait()[1] == 0
+"""
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    )
 
 
 @pytest.mark.unix

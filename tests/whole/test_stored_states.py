@@ -91,3 +91,11 @@ def test_a_motion_sampler_with_min_remaining_continues(backend, monkeypatch):
     for failed, frames in zip(saved["failed"], saved["global_frame"], strict=True):
         sampler.step(failed)
         assert torch.equal(sampler.global_frame, frames)
+
+
+def test_a_model_saved_whole_with_a_loss_in_it():
+    loss = torch.load(FIXTURES / "model_with_soft_dtw_loss.pt", weights_only=False)["loss"]
+    x, y = torch.randn(2, 3, 9, 2)
+    expected = trajops.soft_dtw_divergence(x, y, gamma=0.5, band=3, steps="symmetric2").mean()
+    torch.testing.assert_close(loss(x, y), expected)
+    assert [name for name, _ in loss.named_parameters()] == ["gamma"]

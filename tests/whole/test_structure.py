@@ -132,9 +132,7 @@ def test_only_triton_code_takes_eight_positional_parameters():
     """Triton has no keyword-only parameters, but `launch` passes all by name."""
     for path in PACKAGE.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.FunctionDef) and not re.search(
-                "_triton|gpu", str(path.relative_to(PACKAGE))
-            ):
+            if isinstance(node, ast.FunctionDef) and "gpu" not in str(path.relative_to(PACKAGE)):
                 assert len([a for a in node.args.args if a.arg != "self"]) < 8, f"{path}: {node.name}"
 
 

@@ -51,7 +51,7 @@ class Averaging(NamedTuple):
 class Averaged(NamedTuple):
     centres: Tensor
     weights: Tensor  # With zeros for the centres that have stopped.
-    values: Tensor  # Those before each centre's last step.
+    values: Tensor  # The series' values before each centre's last step.
 
 
 def averaged(x: SeriesSet, job: Averaging) -> Averaged:
@@ -167,7 +167,7 @@ def barycenter(
 class Descent(NamedTuple):
     iterations: int
     tol: float
-    dtype: torch.dtype  # That of the alignments.
+    dtype: torch.dtype  # In which the series are aligned.
     advance: Callable[[int], object] = lambda _: None
     divergence: bool = False
 
@@ -238,7 +238,7 @@ def _by_dba(job: Averaging, x: SeriesSet, steps: int, advance: Callable[[int], o
 
 
 def _by_lbfgs(options: Options, x: SeriesSet, starts: Tensor, weights: Tensor, descent: Descent) -> Tensor:
-    """The result from the one start, or the better of those from the mean and the medoid."""
+    """The descent from the only start, or the better of the descents from the mean and the medoid."""
     if len(starts) == 1:
         return descended(options, x, starts[0], weights, descent)
     # A smoother problem first steers past the poor minima that lie near the mean.

@@ -178,7 +178,7 @@ class _NearestResults(NamedTuple):
 
 
 class Merge(NamedTuple):
-    """The `k` smallest of those so far, which may be none, and of a block whose first index is `offset`."""
+    """Merges the `k` smallest values so far, if any, with a block whose first index is `offset`."""
 
     values: Tensor
     indices: Tensor

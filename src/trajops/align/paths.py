@@ -3,11 +3,13 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from trajops._runtime.checks import TensorLike, describe
+from trajops._runtime.checks import TensorLike, as_tensor, describe
 from trajops._runtime.dtypes import without_autocast
+from trajops._runtime.memory import as_array
 from trajops._runtime.modes import check_not_traced, is_eager
 from trajops._runtime.ops import define_op
 from trajops._runtime.rows import add_rows, take_rows
@@ -110,12 +112,10 @@ def _paths_of(name: str, pairs: Pairs) -> list[Tensor]:
         if not math.isfinite(value):
             fault = "no path of finite cost" if value == math.inf else "a NaN, -inf or a length out of range"
             raise ValueError(f"{name} must have a best path, but pair {pair} has {fault}")
-    on_path = rows >= 0
-    cells = on_path.nonzero()
-    i = rows[cells[:, 0], cells[:, 1]]
-    cells[:, 0] = i
-    cells[:, 1] -= i
-    return list(cells.split(on_path.sum(1).tolist()))
+    on_path = (host := as_array(rows)) >= 0  # For arrays this small, NumPy is several times as fast.
+    i, diagonals = host[on_path], on_path.nonzero()[1]
+    cells = as_tensor("the paths", np.column_stack([i, diagonals - i]), rows.device, share=True)
+    return list(cells.split_with_sizes(on_path.sum(1).tolist()))
 
 
 def warp(

@@ -229,7 +229,7 @@ def hard_block(job: BlockJob) -> Tensor:
 
 
 def align(job: AlignJob, moves: tuple[tuple[int, int], ...] | None = None) -> AlignResults:
-    """`moves` replace those of the job's pattern."""
+    """`moves` replace the moves of the job's pattern."""
     check_job(job)
     x, y, x_lengths, y_lengths, cost, gamma, band, mode, *_ = job
     rule = Recurrence(job, moves or MOVES[job.pattern], gamma)

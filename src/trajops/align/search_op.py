@@ -25,7 +25,7 @@ class Stretch(NamedTuple):
 
 
 class Ends(NamedTuple):
-    values: Tensor  # [Q, M]: that of the best match whose last frame this is.
+    values: Tensor  # [Q, M]: the value of the best match that ends at each frame.
     starts: Tensor  # [Q, M]
     column: Tensor
 
@@ -50,7 +50,7 @@ def normalized(windows: Tensor) -> Tensor:
 
 
 def score_copied_windows(job: SearchWindows, penalty: float = 0.0, starts: Tensor | None = None) -> Tensor:
-    """Of every window, or of those at `starts`."""
+    """The values of every window, or of the windows at `starts`."""
     windows = job.stream.unfold(0, job.queries.shape[1], 1).mT
     size = max(_WINDOW_ELEMENTS // windows[0].numel(), 1)
     parts = windows.split(size) if starts is None else (windows[some] for some in starts.split(size))

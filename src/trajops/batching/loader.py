@@ -100,7 +100,7 @@ class BudgetLoader(DataLoader):
 
     @property
     def epoch(self) -> int:
-        """That of the pass under way, or else of the next."""
+        """The epoch of the pass under way, or else of the next pass."""
         return (self._pass or self._schedule.next).epoch
 
     @property

@@ -125,7 +125,7 @@ class _Driver:
     steps: int = 0
     # For each item in flight: `steps` before its first.
     began_at: dict[int, int] = field(default_factory=dict)
-    finished: list[int] = field(default_factory=list)  # Those that wait to be yielded.
+    finished: list[int] = field(default_factory=list)  # Items that wait to be yielded.
     advance_bar: Callable[..., None] = field(init=False)
 
     def underway(self) -> dict[int, Underway]:
@@ -220,7 +220,7 @@ class _Driver:
         return False
 
     def _step_until_a_change(self) -> dict[int, Exception]:
-        """Only an item that leaves, or one that is added, can let another join. Returns those that failed."""
+        """Only an item that leaves, or one that is added, can let another join. Returns the failed items."""
         known, failures = len(self.scheduler._sizes), dict[int, Exception]()
         deadline = min(self.began_at.values()) + self.max_steps if self.max_steps else None
         while not (self.finished or failures) and len(self.scheduler._sizes) == known:

@@ -59,5 +59,5 @@ def _features(library: MotionLibrary) -> Tensor:
             values = values[..., :, None] * values[..., None, :]  # The same for q and -q.
         parts.append(values.reshape(len(values), -1).float())
     features = torch.cat(parts, 1)
-    # Those that move most are enough, and keep the decomposition small.
+    # The columns that move most are enough, and keep the decomposition small.
     return features[:, features.var(0, correction=0).argsort(descending=True, stable=True)[:_MOST_FEATURES]]

@@ -17,8 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from trajops._runtime.cpu.jit import inline, routine
-from trajops._runtime.cpu.loops import ceil_div
+from trajops._runtime.cpu.jit import inline
 from trajops._runtime.cpu.span import (
     Span,
     SpanType,
@@ -154,11 +153,16 @@ def scratch_bytes(counts: tuple[int, ...], buffers: int, itemsize: int) -> int:
     """The bytes of the first `buffers` buffers of `counts` elements, laid end to end on cache lines."""
     total = 0
     for earlier in range(buffers):
-        total += ceil_div(counts[earlier] * itemsize, CACHE_LINE) * CACHE_LINE
+        total += (counts[earlier] * itemsize + CACHE_LINE - 1) & -CACHE_LINE
     return total
 
 
-@routine
+def bytes_to_carve(counts: tuple[int, ...], itemsize: int) -> int:
+    """`scratch_bytes` of all the buffers, for Python."""
+    return scratch_bytes.py_func(counts, len(counts), itemsize)  # type: ignore[attr-defined]
+
+
+@inline
 def carve(scratch: Span, counts: tuple[int, ...], index: int, like: Span) -> Span:
     """Buffer `index` of `scratch_bytes`' layout, with the elements of the span `like`."""
     size = itemsize_of(like)

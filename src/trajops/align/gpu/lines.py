@@ -192,7 +192,7 @@ def backward(
 
 @triton.jit
 def _oriented(of_rows: tl.tensor, of_columns: tl.tensor, BY_ROWS: tl.constexpr) -> tl.tuple:
-    """That of lines and that of lanes. Given those, it gives that of rows and that of columns."""
+    """Turn a (row, column) pair into (line, lane), or back."""
     return (of_rows, of_columns) if BY_ROWS else (of_columns, of_rows)
 
 

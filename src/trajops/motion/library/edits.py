@@ -203,7 +203,7 @@ def resampled_bytes(clips: Clips, rates: list[float], fps: float) -> list[int]:
 
 
 def resample(clips: Clips, rates: list[float], fps: float) -> Clips:
-    """`rates` are those of the clips, which may differ."""
+    """`rates` has each clip's frame rate."""
     fields, lengths = clips.fields, torch.tensor(clips.lengths, device="cpu")
     device = next(iter(fields.values())).device
     check_fits(f"resampling to {fps:g} fps", sum(resampled_bytes(clips, rates, fps)), device)

@@ -34,7 +34,7 @@ _BODIES_PER_TASK = 4096
 
 
 class _Arguments(NamedTuple):
-    """A `Job` as its kernel takes it."""
+    """The job as its kernel takes it."""
 
     pos: Values
     quat: Values

@@ -300,7 +300,7 @@ class _Scores(NamedTuple):
     kernel_size: int
     kernel_decay: float
     base: Span  # The running sums of the base distribution, from 0.
-    sums: Span  # Those of the adaptive one, without the 0.
+    sums: Span  # The running sums of the adaptive distribution, without the 0.
 
 
 class _Cap(NamedTuple):

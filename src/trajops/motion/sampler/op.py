@@ -77,8 +77,8 @@ class UpdateJob(NamedTuple):
 
     tables: Tables
     stages: int
-    flags: Tensor | None  # bool [envs]: the failed environments, or those to reset
-    active: Tensor | None = None  # bool [envs]: those that take part, if not all
+    flags: Tensor | None  # bool [envs]: the failed environments, or the ones to reset
+    active: Tensor | None = None  # bool [envs]: the environments that take part, if not all
     key: Tensor | None = None  # int64 []: takes the place of the sampler's key and its counts of draws
 
 

@@ -142,7 +142,7 @@ class Counts(NamedTuple):
 
     values: Tensor
     steps: int  # How many steps the sampler had recorded by then.
-    origin: int = 0  # For those of a loaded state: the same on the ranks that loaded the same one.
+    origin: int = 0  # For loaded counts: equal on the ranks that loaded the same state.
 
 
 def pool(

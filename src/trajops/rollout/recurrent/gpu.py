@@ -84,7 +84,7 @@ def _products(
         totals += (tl.zeros((left.shape[0], unit.shape[1]), tl.float32),)
     for start in range(0, SUMMED, DEPTH):
         k = start + tl.arange(0, DEPTH)
-        # A GRU's deltas have a slot that weight_hh has no part in: that of the input's share of n.
+        # weight_hh has no part in a GRU's third slot, which holds the input's term of n.
         column = k + (k >= 2 * HIDDEN) * HIDDEN if SUMMED == 3 * HIDDEN else k
         a = tl.load(left + column[None, :], owned & (k[None, :] < SUMMED), 0.0)
         right = weight + (k[:, None] + unit * SUMMED if TF32 else k[:, None] * HIDDEN + unit)

@@ -1,5 +1,10 @@
 """A GRU or LSTM layer: its forward and backward jobs, its portable body, and its autograd node.
 
+    GRU    r, z = sigmoid(W x + U h + b)    n = tanh(W x + b + r * (U h + b'))    h = (1 - z) * n + z * h
+    LSTM   i, f, o = sigmoid(W x + U h + b)    g = tanh(W x + U h + b)    c = f * c + i * g    h = o * tanh(c)
+
+Each gate has its own W, U and b. Before a step that starts an episode, the state is reset.
+
 The *tape* is what the backward pass needs of each step, `[rows, T, 5, hidden]`: r, z, n, the state's share of
 n and the previous h for a GRU; i, f, g, o and the previous c for an LSTM. The output is not needed, so the
 caller may change it in place. All bodies write the same tape, so each can follow another's forward pass.
@@ -57,11 +62,11 @@ class LayerBackwardJob(NamedTuple):
 
 
 class LayerGradients(NamedTuple):
-    """Those that the job does not ask for are empty."""
+    """A gradient that the job does not ask for is empty."""
 
     x: Tensor
     state: Tensor
-    initial: Tensor  # Each row's share, shaped as the state.
+    initial: Tensor  # Each row's part, shaped as the state.
     weight_ih: Tensor
     weight_hh: Tensor
     bias_ih: Tensor

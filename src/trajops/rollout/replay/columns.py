@@ -177,7 +177,7 @@ def conformed(kind: Kind, value: Any, lead: tuple[int, ...], device: torch.devic
 
 
 def appended(finals: Finals, places: Tensor, frames: Sequence[Tensor], oldest: int) -> Finals:
-    """With these too; `finals` stays valid. If it is full, those before the place `oldest` are dropped."""
+    """`finals` and more frames; `finals` stays valid. If it is full, places before `oldest` are dropped."""
     count, room, parts = finals
     if count + len(places) > len(room):
         dropped = finals.before(oldest)

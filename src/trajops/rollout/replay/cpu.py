@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.loops import ceil_div
@@ -277,7 +278,7 @@ def _add(addresses: tuple, layout: tuple, step: int, cross_episodes: bool) -> No
 
 def sample(job: SampleJob) -> Slices:
     slices = empty_slices(job)
-    addresses = tuple(part.data_ptr() for part in (job.ring.tree, job.ring.dones, job.uniforms, *slices))
+    addresses = tuple(map(Tensor.data_ptr, (job.ring.tree, job.ring.dones, job.uniforms, *slices)))
     if not _sample(addresses, tuple(job.layout), job.added, job.uniforms.shape[0], job.beta):
         raise NothingToDrawError
     return slices

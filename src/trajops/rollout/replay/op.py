@@ -245,14 +245,14 @@ def _sample(job: SampleJob) -> Slices:
 
 
 def empty_slices(job: SampleJob) -> Slices:
-    like, count, length = job.ring.runs, job.uniforms.shape[0], job.layout[3] + 1
+    device, count, length = job.uniforms.device, job.uniforms.shape[0], job.layout[3] + 1
     return Slices(
-        slots=like.new_empty((length, count)),
-        envs=like.new_empty((length, count)),
-        dones=job.ring.dones.new_empty((length, count)),
-        first=job.ring.dones.new_empty(count),
-        weights=like.new_empty(count, dtype=torch.float32),
-        places=like.new_empty(count),
+        slots=torch.empty(size=(length, count), dtype=torch.int64, device=device),
+        envs=torch.empty(size=(length, count), dtype=torch.int64, device=device),
+        dones=torch.empty(size=(length, count), dtype=torch.bool, device=device),
+        first=torch.empty(size=(count,), dtype=torch.bool, device=device),
+        weights=torch.empty(size=(count,), dtype=torch.float32, device=device),
+        places=torch.empty(size=(count,), dtype=torch.int64, device=device),
     )
 
 

@@ -1,4 +1,8 @@
-"""Lambda-returns on the CPU: one sweep each way.
+"""Lambda-returns on the CPU: one sweep each way, over data seen as `[outer, T, width]`.
+
+    G[t] = rewards[t] + gamma * ((1 - lam) * next_values[t] + lam * G[t + 1])
+
+At the end of a segment lam counts as 0, and after a terminal step so does gamma.
 
 Where time is the last axis, a register holds consecutive steps, and is scanned as `gae`'s is.
 """
@@ -159,7 +163,7 @@ def _forward_register(data: _LambdaData, at: int, count: int, is_last: bool, lat
 
 @inline
 def _backward_register(data: _LambdaData, at: int, count: int, is_last: bool, earlier: tuple) -> tuple:
-    """Takes the gradient and the gate of the step before, and returns those of its own last step."""
+    """Takes the gradient and the gate of the step before, and returns both for its own last step."""
     terminal, gate, weight = _coefficients_along(data, at, count, is_last)
     grads, gates = reversed_lanes(load_first(data.x, at, count)), reversed_lanes(behind(gate, earlier[1]))
     grads = sums_along(grads, gates, earlier[0])

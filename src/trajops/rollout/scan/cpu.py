@@ -219,7 +219,7 @@ def _forward_step(line: tuple[Span, ...], i: int, row: int, before: Any) -> Any:
 @inline
 def _backward_line(grid: Grid, data: _Backward, place: Place) -> tuple[Any, ...]:
     at, width = place.value, grid.inner * grid.features
-    # This sweep runs against the forward one, so the h that a step took in is that of the step to come.
+    # This sweep runs against the forward one, so a step's input h belongs to the step that it visits next.
     is_edge = place.t == (0 if grid.reverse else grid.steps - 1)
     before = data.state + place.state if is_edge else data.h + (at - width if grid.reverse else at + width)
     gates = data.gates + (place.column if data.shares_gates else at)

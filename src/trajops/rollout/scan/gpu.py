@@ -184,7 +184,7 @@ def _lines(
     reverse: tl.int32,
     shares_gates: tl.int32,
 ) -> tuple:
-    """Those of x, of the gates and of the cuts."""
+    """A column's first offset and its stride through time, in x, in the gates and in the cuts."""
     origin = (column // width * steps + tl.where(reverse != 0, steps - 1, 0)) * width + column % width
     stride = tl.where(reverse != 0, -width, width)
     gate_line = tl.where(shares_gates != 0, column % features, origin), tl.where(shares_gates != 0, 0, stride)

@@ -1,4 +1,4 @@
-"""The CPU kernels of stacks and of their gradient. They take strides, so no view is copied."""
+"""The CPU kernels of the stacks in `op.py`, and of their gradient. They take strides, so copy no view."""
 
 import math
 from typing import Any, NamedTuple

@@ -1,4 +1,9 @@
-"""Stacks of a rollout's frames: the job, the portable body (one gather), and the gradient."""
+"""Stacks of a rollout's frames: the job, the portable body (one gather), and the gradient.
+
+    stack[t, k] = x[t - (n - 1 - k)], or for a step before t's episode: its first frame, or `fill`
+
+x is `[*steps, *frame]`. The n slots k lie on a new axis after the steps, or along the frame's axis `dim`.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -154,7 +159,7 @@ def _with_steps(index: list[Tensor], time_dim: int, steps: Tensor) -> list[Tenso
 
 
 def _stored(job: StackJob, steps: Tensor) -> Tensor:
-    """Where steps lie in their row. Those before step 0 wrap around in a ring, and read step 0 otherwise."""
+    """Where steps lie in their row. Steps before 0 wrap around in a ring, and read step 0 otherwise."""
     return steps % max(job.flags.shape[job.time_dim], 1) if job.circular else steps.clamp(min=0)
 
 

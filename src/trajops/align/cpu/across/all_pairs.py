@@ -1,4 +1,4 @@
-"""Every x with every y, and the smallest few of each row."""
+"""Hard DTW of x [P, N, D] with y [Q, M, D] by the sweep of `compare.py`, and each row's smallest values."""
 
 import math
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.lanes import mask_bits
-from trajops._runtime.cpu.launch import Indices, Values, launch, unpack
+from trajops._runtime.cpu.launch import Indices, Values, bytes_to_carve, launch, unpack
 from trajops._runtime.cpu.parallel import parallel_for
 from trajops._runtime.cpu.span import Span, lanes_of, load
 from trajops._runtime.cpu.target import VECTOR_BYTES, flush_denormals, restore_denormals
@@ -19,6 +19,7 @@ from trajops.align.cpu.across.compare import (
     MOST_GROUPS,
     RUN,
     AcrossOperands,
+    buffers_for,
     compare,
     compare_survivors,
     count_tasks,
@@ -26,7 +27,6 @@ from trajops.align.cpu.across.compare import (
     fill_envelope,
     lanes_within,
     memory_in,
-    memory_size,
     pack,
     slack,
     task_of,
@@ -55,7 +55,8 @@ def hard_block(job: BlockJob) -> Tensor:
     threads = threads_for(x_count * y_count * rows * columns * 5e-5)
     # Survivors fill the lanes only if a task has many candidates.
     groups = y_count * dtype.itemsize * -(-x_count // RUN) // (VECTOR_BYTES * (4 * threads.size - 3)) + 1
-    size = memory_size(rows, columns, channels, dtype, bounded=bounded)
+    buffers = buffers_for(rows, columns, channels, dtype.itemsize, bounded)
+    size = bytes_to_carve(buffers, dtype.itemsize)
     problem = AcrossOperands(
         x=job.x,
         y=job.y,
@@ -80,6 +81,7 @@ def hard_block(job: BlockJob) -> Tensor:
         groups=min(groups, MOST_GROUPS) if bounded else 1,
         memory=scratch(threads.size * size),
         memory_size=size,
+        buffers=buffers,
     )
     launch(_compare_all, problem, dtype, threads=threads)
     if dtype == torch.float32 and job.cost == "euclidean":  # Squares may overflow.

@@ -18,7 +18,7 @@ from torch import Tensor
 from trajops._runtime.cpu.emit import transpose_square
 from trajops._runtime.cpu.jit import inline, routine
 from trajops._runtime.cpu.lanes import lanes_below, mask_bits
-from trajops._runtime.cpu.launch import Typed, Values
+from trajops._runtime.cpu.launch import Typed, Values, carve
 from trajops._runtime.cpu.loops import ceil_div, fill_vectors, load_upto
 from trajops._runtime.cpu.span import (
     Span,
@@ -64,6 +64,7 @@ class AcrossOperands(NamedTuple):
     groups: int  # The vectors of candidates in one task.
     memory: Span
     memory_size: int  # Each thread's.
+    buffers: tuple[int, ...]
 
 
 class AcrossMemory(NamedTuple):
@@ -72,19 +73,32 @@ class AcrossMemory(NamedTuple):
     lengths: Span  # Each lane's.
     edge: Span  # The last row computed in each column, less its tile's offset.
     side: Span  # For each pass of a tile, its last column and the cell above that.
-    offsets: Span  # float64: the side's, and then that of each tile of the edge.
+    offsets: Span  # float64: the side's offset, and then one for each tile of the edge.
     members: Span  # int64: the candidates in the lanes.
     survivors: Span  # uint16 [query, group]: the lanes that are left to compare.
     envelopes: Span  # [query, column, channel, least and greatest]
     suffixes: Span  # [row, least and greatest]
+    lines: Span  # A run of a stream, for `windows.py`.
 
 
-def memory_size(rows: int, columns: int, channels: int, dtype: torch.dtype, *, bounded: bool) -> int:
-    """In bytes. It mirrors `memory_in`."""
-    lanes = VECTOR_BYTES // dtype.itemsize
-    vectors = columns * (channels + 1) + 2 * lanes + SIDE_VECTORS + 2 * (columns // TILE_COLUMNS + 2) + 3
-    envelopes = bounded * 2 * (RUN * columns * channels + rows) // lanes + 1
-    return (vectors + envelopes) * VECTOR_BYTES + 2 * RUN * MOST_GROUPS
+def buffers_for(
+    rows: int, columns: int, channels: int, itemsize: int, bounded: bool, lines: int = 0
+) -> tuple[int, ...]:
+    """The size of each field of `AcrossMemory`, in elements of x."""
+    lanes = VECTOR_BYTES // itemsize
+    return AcrossMemory(
+        y=(columns * channels + lanes) * lanes,
+        square=lanes * lanes,
+        lengths=lanes,
+        edge=columns * lanes,
+        side=SIDE_VECTORS * lanes,
+        offsets=2 * (columns // TILE_COLUMNS + 2) * lanes,
+        members=2 * lanes,
+        survivors=2 * RUN * MOST_GROUPS // itemsize,
+        envelopes=bounded * 2 * RUN * columns * channels,
+        suffixes=bounded * 2 * rows,
+        lines=lines,
+    )[:]
 
 
 def slack(limits: Tensor, terms: int, dtype: torch.dtype) -> np.ndarray:
@@ -94,25 +108,19 @@ def slack(limits: Tensor, terms: int, dtype: torch.dtype) -> np.ndarray:
 
 @inline
 def memory_in(problem: AcrossOperands, worker: int) -> AcrossMemory:
-    lanes, columns = lanes_of(problem.x), problem.padded_columns
-    y = reinterpret(problem.memory + worker * problem.memory_size, problem.x)
-    square = y + (columns * problem.channels + lanes) * lanes
-    edge = square + (lanes + 1) * lanes
-    side = edge + columns * lanes
-    members = side + (SIDE_VECTORS + 2 * (columns // TILE_COLUMNS + 2)) * lanes
-    survivors = reinterpret(members + 2 * lanes, np.uint16)
-    envelopes = reinterpret(survivors + RUN * MOST_GROUPS, y)
+    own, buffers, x = problem.memory + worker * problem.memory_size, problem.buffers, problem.x
     return AcrossMemory(
-        y=y,
-        square=square,
-        lengths=square + lanes * lanes,
-        edge=edge,
-        side=side,
-        offsets=reinterpret(side + SIDE_VECTORS * lanes, np.float64),
-        members=reinterpret(members, np.int64),
-        survivors=survivors,
-        envelopes=envelopes,
-        suffixes=envelopes + 2 * RUN * columns * problem.channels,
+        y=carve(own, buffers, 0, x),
+        square=carve(own, buffers, 1, x),
+        lengths=carve(own, buffers, 2, x),
+        edge=carve(own, buffers, 3, x),
+        side=carve(own, buffers, 4, x),
+        offsets=reinterpret(carve(own, buffers, 5, x), np.float64),
+        members=reinterpret(carve(own, buffers, 6, x), np.int64),
+        survivors=reinterpret(carve(own, buffers, 7, x), np.uint16),
+        envelopes=carve(own, buffers, 8, x),
+        suffixes=carve(own, buffers, 9, x),
+        lines=carve(own, buffers, 10, x),
     )
 
 

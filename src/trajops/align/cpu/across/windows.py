@@ -1,4 +1,7 @@
-"""Every query with every window of a stream. Neighbouring windows fill the lanes by one plain load."""
+"""Hard DTW of queries [Q, N, D] with every window of a stream [M, D], which gives [Q, M - N + 1].
+
+`compare.py` has the sweep. Neighbouring windows fill its lanes by one plain load.
+"""
 
 import math
 
@@ -7,9 +10,9 @@ import torch
 from torch import Tensor
 
 from trajops._runtime.cpu.jit import inline, kernel, routine
-from trajops._runtime.cpu.launch import launch, unpack
+from trajops._runtime.cpu.launch import bytes_to_carve, launch, unpack
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.span import Span, lanes_of, load, reinterpret, store
+from trajops._runtime.cpu.span import Span, lanes_of, load, store
 from trajops._runtime.cpu.target import VECTOR_BYTES, flush_denormals, restore_denormals
 from trajops._runtime.cpu.vector import fma, select, sqrt
 from trajops._runtime.memory import empty, scratch
@@ -17,13 +20,13 @@ from trajops._runtime.threads import threads_for
 from trajops.align.cpu.across.compare import (
     MOST_GROUPS,
     AcrossOperands,
+    buffers_for,
     compare_survivors,
     count_tasks,
     envelope_of,
     fill_envelope,
     lanes_within,
     memory_in,
-    memory_size,
     slack,
     task_of,
 )
@@ -42,8 +45,8 @@ def score_windows(job: SearchWindows) -> Tensor:
     threads = threads_for(queries * count * 0.01)
     groups = min(count // (_LANES * (4 * threads.size - 3)) + 1, MOST_GROUPS // min(channels, 16))
     line = (groups + length // _LANES + 2) * _LANES
-    size = memory_size(length, length, channels, torch.float64, bounded=True)
-    size_with_lines = size + 4 * channels * line * 8
+    buffers = buffers_for(length, length, channels, job.queries.itemsize, True, 4 * channels * line)
+    size = bytes_to_carve(buffers, job.queries.itemsize)
     problem = AcrossOperands(
         x=job.queries,
         y=job.stream,
@@ -64,27 +67,27 @@ def score_windows(job: SearchWindows) -> Tensor:
         limits=slack(job.limits, length * channels, torch.float32) + job.normalize * _ROUNDING,
         values=values,
         groups=groups,
-        memory=scratch(threads.size * size_with_lines),
-        memory_size=size_with_lines,
+        memory=scratch(threads.size * size),
+        memory_size=size,
+        buffers=buffers,
     )
-    launch(_score_all, problem, job.queries.dtype, threads=threads, rest=(size, line))
+    launch(_score_all, problem, job.queries.dtype, threads=threads, rest=(line,))
     return values
 
 
 @kernel
-def _score_all(given: tuple, lines_at: int, line: int) -> None:
+def _score_all(given: tuple, line: int) -> None:
     threads, problem = unpack(given, AcrossOperands)
-    parallel_for(threads, _score_run, count_tasks(problem), (problem, lines_at, line))
+    parallel_for(threads, _score_run, count_tasks(problem), (problem, line))
 
 
 @routine
-def _score_run(index: int, worker: int, problem: AcrossOperands, lines_at: int, line: int) -> None:
+def _score_run(index: int, worker: int, problem: AcrossOperands, line: int) -> None:
     x_start, x_stop, y_start, y_stop = task_of(problem, index)
     lanes, memory, float_mode = lanes_of(problem.x), memory_in(problem, worker), flush_denormals()
     length, channels, count = problem.padded_rows, problem.channels, y_stop - y_start
     # For each channel a line of the stream, and then for each its origins, its scales and its shifts.
-    lines = reinterpret(problem.memory + (worker * problem.memory_size + lines_at), problem.x)
-    distance = channels * line
+    lines, distance = memory.lines, channels * line
     for channel in range(channels):
         y, source = lines + channel * line, problem.y + (y_start * channels + channel)
         for at in range(count + length - 1):

@@ -32,7 +32,7 @@ from trajops.align.cpu.job import GRADIENT, VALUE
 
 ROW_BLOCK = 4  # Rows whose costs are summed in registers together.
 
-# A strip's record: its passes, those of them in which no lane leaves its band, and its first checkpoint.
+# A strip's record: its passes, the passes in which no lane leaves its band, and its first checkpoint.
 START, STOP, INNER_START, INNER_STOP, CHECKPOINT, STRIP_FIELDS = range(6)
 # A pair's record: the strip, the pass, the row and the lane of its last cell.
 END_STRIP, END_PASS, END_ROW, END_LANE, END_FIELDS = range(5)

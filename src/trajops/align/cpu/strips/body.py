@@ -1,19 +1,24 @@
 """From a job to the kernels."""
 
 import math
-from itertools import accumulate
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from trajops._runtime.cpu.launch import launch
+from trajops._runtime.cpu.launch import bytes_to_carve, launch
 from trajops._runtime.memory import check_fits, empty, recycled, scratch
 from trajops._runtime.threads import threads_for
 from trajops.align.cpu.cells import SMALLEST_GAMMA
 from trajops.align.cpu.job import COST_CODES, MODE_CODES, lengths_array
 from trajops.align.cpu.strips.hard import align_hard
-from trajops.align.cpu.strips.layout import CHUNK, HEIGHT, MARGIN, StripOffsets, StripOperands, workspace_size
+from trajops.align.cpu.strips.layout import (
+    CHUNK,
+    HEIGHT,
+    MARGIN,
+    StripOperands,
+    StripScratch,
+    workspace_bytes,
+)
 from trajops.align.cpu.strips.soft import align_soft
 from trajops.align.op import (
     AlignJob,
@@ -86,24 +91,24 @@ def _run(job: AlignJob, results: AlignResults, *, scores: bool) -> AlignResults:
     )
     threads, order = threads_for(microseconds), (-x_lengths * y_lengths).argsort(kind="stable")
     shares_strips = not job.gamma and batch < threads.size and steps >= strips * _SHARED_FROM
-    places = _places_for(job, channels, steps, 1 if shares_strips else min(batch, threads.size))
-    size = 8 * (places.workspaces + threads.size * places.workspace_size)
+    sizes = _scratch_for(job, channels, steps, 1 if shares_strips else min(batch, threads.size))
+    size = sizes.workspaces_at + threads.size * sizes.workspace_bytes
     check_fits("the working memory", size, torch.device("cpu"))
-    memory = scratch(size).view(np.float64)
+    memory = scratch(size)
     if job.gamma:
-        launch(align_soft, problem, dtype, microseconds, threads, (order, places, memory))
+        launch(align_soft, problem, dtype, microseconds, threads, (order, sizes, memory))
     else:
-        launch(align_hard, problem, dtype, microseconds, threads, (order, shares_strips, places, memory))
+        launch(align_hard, problem, dtype, microseconds, threads, (order, shares_strips, sizes, memory))
     return results
 
 
-def _places_for(job: AlignJob, channels: int, steps: int, pairs: int) -> StripOffsets:
+def _scratch_for(job: AlignJob, channels: int, steps: int, pairs: int) -> StripScratch:
     _, rows, columns = padded_sizes(job.x, job.y)
     strips, line = -(-rows // HEIGHT), -(-columns // HEIGHT) * HEIGHT + MARGIN
     backward, soft = job.mode != "value", job.gamma > 0
     gradient = channels * (job.mode == "gradient")
     widest = line if job.band is None else min(line, steps)
-    sizes = (
+    buffers = (
         channels * line,
         gradient * (line if soft else 2 * HEIGHT),
         gradient * (rows if soft else 1),
@@ -113,5 +118,5 @@ def _places_for(job: AlignJob, channels: int, steps: int, pairs: int) -> StripOf
         backward * (2 * (steps + 2 * strips) if soft else steps // 2 + 1),
         backward * soft * 3 * HEIGHT * widest,
     )
-    *starts, pair_size = accumulate(-(-size // HEIGHT) * HEIGHT for size in sizes)
-    return StripOffsets._make((line, *starts, pair_size, pairs * pair_size, workspace_size(channels)))
+    pair_bytes = bytes_to_carve(buffers, 8)
+    return StripScratch(line, buffers, pair_bytes, pairs * pair_bytes, workspace_bytes(channels))

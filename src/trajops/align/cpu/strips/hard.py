@@ -1,4 +1,10 @@
-"""Hard DTW. The forward sweep keeps two bits a cell, and a walk back along them gives all that is wanted."""
+"""Hard DTW of each pair of [B, N, D] and [B, M, D], or of costs [B, N, M], in the strips of `layout.py`.
+
+    R[i, j] = cost[i, j] + min(R[i-1, j-1], R[i-1, j] + penalty, R[i, j-1] + penalty)
+
+The other patterns change these three options. The forward sweep keeps two bits a cell for the best option,
+and a walk back along them gives the path, the alignment or the gradient.
+"""
 
 import math
 
@@ -20,8 +26,8 @@ from trajops.align.cpu.strips.layout import (
     HEIGHT,
     Pair,
     Strip,
-    StripOffsets,
     StripOperands,
+    StripScratch,
     count_steps,
     fill_chunk,
     fill_line,
@@ -38,13 +44,13 @@ _FINISHED = 2**62
 
 @kernel
 def align_hard(
-    given: tuple, order: np.ndarray, shares_strips: bool, places: StripOffsets, scratch: np.ndarray
+    given: tuple, order: np.ndarray, shares_strips: bool, sizes: StripScratch, scratch: np.ndarray
 ) -> None:
     """Threads take whole pairs, or with `shares_strips` follow each other down one pair."""
     threads, problem = unpack(given, StripOperands)
     alone = Threads(size=1, launcher=0, cancelled=threads.cancelled)
     pair_threads, strip_threads = (alone, threads) if shares_strips else (threads, alone)
-    arguments = problem, span(order), places, span(scratch), strip_threads
+    arguments = problem, span(order), sizes, span(scratch), strip_threads
     parallel_for(pair_threads, _align_pair, len(order), arguments)
 
 
@@ -54,17 +60,17 @@ def _align_pair(
     worker: int,
     problem: StripOperands,
     order: Span,
-    places: StripOffsets,
+    sizes: StripScratch,
     scratch: Span,
     threads: Threads,
 ) -> None:
-    pair = pair_in(scratch, places, worker, problem, order[task])
+    pair = pair_in(scratch, sizes, worker, problem, order[task])
     start_pair(problem, pair)
     fill_line(pair.edge, pair, math.inf)
     for column in range(pair.columns if problem.open_begin else 1):
         pair.edge[column - problem.scores] = 0.0  # Scores have no step from above, so begin diagonally.
     strips = count_steps(problem, pair)
-    parallel_for(threads, _sweep_strip, strips, (problem, pair, places, scratch, worker))
+    parallel_for(threads, _sweep_strip, strips, (problem, pair, sizes, scratch, worker))
     if pair.progress[strips - 1] != _FINISHED or math.isnan(problem.values[pair.number]):
         return
     end = pair.columns - 1
@@ -83,11 +89,11 @@ def _sweep_strip(
     worker: int,
     problem: StripOperands,
     pair: Pair,
-    places: StripOffsets,
+    sizes: StripScratch,
     scratch: Span,
     pair_worker: int,
 ) -> None:
-    strip, work = strip_of(problem, pair, number), workspace_in(scratch, places, worker + pair_worker)
+    strip, work = strip_of(problem, pair, number), workspace_in(scratch, sizes, worker + pair_worker)
     float_mode = flush_denormals()
     start_strip(problem, pair, strip, work)
     sums = diagonal = far = full_like(load_wide(work.cells, 0), math.inf)

@@ -19,7 +19,7 @@ import numpy as np
 
 from trajops._runtime.cpu.emit import transpose_square
 from trajops._runtime.cpu.jit import inline, routine
-from trajops._runtime.cpu.launch import Typed, Values
+from trajops._runtime.cpu.launch import Typed, Values, carve
 from trajops._runtime.cpu.loops import WIDE_LANES, ceil_div, load_upto, load_wide
 from trajops._runtime.cpu.span import Span, lanes_of, reinterpret, store
 from trajops._runtime.cpu.vector import Vector, any_lane, convert_like, full_like, minimum, select, sqrt
@@ -58,20 +58,14 @@ class StripOperands(NamedTuple):
     open_end: bool
 
 
-class StripOffsets(NamedTuple):
-    """Where the parts of a `Pair` and of a `StripWorkspace` lie in the scratch memory, in float64."""
+class StripScratch(NamedTuple):
+    """The scratch memory: a `Pair` for each pair under way, then a `StripWorkspace` for each thread."""
 
     line: int  # The size of a row with its margins.
-    y_gradient: int
-    x_gradient: int
-    edge: int
-    starts: int
-    progress: int
-    kept: int
-    transitions: int
-    pair_size: int
-    workspaces: int
-    workspace_size: int
+    buffers: tuple[int, ...]  # The float64s in each span of a `Pair`.
+    pair_bytes: int
+    workspaces_at: int
+    workspace_bytes: int
 
 
 class Pair(NamedTuple):
@@ -85,8 +79,8 @@ class Pair(NamedTuple):
     edge: Span  # Three lines. Hard sums take one; soft ones take two, and their adjoints the third.
     starts: Span  # int64: for each strip, the steps of all before it.
     progress: Span  # int64: the step that each strip has reached.
-    kept: Span  # For the backward sweep, something of every step.
-    transitions: Span  # Those of one strip's cells.
+    kept: Span  # For each step: hard, two bits a lane for the move; soft, the edge that enters its strip.
+    transitions: Span  # [step, move, lane], for one strip.
 
 
 class StripWorkspace(NamedTuple):
@@ -104,34 +98,34 @@ class Strip(NamedTuple):
     stop: int  # Whole vectors after `start`.
 
 
-def workspace_size(channels: int) -> int:
-    return HEIGHT * (CHUNK + ROW_SIZE + HEIGHT + 2 + channels)
+def workspace_bytes(channels: int) -> int:
+    return 8 * HEIGHT * (CHUNK + ROW_SIZE + HEIGHT + 2 + channels)
 
 
 @inline
-def workspace_in(scratch: Span, places: StripOffsets, worker: int) -> StripWorkspace:
-    cells = scratch + places.workspaces + worker * places.workspace_size
+def workspace_in(scratch: Span, sizes: StripScratch, worker: int) -> StripWorkspace:
+    cells = reinterpret(scratch + (sizes.workspaces_at + worker * sizes.workspace_bytes), np.float64)
     square = cells + HEIGHT * (CHUNK + ROW_SIZE)
     limits = square + HEIGHT * HEIGHT
     return StripWorkspace(cells, cells + HEIGHT * CHUNK, square, limits, limits + 2 * HEIGHT)
 
 
 @inline
-def pair_in(scratch: Span, places: StripOffsets, worker: int, problem: StripOperands, index: int) -> Pair:
-    memory = scratch + worker * places.pair_size
+def pair_in(scratch: Span, sizes: StripScratch, worker: int, problem: StripOperands, index: int) -> Pair:
+    own, buffers, like = scratch + worker * sizes.pair_bytes, sizes.buffers, problem.values
     return Pair(
         number=index,
         rows=problem.x_lengths[index],
         columns=problem.y_lengths[index],
-        line=places.line,
-        y=memory + HEIGHT,
-        y_gradient=memory + places.y_gradient + HEIGHT,
-        x_gradient=memory + places.x_gradient,
-        edge=memory + places.edge + HEIGHT,
-        starts=reinterpret(memory + places.starts, np.int64),
-        progress=reinterpret(memory + places.progress, np.int64),
-        kept=memory + places.kept,
-        transitions=memory + places.transitions,
+        line=sizes.line,
+        y=carve(own, buffers, 0, like) + HEIGHT,
+        y_gradient=carve(own, buffers, 1, like) + HEIGHT,
+        x_gradient=carve(own, buffers, 2, like),
+        edge=carve(own, buffers, 3, like) + HEIGHT,
+        starts=reinterpret(carve(own, buffers, 4, like), np.int64),
+        progress=reinterpret(carve(own, buffers, 5, like), np.int64),
+        kept=carve(own, buffers, 6, like),
+        transitions=carve(own, buffers, 7, like),
     )
 
 

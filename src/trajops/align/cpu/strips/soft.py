@@ -1,4 +1,4 @@
-"""Soft-DTW, in the mantissas and exponents of `cells.py`.
+"""Soft-DTW: the recurrence of `hard.py` with a soft minimum, in the mantissas and exponents of `cells.py`.
 
 The forward sweep keeps only the edge that enters each strip. The backward sweep computes a strip again from
 there, as far as any path reaches, and sends each cell's adjoint on to its predecessors by the transition
@@ -29,8 +29,8 @@ from trajops.align.cpu.strips.layout import (
     ROW_SIZE,
     Pair,
     Strip,
-    StripOffsets,
     StripOperands,
+    StripScratch,
     StripWorkspace,
     count_steps,
     fill_chunk,
@@ -119,10 +119,10 @@ _LN2 = math.log(2)
 
 
 @kernel
-def align_soft(given: tuple, order: np.ndarray, places: StripOffsets, scratch: np.ndarray) -> None:
+def align_soft(given: tuple, order: np.ndarray, sizes: StripScratch, scratch: np.ndarray) -> None:
     threads, problem = unpack(given, StripOperands)
     alone = Threads(size=1, launcher=0, cancelled=threads.cancelled)
-    parallel_for(threads, _align_pair, len(order), (problem, span(order), places, span(scratch), alone))
+    parallel_for(threads, _align_pair, len(order), (problem, span(order), sizes, span(scratch), alone))
 
 
 @routine
@@ -131,11 +131,11 @@ def _align_pair(
     worker: int,
     problem: StripOperands,
     order: Span,
-    places: StripOffsets,
+    sizes: StripScratch,
     scratch: Span,
     alone: Threads,
 ) -> None:
-    pair, work = pair_in(scratch, places, worker, problem, order[task]), workspace_in(scratch, places, worker)
+    pair, work = pair_in(scratch, sizes, worker, problem, order[task]), workspace_in(scratch, sizes, worker)
     float_mode = flush_denormals()
     start_pair(problem, pair)
     fill_line(pair.edge, pair, 1.0)

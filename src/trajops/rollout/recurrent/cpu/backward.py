@@ -1,4 +1,4 @@
-"""The backward kernel.
+"""The backward kernel of the recurrence in `../op.py`.
 
 It takes a slab of rows back through a chunk of steps, keeping the gradients of the gates' sums, the *deltas*,
 in cache. Then it turns those into the gradients of the weights and of x. Each element has one writer, and is

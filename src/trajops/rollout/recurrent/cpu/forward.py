@@ -1,4 +1,7 @@
-"""The forward kernel."""
+"""The forward kernel of the recurrence in `../op.py`, from x [rows, T, features] to h [rows, T, hidden].
+
+It multiplies the inputs of a chunk of steps by W at once, and then takes the steps one by one.
+"""
 
 import math
 from functools import lru_cache
