@@ -6,8 +6,7 @@ def small_blocks(monkeypatch):
     """Sets the frames in a block and in a piece of a search, so that a short stream has many."""
 
     def set_sizes(block, piece):
-        for module in "_matches", "_search":
-            monkeypatch.setattr(f"trajops.align.{module}.BLOCK", block)
+        monkeypatch.setattr("trajops.align.search.BLOCK", block)
         monkeypatch.setattr("trajops.align.search._PIECE_ELEMENTS", piece)
         monkeypatch.setattr("trajops.align.search._FIRST_PIECE", 5)
         monkeypatch.setattr("trajops.align.search._GPU_SCALE", 1)

@@ -20,13 +20,13 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.fixture
-def kernel(body, monkeypatch):
-    from trajops.align.gpu import subsequence as gpu_subsequence
+def kernel(tiles, monkeypatch):
+    from trajops.align.gpu import subsequence
 
-    monkeypatch.setattr(gpu_subsequence, "TILE", 4)
-    monkeypatch.setattr(gpu_subsequence, "LEAD", 1)  # So that some guesses are wrong.
+    monkeypatch.setattr(subsequence, "TILE", 4)
+    monkeypatch.setattr(subsequence, "LEAD", 1)  # So that some guesses are wrong.
     with trajops.use_backend("triton"), watched():
-        yield gpu_subsequence
+        yield subsequence
 
 
 def walks(*shape):

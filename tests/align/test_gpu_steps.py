@@ -26,7 +26,7 @@ def each(*cases):
 
 
 @pytest.fixture
-def kernel(body):
+def kernel(tiles):
     with trajops.use_backend("triton"), watched():
         yield
 

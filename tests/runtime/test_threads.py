@@ -1,4 +1,5 @@
 import math
+import os
 import platform
 import subprocess
 import sys
