@@ -75,22 +75,13 @@ def test_docstring_examples():
     names = [".".join(path.relative_to(package.parent).with_suffix("").parts) for path in sources]
     modules = [import_module(name.removesuffix(".__init__")) for name in names]
     finder, runner = doctest.DocTestFinder(), doctest.DocTestRunner()
-    for module in modules:
-        # A public class gives `trajops` as its module, so the finder passes over it in its own.
-        names = vars(module) | {"torch": torch}
-        own = [
-            x
-            for x in PUBLIC.values()
-            if isinstance(x, type)
-            and f"class {x.__name__}" in inspect.getsource(module)
-            and names.get(x.__name__) is x
-        ]
-        for tests in (
-            finder.find(module, globs=names),
-            *(finder.find(x, module=False, globs=names) for x in own),
-        ):
-            for test in tests:
-                runner.run(test)
+    tests = [test for module in modules for test in finder.find(module, extraglobs={"torch": torch})]
+    # A public class gives `trajops` as its module, so the finder has passed over it.
+    for kind in vars(trajops).values():
+        if isinstance(kind, type):
+            tests += finder.find(kind, module=False, globs=vars(trajops) | {"torch": torch})
+    for test in tests:
+        runner.run(test)
     assert runner.tries == sum(path.read_text("utf-8").count(">>> ") for path in sources)
     assert runner.failures == 0
 

@@ -85,7 +85,7 @@ def test_compiling_is_announced_once_and_only_on_a_terminal(install):
         run(install, stderr=terminal)
     os.write(terminal, b"end\n")
     with open(reader) as screen:
-        assert ["it will be cached" in next(screen), next(screen)] == [True, "end\n"]
+        assert ["will be cached" in next(screen), next(screen)] == [True, "end\n"]
     os.close(terminal)
     with (install / "log").open("w") as log:
         (install / "helper.py").write_text(HELPER.format(10))
