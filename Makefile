@@ -19,7 +19,8 @@ pytest = OMP_WAIT_POLICY=PASSIVE $(1)/$(SCRIPTS)/pytest -n 2 --dist worksteal
 CONTRACT := -m "contract and not without_numba"
 
 .PHONY: demo track lint docs bench
-.PHONY: test test-slow test-all test-bounds test-avx2 test-oldest test-newest test-old-triton test-interop test-arm
+.PHONY: test test-slow test-all test-bounds test-avx2 test-oldest test-newest test-old-triton test-new-triton
+.PHONY: test-interop test-arm
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-plot
@@ -55,6 +56,9 @@ test-oldest test-newest: test-%:
 # Torch 2.11 brings Triton 3.6, which lays a kernel out over memory in its own way.
 test-old-triton: $(VENV)/.has-test $(VENV)/triton-3.6.0
 	PYTHONPATH=$(VENV)/triton-3.6.0 $(BIN)/pytest tests/rollout/test_gpu_layouts.py
+
+test-new-triton: $(VENV)/.has-test $(VENV)/triton-3.9.0
+	PYTHONPATH=$(VENV)/triton-3.9.0 TRITON_INTERPRET=1 $(BIN)/python -W error -m trajops check --backend triton
 
 test-interop: $(INTEROP)/.has-peers
 	$(INTEROP)/$(SCRIPTS)/pytest -n 2 --dist loadfile tests_interop

@@ -28,7 +28,7 @@ jobs:
         os: [ubuntu-latest, macos-latest, windows-latest]
         targets: [test, test-slow]
         include:
-          - { os: ubuntu-latest, targets: test-bounds test-avx2 test-old-triton }
+          - { os: ubuntu-latest, targets: test-bounds test-avx2 test-old-triton test-new-triton }
           - { os: ubuntu-latest, targets: test-interop }
           - { os: ubuntu-latest, targets: lint docs }
     steps:

@@ -5,6 +5,7 @@ As a script it meets each way to fail in turn, and prints what a user saw.
 
 import ctypes
 import json
+import math
 import os
 import re
 import subprocess
@@ -24,7 +25,7 @@ from torch import Tensor
 from triton.backends.nvidia import driver as nvidia
 
 from tests.runtime.gpu_kernels import scale
-from trajops import use_backend
+from trajops import Episodes, gae, linear_scan, relative_poses, soft_dtw, unroll, use_backend
 from trajops._runtime import backend
 from trajops._runtime.gpu import jit
 from trajops._runtime.ops import define_op
@@ -168,6 +169,38 @@ class Machine:
         return seen | ({"afterwards": self.outcome(also_plain)} if statuses or card else {})
 
 
+def on_slices(offset):
+    """Calls ops on tensors that begin `offset` elements into their memory."""
+
+    def sliced(*shape, dtype=torch.float32):
+        return torch.ones(offset + math.prod(shape), dtype=dtype)[offset:].view(shape)
+
+    episodes = Episodes.from_dones(sliced(4, 3, dtype=torch.bool), time_dim=0)
+    gae(sliced(4, 3), sliced(4, 3), episodes, last_value=sliced(3))
+    linear_scan(sliced(4, 3), sliced(4, 3), episodes)
+    relative_poses(sliced(2, 5, 3), sliced(2, 5, 4), sliced(2, 3), sliced(2, 4), order="wxyz")
+    soft_dtw(sliced(2, 5, 3), sliced(2, 5, 3), x_lengths=sliced(2, dtype=torch.int64))
+    rnn = torch.nn.GRU(2, 4)
+    for parameter in rnn.parameters():
+        parameter.data = sliced(*parameter.shape)
+    unroll(rnn, sliced(4, 3, 2), episodes, sliced(1, 3, 4))[0].backward(sliced(4, 3, 4))
+
+
+def compiles_for_slices(machine):
+    """The kernels that are compiled for aligned tensors, and then for others."""
+    machine.card, machine.variable("shared_bytes").value, compiled = 0, 200 * 1024, []
+    triton.compiler.compiler.max_shared_mem.cache_clear()
+    triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: compiled[-1].append(
+        fn.name.rpartition(".")[2]
+    )
+    with use_backend("triton"), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for offset in 0, 1:
+            compiled.append([])
+            on_slices(offset)
+    return compiled
+
+
 def main(folder):
     machine, seen = Machine(folder), {}
     # Triton keeps what it has built, so the earliest stages fail first.
@@ -209,6 +242,7 @@ def main(folder):
         seen[trouble] = machine.meet(op)
     _clear.add_pre_run_hook(run_out_of_memory)
     seen["torch has no memory"] = machine.meet(doubling("no_memory", clear))
+    seen["slices"] = compiles_for_slices(machine)
     print(json.dumps(seen))
 
 

@@ -1,3 +1,4 @@
+import copy
 from contextlib import ExitStack
 from operator import attrgetter
 
@@ -85,7 +86,10 @@ def test_short_episodes_run_side_by_side(monkeypatch):
 
 @gated
 def test_tensor_cores_get_the_weights_in_their_layout(kind, small_tiles, monkeypatch):
-    """The interpreter computes TF32 in full precision. A GPU keeps 11 bits."""
+    """Without the rounding, the interpreter computes TF32 in full precision. A GPU keeps 11 bits."""
+    if DEVICE == "cpu":
+        for name in "_to_tf32", "_rounded":
+            monkeypatch.setattr(bodies, name, lambda x: x.clone() if torch.is_tensor(x) else x)
     rnn, x, episodes = kind(3, 20).to(DEVICE), torch.randn(2, 3, 3, device=DEVICE), random_episodes(2, 3)
     results = []
     for allowed in False, True:
@@ -93,6 +97,28 @@ def test_tensor_cores_get_the_weights_in_their_layout(kind, small_tiles, monkeyp
         results.append(results_and_gradients(lambda rnn, x: unroll(rnn, x, episodes), rnn, x))
     tolerance = 1e-6 if DEVICE == "cpu" else 1e-2
     assert_close(*results, rtol=tolerance, atol=tolerance)
+
+
+def to_11_bits(x):
+    """A tie goes away from zero, as in PTX's `cvt.rna.tf32`."""
+    fraction, exponent = x.double().frexp()
+    return (fraction * 2**11 + fraction.sign() / 2).trunc().ldexp(exponent - 11).float()
+
+
+@pytest.mark.skipif(torch.version.hip is not None, reason="AMD's cards do not use TF32")
+def test_both_factors_are_rounded_to_tf32_and_a_nan_stays(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    rnn, x, (h, c) = nn.LSTM(3, 20), torch.randn(1, 4, 3), torch.randn(2, 1, 4, 20)
+    h.view(torch.int32)[0, :2, 0] = torch.tensor([2**31 - 1, -1])  # The NaNs that a carry would reach.
+    rounded = copy.deepcopy(rnn)
+    episodes = Episodes.from_starts(torch.zeros(1, 4, dtype=torch.bool, device=DEVICE), time_dim=0)
+    with torch.no_grad():
+        rounded.weight_hh_l0.copy_(to_11_bits(rnn.weight_hh_l0))
+        expected = rounded(x, (to_11_bits(h), c))[0]
+        found = unroll(rnn.to(DEVICE), x.to(DEVICE), episodes, (h.to(DEVICE), c.to(DEVICE)))[0]
+    assert found[0, :2].isnan().all()
+    assert_close(found[0, 2:].cpu(), expected[0, 2:], rtol=0, atol=1e-6)
+    assert bodies._rounded(h)[0, :2, 0].isnan().all()
 
 
 @pytest.mark.parametrize(

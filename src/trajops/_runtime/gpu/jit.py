@@ -1,8 +1,9 @@
 """The decorator and the launcher of Triton kernels."""
 
 import inspect
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,17 +15,25 @@ from torch import Tensor
 from trajops._runtime.backend import BackendError
 from trajops._runtime.gpu.failures import as_backend_error
 
+_OPTIONS = {"enable_fp_fusion": True}  # Triton 3.9 warns if this is left to its default, which will change.
 
-def kernel(function: Callable[..., Any]) -> Any:
+
+def kernel(function: Callable[..., Any] | None = None, /, *, aligned: Collection[str] = ()) -> Any:
     """`triton.jit` for an entry point, which `launch` starts. Its helpers take plain `triton.jit`.
 
     Annotate sizes and strides as `tl.int64` or `tl.int32`: then no value of theirs compiles a new
     kernel. The interpreter ignores the annotation, so widen a program's id before it meets an address.
     Pass a float in a tensor, or annotate it as `tl.float64`, unless float32 is enough.
+
+    Nor does a tensor's address compile a new kernel, unless it is in a tuple or named in `aligned`. Triton
+    reads those in wide words where the address allows it, so name only tensors that are never slices.
     """
+    if function is None:
+        return partial(kernel, aligned=aligned)
     parameters = inspect.signature(function).parameters.values()
     sizes = [p.name for p in parameters if p.annotation is tl.int64 or p.annotation is tl.int32]
-    return triton.jit(function, do_not_specialize=sizes)
+    tensors = [p.name for p in parameters if p.annotation is tl.tensor and p.name not in aligned]
+    return triton.jit(function, do_not_specialize=sizes, do_not_specialize_on_alignment=tensors)
 
 
 def launch(function: Any, programs: int, /, **arguments: Any) -> None:
@@ -35,7 +44,7 @@ def launch(function: Any, programs: int, /, **arguments: Any) -> None:
     this raises `BackendError`, and nothing has run.
     """
     if programs:
-        _on_device(function, arguments, lambda: function[(programs,)](**arguments))
+        _on_device(function, arguments, lambda: function[(programs,)](**_OPTIONS, **arguments))
 
 
 def build(function: Any, /, **arguments: Any) -> None:
@@ -45,7 +54,7 @@ def build(function: Any, /, **arguments: Any) -> None:
     """
 
     def compile_and_load() -> None:
-        compiled = function.warmup(grid=(1,), **arguments)
+        compiled = function.warmup(grid=(1,), **_OPTIONS, **arguments)
         if compiled is not None:  # The interpreter builds nothing.
             compiled[1, 1, 1]  # Builds the launcher, and loads the binary onto the device.
 
@@ -57,7 +66,7 @@ def _on_device(function: Any, arguments: dict[str, Any], action: Callable[[], ob
     if device.type == "meta":
         return
     if not isinstance(function, triton.JITFunction):
-        with np.errstate(all="ignore"):  # The interpreter's NumPy would warn of every inf and NaN.
+        with np.errstate(all="ignore"), _bool_comparisons():  # NumPy would warn of every inf and NaN.
             action()
         return
     with torch.cuda.device(device.index):
@@ -68,6 +77,24 @@ def _on_device(function: Any, arguments: dict[str, Any], action: Callable[[], ob
             if (failure := as_backend_error(function.__name__, error)) is None:
                 raise
             raise failure from error
+
+
+@contextmanager
+def _bool_comparisons() -> Iterator[None]:
+    """Triton's interpreter gives a comparison of scalars its operands' type, and 3.9 refuses such a mask."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    def binary_op(*operands: Any) -> Any:
+        result = type(builder).binary_op(builder, *operands)
+        if result.data.dtype == np.bool_:
+            result.dtype = tl.int1
+        return result
+
+    builder.binary_op = binary_op
+    try:
+        yield
+    finally:
+        vars(builder).pop("binary_op", None)
 
 
 @cache

@@ -75,7 +75,7 @@ class Search(NamedTuple):
     penalty: tl.tensor
 
 
-@kernel
+@kernel(aligned=["columns"])
 def sweep_segments(
     queries: tl.tensor,
     recording: tl.tensor,  # The stream. Triton refuses an argument of that name.

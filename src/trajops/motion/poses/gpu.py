@@ -48,7 +48,7 @@ def _dense(vectors: Tensor) -> Tensor:
     return vectors if vectors.stride(-1) == 1 else vectors.contiguous()
 
 
-@kernel
+@kernel(aligned=["new_pos", "new_quat"])
 def _relative(
     pos: tl.tensor,
     quat: tl.tensor,

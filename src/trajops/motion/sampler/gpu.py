@@ -208,7 +208,7 @@ def _draw_bin(
     return found
 
 
-@kernel
+@kernel(aligned=["counts"])
 def _close_step(
     counts: tl.tensor,
     integers: tl.tensor,
@@ -278,7 +278,7 @@ def _is_wanted(integers: tl.tensor, only_if_due: tl.tensor) -> tl.tensor:
     return (only_if_due == 0) | (tl.load(integers + STEPS) % tl.load(integers + REFRESH_EVERY) == 0)
 
 
-@kernel
+@kernel(aligned=["counts", "bin_clip", "scores", "cumulative"])
 def _sum_block(
     counts: tl.tensor,
     bin_clip: tl.tensor,
@@ -337,7 +337,7 @@ def _sum_to(block_totals: tl.tensor, blocks: tl.tensor, BLOCK: tl.constexpr) -> 
     return tl.sum(total)
 
 
-@kernel
+@kernel(aligned=["scores", "cumulative", "block_totals"])
 def _find_cap(
     scores: tl.tensor,
     cap: tl.tensor,
@@ -381,7 +381,7 @@ def _find_cap(
         tl.store(cap + 1, scale * slope)
 
 
-@kernel
+@kernel(aligned=["cumulative", "block_totals"])
 def _offset_block(
     cumulative: tl.tensor,
     block_totals: tl.tensor,

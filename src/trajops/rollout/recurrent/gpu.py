@@ -33,6 +33,7 @@ from trajops.rollout.recurrent.op import (
 
 _TAPE_SLOTS = tl.constexpr(TAPE_SLOTS)
 _SLOTS = tl.constexpr(SLOTS)
+_TF32_UNIT = tl.constexpr(1 << 13)  # TF32's last place, in the bits of a float32.
 
 
 @triton.jit
@@ -42,6 +43,13 @@ def _tanh(x: tl.tensor) -> tl.tensor:
     series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
     decay = tl.exp(-2 * tl.abs(x))
     return tl.where(square < 0.04, series, tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay))
+
+
+@triton.jit
+def _to_tf32(x: tl.tensor) -> tl.tensor:
+    """Rounds, where a tensor core would truncate. The carry could make a number of a NaN."""
+    bits = (x.to(tl.int32, bitcast=True) + _TF32_UNIT // 2) & -_TF32_UNIT
+    return tl.where(x != x, x, bits.to(tl.float32, bitcast=True))
 
 
 @triton.jit
@@ -77,7 +85,7 @@ def _products(
 ) -> tuple:
     """Each left @ weight[i][:, unit], from pointers to the rows of `left`. Rows not owned are zero.
 
-    `weight` is `[COUNT, SUMMED, HIDDEN]`, and column-major for tensor cores, which read it that way.
+    `weight` is `[COUNT, SUMMED, HIDDEN]`, and for tensor cores already rounded, and column-major.
     """
     totals = ()  # type: tuple
     for _ in tl.static_range(COUNT):
@@ -87,6 +95,8 @@ def _products(
         # A GRU's deltas have a slot that weight_hh has no part in: that of the input's share of n.
         column = k + (k >= 2 * HIDDEN) * HIDDEN if SUMMED == 3 * HIDDEN else k
         a = tl.load(left + column[None, :], owned & (k[None, :] < SUMMED), 0.0)
+        if TF32:
+            a = _to_tf32(a)
         right = weight + (k[:, None] + unit * SUMMED if TF32 else k[:, None] * HIDDEN + unit)
         added = ()  # type: tuple
         for i in tl.static_range(COUNT):
@@ -96,7 +106,7 @@ def _products(
     return totals
 
 
-@kernel
+@kernel(aligned=["sums", "weight", "carried", "output", "last", "tape"])
 def forward_steps(
     sums: tl.tensor,  # The input's share of each gate, `[outer, T, inner, gates, hidden]`.
     starts: tl.tensor,
@@ -167,7 +177,7 @@ def forward_steps(
         goes_on = False if STEPWISE else _goes_on(step, end, steps, owned)
 
 
-@kernel
+@kernel(aligned=["tape", "first_h", "weight", "carried", "deltas", "previous_h"])
 def backward_steps(
     tape: tl.tensor,
     starts: tl.tensor,
@@ -383,6 +393,12 @@ def _allows_tf32() -> bool:
     return setting.fp32_precision == "tf32" and torch.version.hip is None
 
 
+def _rounded(weight: Tensor) -> Tensor:
+    """As `_to_tf32`, but once for all steps."""
+    bits = (weight.view(torch.int32) + _TF32_UNIT.value // 2) & -_TF32_UNIT.value
+    return torch.where(weight.isnan(), weight, bits.view(torch.float32))
+
+
 def _plan(state: Tensor, turns: int) -> _Plan:
     _, rows, hidden = state.shape
 
@@ -405,9 +421,11 @@ def _run(
     _, steps, inner = job.starts.shape
     parts, rows, hidden = job.state.shape
     tf32 = _allows_tf32()
+    # Either is a copy, and so aligned: a module's weights may be slices of one buffer.
+    weight = _rounded(weight.mT.contiguous()) if tf32 else weight.clone(memory_format=torch.contiguous_format)
     arguments.update(
         starts=job.starts.contiguous(),
-        weight=(weight.mT if tf32 else weight).contiguous(),
+        weight=weight,
         chunk_length=plan.chunk_length,
         chunks=plan.chunks,
         steps=steps,
