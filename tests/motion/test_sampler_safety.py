@@ -130,7 +130,6 @@ def test_bad_calls_change_nothing(call, message):
         "clip_weights": [[1], [0, 0], [1, -1], [1, math.inf], "ab"],
         "refresh_every": [0],
         "seed": [0.5],
-        "device": ["mps"],
     }.items(),
 )
 def test_bad_settings_are_named(name, values):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -38,6 +39,13 @@ def seen(tmp_path_factory):
 @pytest.mark.slow
 def test_a_sound_machine_takes_the_kernels_in_silence(seen):
     assert seen["all is well"] == {"auto": ["kernel"] * 3, "forced": "kernel", "warnings": []}
+
+
+@pytest.mark.slow
+def test_the_alignment_of_a_slice_compiles_nothing(seen):
+    aligned, others = seen["slices"]
+    assert {"_scan", "scan_forward", "_relative", "diagonal_of_tiles", "backward_steps"} <= set(aligned)
+    assert others == []
 
 
 @pytest.mark.slow
@@ -140,7 +148,9 @@ def refuse(as_on_a_gpu, monkeypatch):
     return begin
 
 
-def test_a_gpu_without_triton(as_on_a_gpu, monkeypatch):
+@pytest.mark.parametrize(("platform", "package"), [("linux", "triton"), ("win32", "triton-windows")])
+def test_a_gpu_without_triton(as_on_a_gpu, monkeypatch, platform, package):
+    monkeypatch.setattr(backend, "sys", SimpleNamespace(platform=platform))
     for name in [
         name for name in sys.modules if name.startswith("trajops") and re.search(r"\.(_triton|gpu)\b", name)
     ]:
@@ -153,7 +163,7 @@ def test_a_gpu_without_triton(as_on_a_gpu, monkeypatch):
         assert MotionSampler([1], 1).step([False]).tolist() == [True]
     (warning,) = caught
     assert "ModuleNotFoundError" in str(warning.message)
-    assert "Alignment will be slow" in str(warning.message)
+    assert f"pip install {package}." in str(warning.message)
 
 
 def tensors_of(state):

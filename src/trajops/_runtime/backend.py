@@ -1,12 +1,14 @@
 """The choice between an op's portable, CPU and GPU bodies."""
 
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
+import torch
 from torch import Tensor
 
 from trajops._runtime.checks import check_choice
@@ -26,8 +28,12 @@ class KernelError(BackendError):
 def _check_backend(label: str, name: object) -> str:
     name = check_choice(label, name, ("auto", "torch", *_DEVICE_OF))
     if name in _DEVICE_OF and find_spec(name) is None:
-        raise ValueError(f"{label} {name!r} needs the {name} package: pip install {name}")
+        raise ValueError(f"{label} {name!r} needs the {name} package: {_how_to_install(name)}")
     return name
+
+
+def _how_to_install(name: str) -> str:
+    return f"pip install {'triton-windows' if name == 'triton' and sys.platform == 'win32' else name}"
 
 
 class _Override(threading.local):
@@ -47,7 +53,8 @@ def set_backend(name: str) -> None:
 
     `name` is `"torch"` for the portable path, `"numba"` for the CPU kernels, `"triton"` for the GPU kernels,
     or `"auto"` for the fastest that works for each input. An op with no kernel for that backend takes the
-    portable path. With `TRITON_INTERPRET=1`, `"triton"` also takes CPU tensors, very slowly.
+    portable path. Only `"auto"` sends work from a device that has no kernels to the CPU. With
+    `TRITON_INTERPRET=1`, `"triton"` also takes CPU tensors, very slowly.
 
     >>> set_backend("auto")
     """
@@ -77,20 +84,36 @@ def chosen_backend() -> str:
 
 
 def resolve_backend(chosen: str, offered: Container[str], tensor: Tensor | None, op: str = "") -> str:
-    """Which of `op`'s `offered` bodies runs on `tensor`'s device. With no tensor, the work is the host's."""
+    """Which of `op`'s `offered` bodies runs for `tensor`'s device. With no tensor, that is the CPU.
+
+    The body `"host"` runs the op on copies on the CPU. It serves a device that has no kernels.
+    """
     device = _device_of(tensor)
     kind = device.partition(":")[0]
     if chosen == "auto":
         name = "numba" if kind == "cpu" else "triton"
-        if _failed and ((name, device, None) in _failed or (name, device, op) in _failed):
-            return "torch"
-        return name if name in offered and kind == _DEVICE_OF[name] else "torch"
+        may_copy = kind not in ("cpu", "meta") and "host" in offered
+        if may_copy and kind == "cuda" and not _has_failed(name, device, op) and find_spec(name) is None:
+            # An op with no GPU body of its own would not notice.
+            give_up_on(name, tensor, op, BackendError("it is not installed"))
+        if kind != _DEVICE_OF[name] or (_failed and _has_failed(name, device, op)):
+            return "host" if may_copy and not _stays_on_device(kind) else "torch"
+        return name if name in offered else "torch"
     if chosen == "torch" or chosen not in offered:
         return "torch"
     interpreted = chosen == "triton" and _INTERPRETED and kind == "cpu"
     if kind not in (_DEVICE_OF[chosen], "meta") and not interpreted:
         raise ValueError(f"backend {chosen!r} needs {_DEVICE_OF[chosen]} tensors, got tensors on {kind}")
     return chosen
+
+
+def _has_failed(name: str, device: str, op: str) -> bool:
+    return (name, device, None) in _failed or (name, device, op) in _failed
+
+
+def _stays_on_device(kind: str) -> bool:
+    """Without Numba a copy gains nothing, and a CUDA graph cannot hold the host's work."""
+    return _has_failed("numba", "cpu", "") or (kind == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
 def give_up_on(name: str, tensor: Tensor | None, op: str, error: BackendError) -> None:
@@ -101,12 +124,18 @@ def give_up_on(name: str, tensor: Tensor | None, op: str, error: BackendError) -
         return
     _warned.add(str(error))
     place = (f" for {op}" if one_op else "") + ("" if device == "cpu" else f" on {device}")
-    cost = (
-        " Alignment will be slow: it takes many launches a frame." if name == "triton" and not one_op else ""
-    )
+    instead = "It takes its slower portable path."
+    if name == "triton" and one_op:
+        instead = "That op takes a slower route."
+    elif name == "triton":
+        instead = (
+            "Alignment and search then copy their tensors to the CPU and wait for its kernels, "
+            "and other ops take the slower portable path."
+        )
+    remedy = "" if find_spec(name) else f" To install it: {_how_to_install(name)}."
     warnings.warn(
-        f"trajops cannot use {name}{place}, and takes its slower portable path: {error}.{cost} "
-        "TRAJOPS_BACKEND=torch does the same with no warning.",
+        f"trajops cannot use {name}{place}: {error}. {instead}{remedy} "
+        "TRAJOPS_BACKEND=torch takes the portable path for every op, with no warning.",
         RuntimeWarning,
         stacklevel=2,
     )

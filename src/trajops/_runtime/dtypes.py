@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_WITHOUT_FLOAT64 = {"mps"}
+
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The half types compute in float32."""
@@ -21,7 +23,7 @@ def as_dtype(dtype: torch.dtype, tensor: Tensor) -> Tensor:
 
 def wide_dtype(device: torch.device) -> torch.dtype:
     """float64, on every device that has it."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    return torch.float32 if device.type in _WITHOUT_FLOAT64 else torch.float64
 
 
 def autocasts(x: Tensor) -> bool:

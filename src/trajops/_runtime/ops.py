@@ -64,6 +64,7 @@ def define_op(
     differentiable: bool = False,
     derivative: Derivative | None = None,
     detaches: bool = False,
+    on_host: bool | torch.dtype = False,
 ) -> Op[Job]:
     """Register `trajops::<name>`, and return the function that runs it.
 
@@ -83,7 +84,15 @@ def define_op(
         derivative: a VJP that is faster than autograd through the portable body. Autograd must still be able
             to follow that body.
         detaches: whether its results carry no gradient, whatever its inputs do.
+        on_host: whether a device with no kernels copies the job to the CPU, and the results back. It is for
+            a portable body that is a long loop of tiny launches. A dtype also says which floats the CPU's
+            body needs. That body must check the job's values. The op needs a `fake`, and must not mutate.
     """
+    if on_host:
+        assert fake is not None
+        assert not mutates
+        floats = None if on_host is True else on_host
+        bodies = {**bodies, "host": partial(_run_on_host, name, bodies, fake, floats)}
     run = partial(_run, name, bodies)
     tensors_of, dispatch = register(
         name, job_type, results=results, run=run, fake=fake, vmap=vmap, mutates=mutates
@@ -176,10 +185,28 @@ def _run(name: str, bodies: Mapping[str, Body], job: Any, chosen: str, first: Te
     try:
         return (body if callable(body) else _load(body))(job)
     except BackendError as error:
-        if chosen != "auto" or backend == "torch":
+        if chosen != "auto" or backend in ("torch", "host"):
             raise
         give_up_on(backend, first, name, error)
-    return _run(name, bodies, job, "torch", first)
+    return _run(name, bodies, job, chosen, first)
+
+
+def _run_on_host(
+    name: str, bodies: Mapping[str, Body], fake: Callable[[Any], Any], floats: torch.dtype | None, job: Any
+) -> Any:
+    """The results get the dtypes of `fake`. Floats change width on the CPU, as a device may lack float64."""
+
+    def on_cpu(tensor: Tensor) -> Tensor:
+        return tensor.cpu().to(floats) if floats and tensor.is_floating_point() else tensor.cpu()
+
+    def copied(target: Tensor, source: Tensor) -> Tensor:
+        return target.copy_(source.to(target.dtype))
+
+    copy = job._make(on_cpu(x.detach()) if isinstance(x, Tensor) else x for x in job)
+    found, results = _run(name, bodies, copy, "auto", copy[0]), fake(job)
+    if isinstance(results, Tensor):
+        return copied(results, found)
+    return results._make(map(copied, results, found))
 
 
 @cache

@@ -89,6 +89,7 @@ _averaged = define_op(
     results=Averaged,
     bodies={"torch": portable, "numba": "trajops.align.cpu.averaging:averaged"},
     fake=lambda job: Averaged._make(given.new_empty(given.shape) for given in job[:3]),
+    on_host=torch.float64,
 )
 
 

@@ -274,4 +274,5 @@ _nearest = define_op(
     bodies={"torch": _run},
     fake=lambda job: _new_found(job.x, job.k),
     vmap=one_at_a_time,
+    on_host=True,
 )

@@ -233,6 +233,7 @@ align = define_op(
     },
     fake=new_results,
     vmap=fold_into_batch,
+    on_host=True,
 )
 alignment_tangent = define_op(
     "alignment_tangent",
@@ -244,6 +245,7 @@ alignment_tangent = define_op(
     },
     fake=lambda job: job.costs.new_empty(job.costs.shape),
     vmap=fold_into_batch,
+    on_host=torch.float64,
 )
 hard_block = define_op(
     "hard_block",
@@ -255,4 +257,5 @@ hard_block = define_op(
     },
     fake=lambda job: job.x.new_empty(job.x.shape[0], job.y.shape[0]),
     vmap=one_at_a_time,
+    on_host=True,
 )

@@ -20,7 +20,7 @@ from trajops.align.op import BlockJob, Pairs, band_width, check_steps, hard_bloc
 from trajops.align.series import Series, SeriesLike, check_lengths
 from trajops.align.sets import SeriesSet, as_set, as_set_pair, band_in_frames
 
-_CHUNK_CELLS = {"torch": 1 << 24, "numba": 1 << 27, "triton": 1 << 31}
+_CHUNK_CELLS = {"torch": 1 << 24, "numba": 1 << 27, "host": 1 << 27, "triton": 1 << 31}
 _CHUNK_ELEMENTS = 1 << 23  # Of the series or the cost matrices that a chunk copies.
 BLOCK_CELLS = 1 << 31
 _BLOCK_MULTIPLE = 16
@@ -227,7 +227,7 @@ def _chunks_of(pairs: Pairs, shape: tuple[int, int], symmetric: bool) -> Iterato
 def _block_side(pairs: Pairs, shape: tuple[int, int]) -> int:
     """How many series a side `hard_block` takes at a time, or 0 if it does not suit."""
     if (
-        _backend_of(pairs) != "numba"
+        resolve_backend(pairs.settings.backend, ("numba", "host"), pairs.x) == "torch"
         or pairs.settings.gamma > 0
         or not pairs.settings.steps.is_plain()
         or max(shape) < _BLOCK_MULTIPLE // 2

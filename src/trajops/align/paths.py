@@ -232,4 +232,5 @@ _search = define_op(
     },
     fake=lambda job: job.scores.new_empty(job.scores.shape),
     vmap=fold_into_batch,
+    on_host=True,
 )

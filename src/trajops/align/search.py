@@ -392,4 +392,5 @@ _search_tensor = define_op(
         for dtype in (None, torch.int64, torch.int64)
     ),
     vmap=one_at_a_time,
+    on_host=True,
 )

@@ -97,6 +97,7 @@ match_ends = define_op(
             torch.empty_like(job.column),
         ]
     ),
+    on_host=torch.float64,
 )
 score_windows = define_op(
     "score_windows",
@@ -104,4 +105,5 @@ score_windows = define_op(
     results=Tensor,
     bodies={"torch": score_copied_windows, "numba": "trajops.align.cpu.across.windows:score_windows"},
     fake=lambda job: job.stream.new_empty(len(job.queries), len(job.stream) - job.queries.shape[1] + 1),
+    on_host=torch.float64,
 )

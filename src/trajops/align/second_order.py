@@ -191,7 +191,7 @@ def _through_alignment(pairs: Pairs, mode: str, upstream: Tensor) -> tuple[Tenso
         job = TangentJob(costs, direction, x_lengths, y_lengths, gamma=settings.gamma, band=settings.band)
         if not torch.is_grad_enabled():
             return alignment_tangent(job, settings.backend)
-        if resolve_backend(settings.backend, ("numba",), x) == "torch":
+        if resolve_backend(settings.backend, ("numba", "host"), x) == "torch":
             return tangent(job)
         return _KernelTangent.apply(costs, direction, x_lengths, y_lengths, settings)
 

@@ -1,7 +1,7 @@
 """Starts environments where the policy fails."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -18,6 +18,7 @@ from trajops._runtime.checks import (
     seed_or_initial,
 )
 from trajops._runtime.distributed import digest_of, key_for, present_rank, process_group_place
+from trajops._runtime.dtypes import wide_dtype
 from trajops._runtime.memory import check_fits
 from trajops._runtime.modes import check_not_replayed, in_fake_mode, in_onnx_export, is_recorded
 from trajops._runtime.state import fingerprint, seal_state
@@ -70,7 +71,8 @@ class MotionSampler:
             loses goes to the other bins, in proportion to their probabilities.
         refresh_every: the recorded steps between updates of the distribution.
         seed: by default `torch.initial_seed()`. It is mixed with the rank that the process has when it draws.
-        device: where all state lives. By default that of `clip_lengths`.
+        device: that of its tensors, by default that of `clip_lengths`. MPS has no float64, so there the
+            sampler works on the CPU, and its float64 results and its saved state lie there.
 
     >>> sampler = MotionSampler([3, 3], num_envs=2)
     >>> sampler.place([0, 1], clip=0, frame=[1, 2])
@@ -80,9 +82,9 @@ class MotionSampler:
 
     # No other attribute can be set, so assigning to an option that is fixed raises.
     __slots__ = (
-        "__weakref__", "_bin_frames", "_capped", "_device", "_half_life", "_is_unused", "_kernel_size",
-        "_layout", "_loaded", "_min_remaining", "_num_envs", "_rank", "_refresh_every", "_scoring", "_seed",
-        "_steps", "_synced", "_tables", "_training", "_weights",
+        "__weakref__", "_bin_frames", "_capped", "_device", "_half_life", "_home", "_is_unused",
+        "_kernel_size", "_layout", "_live", "_loaded", "_min_remaining", "_num_envs", "_rank",
+        "_refresh_every", "_scoring", "_seed", "_steps", "_synced", "_tables", "_training", "_weights",
     )  # fmt: skip
 
     def __init__(
@@ -105,8 +107,8 @@ class MotionSampler:
     ) -> None:
         if device is None:
             device = as_integers("clip_lengths", clip_lengths).device
-        if torch.device(device).type == "mps":
-            raise ValueError("device must have float64, which mps lacks: pass device='cpu'")
+        device = torch.device(device)
+        home = device if wide_dtype(device) == torch.float64 else torch.device("cpu")
         lengths = check_lengths(clip_lengths)
         self._weights = check_weights(clip_weights, len(lengths))
         self._num_envs = check_int("num_envs", num_envs, minimum=1)
@@ -146,10 +148,11 @@ class MotionSampler:
         self._synced: Counts | None = None
         self._loaded: Counts | None = None
         with torch.inference_mode(False):
-            self._tables = build_tables(
-                lengths, self._weights, self._num_envs, integers, reals, torch.device(device)
-            )
-        self._device = self._tables.clip.device
+            self._tables = build_tables(lengths, self._weights, self._num_envs, integers, reals, home)
+            # If the tables lie on another device: the user's copies of `clip`, `frame` and `global_frame`.
+            self._live = [] if home == device else [live.to(device) for live in self._tables[:3]]
+        self._home = self._tables.clip.device
+        self._device = self._live[0].device if self._live else self._home
         self._is_unused = False
         self.reset()
         self._is_unused = True  # Nothing has read or moved these first frames, so another rank draws its own.
@@ -161,28 +164,28 @@ class MotionSampler:
 
     @property
     def device(self) -> torch.device:
-        """Where all state lies."""
+        """Where its tensors lie."""
         return self._device
 
     @property
     def clip(self) -> Tensor:
         """Each environment's clip: int64 `[num_envs]`, updated in place."""
-        return self._in_use().clip
+        return self._shown()[0]
 
     @property
     def frame(self) -> Tensor:
         """Each environment's frame in its clip: int64 `[num_envs]`, updated in place."""
-        return self._in_use().frame
+        return self._shown()[1]
 
     @property
     def global_frame(self) -> Tensor:
         """Each environment's frame in the clips laid end to end: int64 `[num_envs]`, updated in place."""
-        return self._in_use().global_frame
+        return self._shown()[2]
 
     @property
     def clip_lengths(self) -> Tensor:
         """Each clip's frames: int64 `[clips]`."""
-        return self._tables.clips[:, t.LENGTH].clone()
+        return self._tables.clips[:, t.LENGTH].to(self._device, copy=True)
 
     @property
     def clip_weights(self) -> Tensor | None:
@@ -190,7 +193,7 @@ class MotionSampler:
 
         New weights apply from the next draw on, and move no environment.
         """
-        return None if self._weights is None else self._weights.to(self._device, copy=True)
+        return None if self._weights is None else self._weights.to(self._home, copy=True)
 
     @clip_weights.setter
     def clip_weights(self, clip_weights: TensorLike | None) -> None:
@@ -201,12 +204,12 @@ class MotionSampler:
     @property
     def bin_clip(self) -> Tensor:
         """Each bin's clip, `[bins]`."""
-        return self._tables.bin_clip.clone()
+        return self._tables.bin_clip.to(self._device, copy=True)
 
     @property
     def bin_start(self) -> Tensor:
         """Each bin's first frame in its clip, `[bins]`."""
-        return bin_starts(self._tables.clips, self._tables.bin_clip, self._bin_frames)
+        return bin_starts(self._tables.clips, self._tables.bin_clip, self._bin_frames).to(self._device)
 
     @property
     def training(self) -> bool:
@@ -248,14 +251,14 @@ class MotionSampler:
 
         With a `generator`, on the sampler's device, the draws depend on it and not on `seed`.
         """
-        mask = mask_of(check_envs(envs, self._num_envs, self._device), self._num_envs)
+        mask = mask_of(check_envs(envs, self._num_envs, self._home), self._num_envs)
         key = None
         if generator is not None:
             if not isinstance(generator, torch.Generator) or generator.device.type != self._device.type:
                 raise TypeError(
                     f"generator must be a torch.Generator on {self._device}, got {describe(generator)}"
                 )
-            key = torch.randint(2**63 - 1, (), generator=generator, device=self._device)
+            key = torch.randint(2**63 - 1, (), generator=generator, device=self._device).to(self._home)
         self._update(UpdateJob(self._tables, t.RESET, mask, key=key))
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
@@ -270,7 +273,7 @@ class MotionSampler:
         """
         count = check_int("count", count, minimum=0)
         worker = None if torch.compiler.is_compiling() else get_worker_info()
-        check_fits(f"a sample of {count:,} starts", 48 * count, self._device)
+        check_fits(f"a sample of {count:,} starts", 48 * count, self._home)
         _check_not_replayed()
         self._follow_rank()
         integers = self._tables.integers
@@ -281,7 +284,7 @@ class MotionSampler:
         clip, frame, global_frame, draws = (integers.new_zeros(count) for _ in range(4))
         tables = self._tables._replace(clip=clip, frame=frame, global_frame=global_frame, draws=draws)
         update_op(UpdateJob(tables, t.RESET, torch.ones_like(draws, dtype=torch.bool), key=key & (2**63 - 1)))
-        return clip, frame
+        return clip.to(self._device), frame.to(self._device)
 
     def step(self, failed: TensorLike) -> Tensor:
         """`record`, `advance`, and then `reset` of the environments that failed or reached their clip's end.
@@ -302,9 +305,10 @@ class MotionSampler:
         also be `[num_envs]`, and then a GPU does not wait for the host.
         """
         _check_not_replayed()
-        envs = check_envs(envs, self._num_envs, self._device)
-        clip, frame = as_numbers("clip", clip, self._device), as_numbers("frame", frame, self._device)
+        envs = check_envs(envs, self._num_envs, self._home)
+        clip, frame = as_numbers("clip", clip, self._home), as_numbers("frame", frame, self._home)
         place_op(PlaceJob(self._in_use(), envs, clip, frame))
+        self._show()
 
     def refresh(self) -> None:
         """Bring the distribution up to date now."""
@@ -335,11 +339,8 @@ class MotionSampler:
             if len(chances) > 1
             else top
         )
-        return {
-            "entropy": entropy.clamp(0, 1).float(),
-            "top1_prob": top.float(),
-            "top1_bin": index.float() / len(chances),
-        }
+        found = {"entropy": entropy.clamp(0, 1), "top1_prob": top, "top1_bin": index.float() / len(chances)}
+        return {name: value.float().to(self._device) for name, value in found.items()}
 
     def sync(self, group: Any = None) -> None:
         """Pool what the ranks of `group` have recorded since the last sync, and refresh. All must call it."""
@@ -392,7 +393,7 @@ class MotionSampler:
         tables.reals[t.WEIGHT] = state["weight"]
         tables.integers[t.STEPS], tables.integers[t.SAMPLES] = state["steps"], state["samples"]
         tables.integers[t.KEY] = key_for(self._seed, self._rank)
-        pooled = None if state["pooled"] is None else state["pooled"].to(self._device, copy=True)
+        pooled = None if state["pooled"] is None else state["pooled"].to(self._home, copy=True)
         self._synced = None if pooled is None else Counts(pooled, state["steps_at_sync"])
         origin = f"{state['rank']} {fingerprint(state['counts'])} {fingerprint(state['frame'])}"
         self._loaded = self._present()._replace(origin=digest_of(origin, 7))
@@ -423,12 +424,21 @@ class MotionSampler:
         return [None if weights is None else fingerprint(weights / weights.max()), *self._scoring]
 
     def _flags(self, name: str, value: TensorLike) -> Tensor:
-        return as_flags(name, value, self._device, (self._num_envs,))
+        return as_flags(name, value, self._home, (self._num_envs,))
 
     def _in_use(self) -> t.Tables:
         if self._is_unused:
             self._follow_rank()
         return self._tables
+
+    def _shown(self) -> Sequence[Tensor]:
+        """It begins with the tensors that the user knows as `clip`, `frame` and `global_frame`."""
+        tables = self._in_use()
+        return self._live or tables
+
+    def _show(self) -> None:
+        for live, source in zip(self._live, self._tables, strict=False):
+            live.copy_(source)
 
     def _follow_rank(self) -> None:
         """Key the draws for the present rank: a process group may have begun since the last."""
@@ -439,10 +449,18 @@ class MotionSampler:
                 update_op(
                     UpdateJob(self._tables, t.RESET, torch.ones_like(self._tables.draws, dtype=torch.bool))
                 )
+                self._show()
         if not (is_recorded() or in_fake_mode()):  # Neither changes the real tables.
             self._rank, self._is_unused = rank, False
 
     def _update(self, job: UpdateJob) -> Tensor:
+        ended = self._update_tables(job)
+        if not self._live or job.stages == t.RECORD:
+            return ended
+        self._show()
+        return ended.to(self._device)
+
+    def _update_tables(self, job: UpdateJob) -> Tensor:
         """Run the job, with a refresh after its recording if one may be due."""
         _check_not_replayed()
         if self._is_unused or job.stages & t.RESET:
