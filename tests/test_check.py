@@ -45,7 +45,7 @@ def test_no_public_op_is_left_out():
     results = {"Batches", "InflightBatch", "ReplayBatch"}
     reached_through_others = {"set_backend", "use_backend", "SoftDTWLoss", "InflightScheduler"}
     public = {name for name in dir(trajops) if callable(getattr(trajops, name)) and name[0] != "_"}
-    assert public - results - reached_through_others - {"find_budget"} == set(check.CASES)
+    assert public - results - reached_through_others - {"find_budget"} == set(check.CASES) - {"unroll.tf32"}
 
 
 def plant(monkeypatch, backend, fault):
@@ -118,6 +118,19 @@ def test_a_check_turns_tf32_off(monkeypatch):
     torch.set_float32_matmul_precision("high")
     assert main(["check", "gae", "--backend", "torch"]) == 0
     assert seen == {False}
+
+
+@pytest.mark.slow
+def test_unroll_is_checked_with_both_of_its_gpu_kernels(monkeypatch, capsys):
+    pytest.importorskip("triton")
+    from trajops.rollout.recurrent import gpu
+
+    in_tf32, launch = set(), gpu.launch
+    monkeypatch.setattr(gpu, "launch", lambda *args, **kw: (in_tf32.add(kw["TF32"]), launch(*args, **kw)))
+    assert main(["check", "unroll", "--backend", "triton", "--repeats", "1"]) == 0
+    assert "\nunroll.tf32 " in capsys.readouterr().out
+    assert in_tf32 == {False, not torch.version.hip}
+    assert not torch.backends.cudnn.allow_tf32
 
 
 def test_versions_need_no_package_metadata(monkeypatch, capsys):

@@ -155,6 +155,12 @@ def nearest(device, _):
     )
 
 
+def averages(function, device, _):
+    """Averages are not whole numbers, but their paths are found in float64."""
+    shape = size(device, (64, 128, 2), (2, 3, 2))
+    return Work(lambda: [torch.randn(shape, device=device)], function)
+
+
 def search(fixed_length, device, _):
     def plain(compile):
         matrix = all_pairs(compile)
@@ -234,6 +240,20 @@ CASES = [
     Case("monotonic_alignment", "B 32, 200 x 800", monotonic),
     Case("pairwise_dtw", "100 x 100 series, N 100, D 2", pairwise),
     Case("nearest_dtw", "5 of 1,500 for 16 series, N 64, D 2", nearest),
+    Case(
+        "barycenter",
+        "64 series, N 128, D 2, 3 iterations",
+        partial(averages, lambda x: [trajops.barycenter(x, init=x[0], max_iter=3, tol=0)]),
+        compiled=False,
+        on_host=True,
+    ),
+    Case(
+        "dtw_kmeans",
+        "2 of 64 series, N 128, D 2, 1 iteration",
+        partial(averages, lambda x: list(trajops.dtw_kmeans(x, 2, init=x[:2], max_iter=1))),
+        compiled=False,
+        on_host=True,
+    ),
     Case("dtw_search.fixed", "4 queries of 32 in 25,000 frames", partial(search, True), on_host=True),
     Case(
         "dtw_search.any",

@@ -14,9 +14,9 @@ from benchmarks.motion_kinematics import with_quaternions
 FPS = 50
 
 
-def sampler(bins, device, _):
+def sampler(bins, device, _, **options):
     envs, bins, period = size(device, (4096, bins, 24), (8, 20, 2))
-    ours = trajops.MotionSampler(clip_lengths(bins), envs, refresh_every=period, device=device)
+    ours = trajops.MotionSampler(clip_lengths(bins), envs, refresh_every=period, device=device, **options)
 
     def plain(compile):
         frame, counts = ours.global_frame.clone(), torch.zeros(2, bins, dtype=torch.float64, device=device)
@@ -120,6 +120,12 @@ def relative_poses(device, _):
 CASES = [
     Case("MotionSampler.bins1e4", "a step of 4,096, 10,000 bins", partial(sampler, 10**4), {"graph": 20e-6}),
     Case("MotionSampler.bins1e6", "a step of 4,096, 1,000,000 bins", partial(sampler, 10**6)),
+    Case(
+        "MotionSampler.max_ratio",
+        "a step of 4,096, 10,000 bins",
+        partial(sampler, 10**4, max_ratio=2),
+        compiled=False,
+    ),
     Case("MotionLibrary.at.b32768", "32,768 frames of 448 floats", partial(at, 32768, 1), {"rate": 0.7}),
     Case("MotionLibrary.at.b4096", "4,096 windows of 5 frames", partial(at, 4096, 5)),
     Case("MotionLibrary.frames", "4,096 frames, looped", looped_frames, compiled=False),

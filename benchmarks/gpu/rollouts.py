@@ -1,4 +1,4 @@
-"""The cases of returns, scans and frame stacks. Each call finds its episodes anew."""
+"""The cases of returns, scans, windows, replay and frame stacks. Each call finds its episodes anew."""
 
 from functools import partial
 
@@ -76,6 +76,68 @@ def lambda_returns(device, _):
         return with_gradients(partial(trajops.lambda_returns, episodes=episodes_of(dones)), given)
 
     return Work(lambda: [flags(device, *shape), *torch.randn(2, *shape, device=device)], ours, launches=2)
+
+
+def next_step_episodes(terminated, truncated):
+    """No episode may end at the extra step that follows an end."""
+    apart = ~(terminated | truncated).roll(1, 0)
+    return trajops.Episodes.from_gymnasium(
+        terminated & apart, truncated & apart, time_dim=0, autoreset="next_step", previous=None
+    )
+
+
+def in_next_step_mode(function, launches, device, _):
+    shape = size(device, (24, 4096), (3, 2))
+    return Work(
+        lambda: [*flags(device, 2, *shape), *torch.randn(2, *shape, device=device)],
+        lambda terminated, truncated, *given: list(
+            function(*given, next_step_episodes(terminated, truncated))
+        ),
+        launches=launches,
+    )
+
+
+def next_step_gae(rewards, values, episodes):
+    return trajops.gae(rewards, values, episodes, last_value=values[0])
+
+
+def n_step_returns(rewards, _, episodes):
+    return trajops.n_step_returns(rewards, episodes, 3)
+
+
+def window(device, _):
+    shape, count = size(device, ((1000, 1000), 4096), ((3, 2), 2))
+    offsets = torch.arange(-2, 14, device=device)
+
+    def ours(dones, *at):
+        index, inside = episodes_of(dones).window(at, offsets)
+        return [*index, inside]
+
+    return Work(
+        lambda: [flags(device, *shape), *(torch.randint(end, (count,), device=device) for end in shape)],
+        ours,
+        launches=0,
+    )
+
+
+def replay_buffer(device, dtype):
+    capacity, envs, features, count = size(device, (1000, 256, 48, 1024), (12, 2, 2, 3))
+    buffer = trajops.ReplayBuffer(
+        capacity, envs, autoreset="same_step", frames=FRAMES, n_step=3, seed=0, device=device
+    )
+
+    def draw(*steps):
+        obs, reward = (torch.randn(*steps, envs, *rest, device=device) for rest in ([features], []))
+        return [obs, reward, flags(device, *steps, envs)]
+
+    def ours(obs, reward, terminated):
+        buffer.add(obs, reward, terminated, torch.zeros_like(terminated))
+        batch = buffer.sample(count)
+        return [batch.obs, batch.next_obs, batch.reward, batch.discount, batch.steps]
+
+    obs, reward, terminated = draw(capacity)
+    buffer.extend(obs.to(dtype), reward, terminated, torch.zeros_like(terminated))
+    return Work(draw, ours, launches=0, steps=1)
 
 
 def linear_scan(shape, backward, device, _):
@@ -170,8 +232,16 @@ CASES = [
     ),
     Case("gae.t24", "T 24, B 4,096", partial(returns, trajops.gae, (24, 4096))),
     Case("gae.t2048", "T 2,048, B 64", partial(returns, trajops.gae, (2048, 64))),
+    Case("gae.next_step", "T 24, B 4,096", partial(in_next_step_mode, next_step_gae, 1), compiled=False),
     Case("vtrace", "T 24, B 4,096", partial(returns, trajops.vtrace, (24, 4096))),
     Case("lambda_returns", "T 64, B 4,096, with gradients", lambda_returns, compiled=False),
+    Case(
+        "n_step_returns", "T 24, B 4,096, n 3", partial(in_next_step_mode, n_step_returns, 0), compiled=False
+    ),
+    Case("Episodes.window", "4,096 windows of 16 in 1,000,000 steps", window, compiled=False),
+    Case(
+        "ReplayBuffer", "add 256, draw 1,024 stacks of 48 floats", replay_buffer, compiled=False, on_host=True
+    ),
     Case("stack_frames.images", "T 128, B 64, 84 x 84 bytes", partial(stack_frames, (128, 64, 84, 84), True)),
     Case("stack_frames.floats", "T 24, B 4,096, 48 floats", partial(stack_frames, (24, 4096, 48), False)),
     Case("FrameStack", "B 4,096, 48 floats", frame_stack, on_host=True),

@@ -37,6 +37,7 @@ def triton_launches() -> Iterator[list[Any]]:
 
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
+TF32_TOLERANCE = 1e-2  # It keeps 11 bits.
 _CPU = torch.device("cpu")
 
 
@@ -63,6 +64,8 @@ def run(names: Sequence[str], dtype: str, repeats: int, backend: str | None = No
     torch.backends.cudnn.allow_tf32 = False  # It is on by default, and `unroll` follows it.
     print(*_environment(), sep="\n")
     print(f"\nErrors of {dtype} against the portable path in float64. The limit is {TOLERANCES[dtype]:g}.")
+    if dtype == "float32" and "unroll.tf32" in names:
+        print(f"unroll.tf32 is the GPU's default kernel, which rounds more. Its limit is {TF32_TOLERANCE:g}.")
     print("An op with no kernel for a backend takes the portable path. A first run compiles the kernels.\n")
     targets, failures = targets_of(dtype, backend), []
     print(f"{'op':22}", *(f"{f'{t.backend} on {t.device}':20}" for t in targets), sep="")
@@ -115,8 +118,10 @@ def _targets(dtype: str) -> Iterator[Target]:
         yield Target("torch", torch.device("cuda", index), "cpu")
         if has_triton and not interpreted:
             yield Target("triton", torch.device("cuda", index), "gpu")
+        elif not has_triton:  # Some ops then use the CPU's kernels.
+            yield Target("auto", torch.device("cuda", index), "cpu")
     if torch.backends.mps.is_available() and dtype == "float32":
-        yield Target("torch", torch.device("mps"), "cpu")
+        yield from (Target(backend, torch.device("mps"), "cpu") for backend in ("torch", "auto"))
 
 
 def verdicts(case: Case, targets: list[Target], dtype: str, repeats: int) -> Iterator[Verdict]:
@@ -127,6 +132,8 @@ def verdicts(case: Case, targets: list[Target], dtype: str, repeats: int) -> Ite
 
     for backend, device, scale in targets:
         largest, fault, no_kernel = 0.0, "", False
+        in_tf32 = case is CASES["unroll.tf32"] and (backend, dtype) == ("triton", "float32")
+        limit = TF32_TOLERANCE if in_tf32 else TOLERANCES[dtype]
         try:
             for attempt in range(repeats if scale == "gpu" else 1):
                 watch = triton_launches() if backend == "triton" else nullcontext()
@@ -135,8 +142,8 @@ def verdicts(case: Case, targets: list[Target], dtype: str, repeats: int) -> Ite
                 no_kernel = launched == []
                 errors = [error_of(*pair) for pair in zip(results, reference(scale), strict=True)]
                 largest = max(largest, *errors)
-                if largest > TOLERANCES[dtype]:
-                    first = next(index for index, off in enumerate(errors) if off > TOLERANCES[dtype])
+                if largest > limit:
+                    first = next(index for index, off in enumerate(errors) if off > limit)
                     fault = f"result {first} is off by {errors[first]:.1e} in run {attempt + 1}"
                 if fault or no_kernel:
                     break

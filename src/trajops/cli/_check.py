@@ -30,5 +30,8 @@ def _run(options: argparse.Namespace) -> int:
     if not check.targets_of(options.dtype, options.backend):
         needs = ", and a CUDA device or TRITON_INTERPRET=1" if options.backend == "triton" else ""
         return fail(f"--backend {options.backend} needs the {options.backend} package{needs}")
-    failures = check.run(options.ops or list(check.CASES), options.dtype, options.repeats, options.backend)
+    names = [
+        name for name in check.CASES if not options.ops or {name, name.partition(".")[0]} & {*options.ops}
+    ]
+    failures = check.run(names, options.dtype, options.repeats, options.backend)
     return 1 if failures else 0

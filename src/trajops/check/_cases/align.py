@@ -118,7 +118,8 @@ def _pairwise_dtw(given: Inputs) -> list[Tensor]:
 
 
 def _barycenter(given: Inputs) -> list[Tensor]:
-    return [trajops.barycenter(given.floats(given.size(2, 5, 5), given.size(3, 40, 150), 2), max_iter=2)]
+    x = given.floats(given.size(2, 5, 5), given.size(3, 40, 150), 2)
+    return [trajops.barycenter(x, max_iter=2), trajops.barycenter(x, gamma=1, max_iter=1)]
 
 
 _STEPS: list[dict[str, Any]] = [

@@ -15,7 +15,11 @@ def _sizes(given: Inputs) -> Tensor:
 
 def _pack_batches(given: Inputs) -> list[Tensor]:
     sizes = _sizes(given)
-    return [*trajops.pack_batches(sizes, [200, 250]), *trajops.pack_batches(sizes, [200, 250], padded=True)]
+    return [
+        *trajops.pack_batches(sizes[:, 0], 200),
+        *trajops.pack_batches(sizes, [200, 250]),
+        *trajops.pack_batches(sizes, [200, 250], padded=True),
+    ]
 
 
 def _batch_sampler(given: Inputs) -> list[Tensor]:

@@ -12,9 +12,8 @@ from trajops.check._inputs import Case, Inputs
 
 def _motion_sampler(given: Inputs) -> list[Tensor]:
     envs, lengths = given.size(130, 1000, 70_001), 1 + given.integers(300, given.size(2, 50, 500))
-    device = "cpu" if given.device.type == "mps" else given.device  # It needs float64.
     sampler = trajops.MotionSampler(
-        lengths, envs, bin_frames=20, start_ratio=0.1, kernel_size=3, refresh_every=2, device=device
+        lengths, envs, bin_frames=20, start_ratio=0.1, kernel_size=3, refresh_every=2, device=given.device
     )
     results = []
     for _ in range(5):
@@ -22,7 +21,7 @@ def _motion_sampler(given: Inputs) -> list[Tensor]:
     active = given.flags(2, envs)
     sampler.record(given.flags(4, envs), active)
     sampler.reset(sampler.advance(active))
-    capped = trajops.MotionSampler(lengths, envs, bin_frames=20, max_ratio=1.5, device=device)
+    capped = trajops.MotionSampler(lengths, envs, bin_frames=20, max_ratio=1.5, device=given.device)
     capped.load_state_dict(sampler.state_dict())
     results += [capped.probabilities(), *capped.sample(envs)]
     return [*results, sampler.clip, sampler.frame, sampler.probabilities()]
@@ -53,6 +52,7 @@ def _motion_library(given: Inputs) -> list[Tensor]:
     bodies = [{"body_pos_w": clip["body_pos_w"], "body_seen": clip["body_pos_w"] > 0} for clip in clips]
     named = trajops.MotionLibrary(bodies, fps=32, metadata={"body_names": [*"abcde"]})
     results += named.select(bodies=[*"dab"]).fields.values()
+    results += trajops.MotionLibrary.cat([named[:1], named[1:]]).with_up("y").fields.values()
     for loop in False, True:
         results += library.frames(clip, ticks // 8, loop=loop).values()
         results += library.at(clip, ticks / 256, loop=loop).values()

@@ -17,12 +17,16 @@ def _episodes(given: Inputs) -> list[Tensor]:
     derived = [episodes.starts, episodes.position, episodes.segment_ids, episodes.offsets]
     derived += [episodes.reduce(x, "sum"), episodes.reduce(x, "max"), episodes[3:].attention_mask(5)]
     index, inside = episodes.window((given.integers(40, 30), given.integers(9, 30)), range(-12, 20, 3))
+    derived += [episodes.reduce(x[..., 0], how) for how in ("sum", "mean")]
+    flat = trajops.Episodes.from_lengths(1 + given.integers(9, 30))
+    derived += flat.window(given.integers(30, 20), range(-2, 5))
     return [*derived, *index, inside, padded, episodes.unpad(padded), episodes.unpack(episodes.pack(x))]
 
 
 def _episode_stats(given: Inputs) -> list[Tensor]:
     stats, episodes, rewards = trajops.EpisodeStats(), given.episodes(40, 9), given.floats(40, 9)
-    return [*stats.update(rewards[:15], episodes[:15]), *stats.update(rewards[15:], episodes[15:])]
+    late = trajops.EpisodeStats().update(rewards, _next_step_episodes(given, 40, 9))
+    return [*stats.update(rewards[:15], episodes[:15]), *stats.update(rewards[15:], episodes[15:]), *late]
 
 
 def _stack_frames(given: Inputs) -> list[Tensor]:
@@ -39,7 +43,8 @@ def _stack_frames(given: Inputs) -> list[Tensor]:
 
 def _frame_stack(given: Inputs) -> list[Tensor]:
     stack, rows = trajops.FrameStack(4), given.size(40, 200, 4100)
-    return [stack.push(given.floats(rows, 13), given.flags(4, rows)) for _ in range(6)]
+    pushed = [stack.push(given.floats(rows, 13), given.flags(4, rows)) for _ in range(6)]
+    return [*pushed, stack.peek(given.floats(rows, 13), given.flags(4, rows))]
 
 
 def _unroll(given: Inputs) -> list[Tensor]:
@@ -57,6 +62,16 @@ def _unroll(given: Inputs) -> list[Tensor]:
         output, last = trajops.unroll(rnn, x, given.episodes(steps, rows), parts, initial=initial)
         results += given.with_gradients([output, torch.stack(tuple(last))], x, state, *rnn.parameters())
     return results
+
+
+def _unroll_in_tf32(given: Inputs) -> list[Tensor]:
+    """Torch's default setting, which a check otherwise turns off."""
+    setting: Any = torch.backends.cudnn.rnn
+    before, setting.fp32_precision = setting.fp32_precision, "tf32"
+    try:
+        return _unroll(given)
+    finally:
+        setting.fp32_precision = before
 
 
 def _unroll_cell(given: Inputs) -> list[Tensor]:
@@ -83,9 +98,16 @@ def _lambda_returns(given: Inputs) -> list[Tensor]:
     shape = given.size(5, 130, 300), given.size(17, 515, 4100)
     data, episodes = given.floats(2, *shape).requires_grad_(), given.episodes(*shape)
     terminated, gamma = episodes.dones & given.flags(2, *shape), given.floats(*shape).sigmoid()
-    return given.with_gradients(
-        [trajops.lambda_returns(data[0], data[1], episodes, terminated=terminated, gamma=gamma)], data
-    )
+    results = [
+        trajops.lambda_returns(data[0], data[1], episodes, terminated=terminated, gamma=gamma),
+        trajops.lambda_returns(data[0], data[1], _next_step_episodes(given, *shape)),
+    ]
+    return given.with_gradients(results, data)
+
+
+def _n_step_returns(given: Inputs) -> list[Tensor]:
+    both = given.episodes(40, 9), _next_step_episodes(given, 40, 9)
+    return [part for episodes in both for part in trajops.n_step_returns(given.floats(40, 9), episodes, 5)]
 
 
 def _replay_sampler(given: Inputs) -> list[Tensor]:
@@ -108,8 +130,10 @@ def _replay_sampler(given: Inputs) -> list[Tensor]:
 
 def _replay_buffer(given: Inputs) -> list[Tensor]:
     """As for the sampler, every transition is drawn. Each is put at its own step and environment."""
+    # To stack along a later axis takes the kernel of `stack_frames`, too slow in the interpreter for so many.
+    dim = None if given.scale == "interpreter" else -1
     buffer = trajops.ReplayBuffer(
-        20, 9, autoreset="same_step", frames=3, dim=-1, n_step=2, alpha=0.6, device=given.device
+        20, 9, autoreset="same_step", frames=3, dim=dim, n_step=2, alpha=0.6, device=given.device
     )
     places, errors = torch.arange(9 * 45, device=given.device).view(3, 15, 9), given.floats(9 * 45)
     for place in places:
@@ -155,10 +179,11 @@ CASES: dict[str, Case] = {
     "ReplaySampler": _replay_sampler,
     "ReplayBuffer": _replay_buffer,
     "unroll": _unroll,
+    "unroll.tf32": _unroll_in_tf32,
     "unroll_cell": _unroll_cell,
     "linear_scan": _linear_scan,
     "lambda_returns": _lambda_returns,
-    "n_step_returns": lambda given: [*trajops.n_step_returns(given.floats(40, 9), given.episodes(40, 9), 5)],
+    "n_step_returns": _n_step_returns,
     "gae": partial(_returns, trajops.gae, 2),
     "vtrace": partial(_returns, trajops.vtrace, 3),
 }
