@@ -1,6 +1,7 @@
 """`trajops check` must pass here, and must fail on each kind of fault."""
 
 import math
+from importlib import import_module
 from importlib.metadata import PackageNotFoundError
 
 import pytest
@@ -10,9 +11,10 @@ import trajops
 from tests.gpu_watch import watched
 from trajops import check
 from trajops._runtime.backend import chosen_backend
-from trajops.check import run as check_run
 from trajops.cli import main
 from trajops.rollout.returns import api
+
+check_run = import_module("trajops.check.run")  # In its package, that name is the function's.
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +52,7 @@ def test_no_public_op_is_left_out():
 
 def plant(monkeypatch, backend, fault):
     """Let `fault` see the advantages that this backend computes without a mask or extra steps."""
-    scan = api.scan_returns
+    scan = api.returns_op
 
     def faulty(job):
         results = scan(job)
@@ -62,7 +64,7 @@ def plant(monkeypatch, backend, fault):
             fault(results[0])
         return results
 
-    monkeypatch.setattr(api, "scan_returns", faulty)
+    monkeypatch.setattr(api, "returns_op", faulty)
 
 
 @pytest.mark.slow

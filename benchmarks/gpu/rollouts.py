@@ -107,10 +107,9 @@ def n_step_returns(rewards, _, episodes):
 
 def window(device, _):
     shape, count = size(device, ((1000, 1000), 4096), ((3, 2), 2))
-    offsets = torch.arange(-2, 14, device=device)
 
     def ours(dones, *at):
-        index, inside = episodes_of(dones).window(at, offsets)
+        index, inside = episodes_of(dones).window(at, range(-2, 14))
         return [*index, inside]
 
     return Work(
@@ -238,7 +237,8 @@ CASES = [
     Case(
         "n_step_returns", "T 24, B 4,096, n 3", partial(in_next_step_mode, n_step_returns, 0), compiled=False
     ),
-    Case("Episodes.window", "4,096 windows of 16 in 1,000,000 steps", window, compiled=False),
+    # Its offsets are copied from the host, which a graph cannot capture.
+    Case("Episodes.window", "4,096 windows of 16 in 1,000,000 steps", window, compiled=False, on_host=True),
     Case(
         "ReplayBuffer", "add 256, draw 1,024 stacks of 48 floats", replay_buffer, compiled=False, on_host=True
     ),
