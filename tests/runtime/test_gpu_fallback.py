@@ -151,9 +151,7 @@ def refuse(as_on_a_gpu, monkeypatch):
 @pytest.mark.parametrize(("platform", "package"), [("linux", "triton"), ("win32", "triton-windows")])
 def test_a_gpu_without_triton(as_on_a_gpu, monkeypatch, platform, package):
     monkeypatch.setattr(backend, "sys", SimpleNamespace(platform=platform))
-    for name in [
-        name for name in sys.modules if name.startswith("trajops") and re.search(r"\.(_triton|gpu)\b", name)
-    ]:
+    for name in [name for name in sys.modules if name.startswith("trajops") and re.search(r"\.gpu\b", name)]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr(ops, "_load", ops._load.__wrapped__)

@@ -26,7 +26,11 @@ from trajops._runtime.modes import check_not_traced
 from trajops._runtime.ops import define_op
 from trajops._runtime.progress import progress_bar
 from trajops._runtime.rows import add_rows
-from trajops.align.api import Options, check_options
+from trajops.align.api import (
+    check_options,
+    pairs_of,
+)
+from trajops.align.op import Options
 from trajops.align.pairwise import divergences, pairwise_dtw, with_themselves
 from trajops.align.paths import aligned_sums
 from trajops.align.series import Series, SeriesLike, as_frames, check_lengths, unwrapped, within
@@ -47,7 +51,7 @@ class Averaging(NamedTuple):
 class Averaged(NamedTuple):
     centres: Tensor
     weights: Tensor  # With zeros for the centres that have stopped.
-    values: Tensor  # Those before each centre's last step.
+    values: Tensor  # The series' values before each centre's last step.
 
 
 def averaged(x: SeriesSet, job: Averaging) -> Averaged:
@@ -164,7 +168,7 @@ def barycenter(
 class Descent(NamedTuple):
     iterations: int
     tol: float
-    dtype: torch.dtype  # That of the alignments.
+    dtype: torch.dtype  # In which the series are aligned.
     advance: Callable[[int], object] = lambda _: None
     divergence: bool = False
 
@@ -235,7 +239,7 @@ def _by_dba(job: Averaging, x: SeriesSet, steps: int, advance: Callable[[int], o
 
 
 def _by_lbfgs(options: Options, x: SeriesSet, starts: Tensor, weights: Tensor, descent: Descent) -> Tensor:
-    """The result from the one start, or the better of those from the mean and the medoid."""
+    """The descent from the only start, or the better of the descents from the mean and the medoid."""
     if len(starts) == 1:
         return descended(options, x, starts[0], weights, descent)
     # A smoother problem first steers past the poor minima that lie near the mean.
@@ -274,11 +278,11 @@ def descended(options: Options, x: SeriesSet, start: Tensor, weights: Tensor, de
         alone = centre[None].to(descent.dtype)
         for series, places in targets.chunks(len(centre)):
             copies = Series(alone.expand(len(places), -1, -1), None)
-            values, gradients, _ = options.pairs(copies, series).run("gradient")
+            values, gradients, _ = pairs_of(options, copies, series).run("gradient")
             value += weights[places] @ values
             gradient += (weights[places, None, None] * gradients).sum(0)
         if descent.divergence:  # With itself, both sides have the same gradient.
-            (own,), (own_gradient,), _ = options.pairs(*[Series(alone, None)] * 2).run("gradient")
+            (own,), (own_gradient,), _ = pairs_of(options, *[Series(alone, None)] * 2).run("gradient")
             value, gradient = value - own / 2, gradient - own_gradient
         centre.grad = gradient
         descent.advance(optimiser.state[centre]["n_iter"] - shown)
