@@ -1,6 +1,7 @@
 """`trajops check` must pass here, and must fail on each kind of fault."""
 
 import math
+from importlib import import_module
 from importlib.metadata import PackageNotFoundError
 
 import pytest
@@ -10,9 +11,10 @@ import trajops
 from tests.gpu_watch import watched
 from trajops import check
 from trajops._runtime.backend import chosen_backend
-from trajops.check import run as check_run
 from trajops.cli import main
 from trajops.rollout.returns import api
+
+check_run = import_module("trajops.check.run")  # In its package, that name is the function's.
 
 
 @pytest.fixture(autouse=True)
@@ -45,12 +47,12 @@ def test_no_public_op_is_left_out():
     results = {"Batches", "InflightBatch", "ReplayBatch"}
     reached_through_others = {"set_backend", "use_backend", "SoftDTWLoss", "InflightScheduler"}
     public = {name for name in dir(trajops) if callable(getattr(trajops, name)) and name[0] != "_"}
-    assert public - results - reached_through_others - {"find_budget"} == set(check.CASES)
+    assert public - results - reached_through_others - {"find_budget"} == set(check.CASES) - {"unroll.tf32"}
 
 
 def plant(monkeypatch, backend, fault):
     """Let `fault` see the advantages that this backend computes without a mask or extra steps."""
-    scan = api.scan_returns
+    scan = api.returns_op
 
     def faulty(job):
         results = scan(job)
@@ -62,7 +64,7 @@ def plant(monkeypatch, backend, fault):
             fault(results[0])
         return results
 
-    monkeypatch.setattr(api, "scan_returns", faulty)
+    monkeypatch.setattr(api, "returns_op", faulty)
 
 
 @pytest.mark.slow
@@ -118,6 +120,19 @@ def test_a_check_turns_tf32_off(monkeypatch):
     torch.set_float32_matmul_precision("high")
     assert main(["check", "gae", "--backend", "torch"]) == 0
     assert seen == {False}
+
+
+@pytest.mark.slow
+def test_unroll_is_checked_with_both_of_its_gpu_kernels(monkeypatch, capsys):
+    pytest.importorskip("triton")
+    from trajops.rollout.recurrent import gpu
+
+    in_tf32, launch = set(), gpu.launch
+    monkeypatch.setattr(gpu, "launch", lambda *args, **kw: (in_tf32.add(kw["TF32"]), launch(*args, **kw)))
+    assert main(["check", "unroll", "--backend", "triton", "--repeats", "1"]) == 0
+    assert "\nunroll.tf32 " in capsys.readouterr().out
+    assert in_tf32 == {False, not torch.version.hip}
+    assert not torch.backends.cudnn.allow_tf32
 
 
 def test_versions_need_no_package_metadata(monkeypatch, capsys):

@@ -191,7 +191,7 @@ def _through_alignment(pairs: Pairs, mode: str, upstream: Tensor) -> tuple[Tenso
         job = TangentJob(costs, direction, x_lengths, y_lengths, gamma=options.gamma, band=options.band)
         if not torch.is_grad_enabled():
             return alignment_tangent(job, options.backend)
-        if resolve_backend(options.backend, ("numba",), x) == "torch":
+        if resolve_backend(options.backend, ("numba", "host"), x) == "torch":
             return tangent(job)
         return _KernelTangent.apply(costs, direction, x_lengths, y_lengths, options)
 
