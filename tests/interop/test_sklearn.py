@@ -187,3 +187,12 @@ def test_kmeans_of_japanese_vowels(data):
         )
         > 0.6
     )
+
+
+def test_masked_entries_are_refused_and_an_empty_mask_is_not():
+    x, y = np.arange(12.0).reshape(3, 4), np.arange(3)
+    for estimator in (KNeighborsClassifier(1), KNeighborsRegressor(1)):
+        for data in ((np.ma.masked_greater(x, 10), y), (x, np.ma.masked_greater(y, 1))):
+            with pytest.raises(ValueError, match="no masked entries"):
+                estimator.fit(*data)
+        assert estimator.fit(np.ma.masked_greater(x, 20), y).predict(x).tolist() == [0, 1, 2]

@@ -6,6 +6,7 @@
 import dis
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -133,3 +134,13 @@ def test_several_arguments_spoiled_alike(name, data):
     spared = data.draw(st.sets(st.sampled_from(tensors), max_size=2))
     spoil = SPOILERS[data.draw(st.sampled_from(sorted(SPOILERS)))]
     check(function, arguments | {key: spoil(arguments[key]) for key in tensors if key not in spared})
+
+
+@pytest.mark.parametrize("name", calls.NAMES)
+def test_hidden_values_of_a_masked_array_are_never_read_as_data(name):
+    function, arguments = calls.build()[name]
+    for key, value in arguments.items():
+        if isinstance(value, torch.Tensor):
+            masked = np.ma.masked_array(value.detach().numpy(), mask=True)
+            with trajops.use_backend("torch"), pytest.raises((ValueError, TypeError), match=r"masked|tensor"):
+                function(**arguments | {key: masked})

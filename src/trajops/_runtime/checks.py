@@ -106,6 +106,15 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
+def check_unmasked(name: str, value: object) -> None:
+    """Torch, `np.asarray` and scikit-learn all read a masked array's hidden values as data."""
+    is_subclass = (
+        isinstance(value, np.ndarray) and not is_dynamo_compiling() and type(value) is not np.ndarray
+    )
+    if is_subclass and np.ma.is_masked(value):
+        raise ValueError(f"{name} must have no masked entries: choose their value with .filled()")
+
+
 def as_tensor(
     name: str, value: TensorLike, device: torch.device | None = None, *, share: bool = False
 ) -> Tensor:
@@ -115,6 +124,7 @@ def as_tensor(
     """
     if isinstance(value, Tensor):
         return value if device is None or value.device == device else value.to(device)
+    check_unmasked(name, value)
     try:
         if share and isinstance(value, np.ndarray) and not is_dynamo_compiling() and value.flags.carray:
             tensor = torch.from_numpy(value)

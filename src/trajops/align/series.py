@@ -18,6 +18,7 @@ from trajops._runtime.checks import (
     can_read,
     check_device,
     check_float_tensor,
+    check_unmasked,
     describe,
 )
 from trajops._runtime.dtypes import as_dtype, compute_dtype, wide_dtype, without_autocast
@@ -83,6 +84,7 @@ def unwrapped(value: Any) -> Any:
     """A DataFrame, or whatever else NumPy can view, as an array. An array of arrays as a list."""
     if isinstance(value, Tensor) or not hasattr(type(value), "__array__") or torch.compiler.is_compiling():
         return value
+    check_unmasked("an array", value)
     array = np.asarray(value)
     if array.dtype != object:
         return array
@@ -117,6 +119,7 @@ def borrowed(value: Any, beside: object = None) -> Any:
     """A float array as a tensor in the same memory, unless it must move. Autograd must not keep it."""
     if not isinstance(value, np.ndarray) or torch.compiler.is_compiling():
         return value
+    check_unmasked("an array", value)
     in_place = value.dtype in (np.float32, np.float64) and value.flags.writeable and value.flags.c_contiguous
     on_host = not isinstance(beside, Tensor | list | tuple) or (isinstance(beside, Tensor) and beside.is_cpu)
     return torch.from_numpy(value) if in_place and on_host else value

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from trajops import nearest_dtw, pairwise_dtw
-from trajops._runtime.checks import check_bool, check_int, describe
+from trajops._runtime.checks import check_bool, check_int, check_unmasked, describe
 from trajops._runtime.optional import require
 from trajops.align import SeriesSet, as_set, band_in_frames, kmeans_with_iterations
 
@@ -36,6 +36,7 @@ _DTYPES = [np.float64, np.float32, np.int8, np.uint8, np.int16, np.uint16]
 def _read(X: Any, channels_first: bool | None, name: str = "X") -> SeriesSet:
     def checked(array: Any, axes: int) -> np.ndarray:
         """With its channels last, as axis number `axes`."""
+        check_unmasked(name, array)
         options = {"dtype": _DTYPES, "ensure_all_finite": "allow-nan", "allow_nd": True, "input_name": name}
         array = check_array(array, ensure_2d=axes == 2, **options)
         if array.ndim == axes:
@@ -161,6 +162,7 @@ class KNeighborsClassifier(base.ClassifierMixin, _Neighbors):
     """
 
     def fit(self, X: Any, y: Any) -> Self:
+        check_unmasked("y", y)
         y = column_or_1d(y, warn=True)
         check_classification_targets(y)
         classes, targets = np.unique(y, return_inverse=True)
@@ -185,6 +187,7 @@ class KNeighborsRegressor(base.MultiOutputMixin, base.RegressorMixin, _Neighbors
     def fit(self, X: Any, y: Any) -> Self:
         if y is None:
             raise ValueError("KNeighborsRegressor requires y to be passed, but the target y is None")
+        check_unmasked("y", y)
         self._keep(X, check_array(y, ensure_2d=False, input_name="y"))
         return self
 

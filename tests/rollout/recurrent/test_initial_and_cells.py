@@ -116,6 +116,13 @@ class NormalisedGRU(nn.Module):
         return h, h
 
 
+@pytest.mark.parametrize(("initial", "state"), [(1j, 0.0), (0.5, 0)])
+def test_an_initial_state_is_not_truncated_to_the_dtype_of_the_state(initial, state):
+    states = {"initial": torch.tensor([initial]), "state": torch.tensor([state, state])}
+    with pytest.raises(TypeError, match="initial must fit the dtype of state"):
+        unroll_cell(lambda x, held: (held, held), torch.ones(4, 2), random_episodes(4, 2), **states)
+
+
 def test_unroll_sends_other_modules_to_unroll_cell():
     with pytest.raises(TypeError, match="unroll_cell"):
         unroll(NormalisedGRU(3, 5), torch.randn(4, 2, 3), random_episodes(4, 2))

@@ -164,6 +164,9 @@ def _check_states(state: Any, initial: Any, rows: int, device: torch.device) -> 
     for leaf in (*model.leaves, *at_start):
         if leaf is not None:
             check_device("the state", leaf, device, "x")
+    for start, leaf in zip(at_start, model.leaves, strict=True):
+        if leaf is not None and not torch.can_cast(start.dtype, leaf.dtype):
+            raise TypeError(f"initial must fit the dtype of state, {describe(leaf)}, got {describe(start)}")
     if state is None:
         leaves = [None if leaf is None else leaf.expand(rows, *leaf.shape[1:]) for leaf in at_start]
         model = _Tree(leaves, model.structure)
