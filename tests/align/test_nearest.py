@@ -88,6 +88,14 @@ def test_a_nan_is_found_in_a_candidate_that_a_bound_rules_out(backend, cost, ser
         trajops.nearest_dtw(y[:2], y, band=2, cost=cost)
 
 
+def test_opposite_infinities_are_not_taken_for_a_nan(backend):
+    y = torch.randn(600, 40, 1)
+    y[290, 17], y[290, 18] = math.inf, -math.inf
+    values, indices = trajops.nearest_dtw(y[:2], y, k=600, band=2)
+    assert indices[:, -1].tolist() == [290, 290]
+    assert values[:, -1].tolist() == [math.inf, math.inf]
+
+
 @pytest.mark.parametrize("dtype", [np.int16, np.float32])
 def test_a_memory_map_is_read_a_piece_at_a_time(tmp_path, dtype, monkeypatch):
     monkeypatch.setattr(nearest, "_PIECE_ELEMENTS", 100)

@@ -11,7 +11,7 @@ from trajops._runtime.cpu.jit import inline, kernel, routine
 from trajops._runtime.cpu.lanes import mask_bits
 from trajops._runtime.cpu.launch import Indices, Values, bytes_to_carve, launch, unpack
 from trajops._runtime.cpu.parallel import parallel_for
-from trajops._runtime.cpu.span import Span, lanes_of, load
+from trajops._runtime.cpu.span import Span, lanes_of, load, splat
 from trajops._runtime.cpu.target import VECTOR_BYTES, flush_denormals, restore_denormals
 from trajops._runtime.memory import empty, scratch
 from trajops._runtime.threads import threads_for
@@ -104,11 +104,14 @@ def _is_bounded(problem: AcrossOperands, query: int) -> bool:
 
 @inline
 def _lanes_with_nan(packed: Span, vectors: int) -> int:
-    lanes = lanes_of(packed)
-    clean = load(packed, 0) <= math.inf
-    for at in range(lanes, vectors * lanes, lanes):
-        clean = clean & (load(packed, at) <= math.inf)
-    return ((1 << lanes) - 1) & ~mask_bits(clean)
+    """Magnitudes sum to NaN only if one is NaN. `pack` fills whole squares, whose sums are independent."""
+    lanes, total = lanes_of(packed), splat(packed, 0.0)
+    for start in range(0, vectors, lanes):
+        square = splat(packed, 0.0)
+        for at in range(lanes):
+            square += abs(load(packed, (start + at) * lanes))
+        total += square
+    return ((1 << lanes) - 1) & ~mask_bits(total <= math.inf)
 
 
 @routine
