@@ -149,6 +149,11 @@ def _shapes(tree: _Tree) -> Any:
     return _Tree(shapes, tree.structure).whole()
 
 
+def _category(dtype: torch.dtype) -> int:
+    """The order of `torch.can_cast`, which a compiler cannot trace."""
+    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
+
+
 def _check_states(state: Any, initial: Any, rows: int, device: torch.device) -> tuple[_Tree, Sequence[Any]]:
     """The state before step 0, and for each of its leaves the value at a start."""
     if state is None and initial is None:
@@ -165,7 +170,7 @@ def _check_states(state: Any, initial: Any, rows: int, device: torch.device) -> 
         if leaf is not None:
             check_device("the state", leaf, device, "x")
     for start, leaf in zip(at_start, model.leaves, strict=True):
-        if leaf is not None and not torch.can_cast(start.dtype, leaf.dtype):
+        if leaf is not None and _category(start.dtype) > _category(leaf.dtype):
             raise TypeError(f"initial must fit the dtype of state, {describe(leaf)}, got {describe(start)}")
     if state is None:
         leaves = [None if leaf is None else leaf.expand(rows, *leaf.shape[1:]) for leaf in at_start]
