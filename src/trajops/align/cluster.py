@@ -26,10 +26,7 @@ from trajops._runtime.modes import check_not_traced
 from trajops._runtime.ops import define_op
 from trajops._runtime.progress import progress_bar
 from trajops._runtime.rows import add_rows
-from trajops.align.api import (
-    check_options,
-    pairs_of,
-)
+from trajops.align.api import check_options, pairs_of
 from trajops.align.op import Options
 from trajops.align.pairwise import divergences, pairwise_dtw, with_themselves
 from trajops.align.paths import aligned_sums

@@ -15,11 +15,7 @@ from trajops._runtime.modes import is_recorded, is_transformed, needs_gradient, 
 from trajops._runtime.ops import define_op
 from trajops._runtime.progress import progress_bar
 from trajops._runtime.vmap import one_at_a_time
-from trajops.align.api import (
-    check_options,
-    pairs_of,
-    values_of,
-)
+from trajops.align.api import check_options, pairs_of, values_of
 from trajops.align.op import BlockJob, Cost, Options, hard_block
 from trajops.align.pairwise import BLOCK_CELLS, pairwise_dtw, work_of_a_pair
 from trajops.align.series import Series, SeriesLike, as_lengths, borrowed, check_lengths, unwrapped

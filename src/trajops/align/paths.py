@@ -15,22 +15,9 @@ from trajops._runtime.ops import define_op
 from trajops._runtime.rows import add_rows, take_rows
 from trajops._runtime.vmap import fold_into_batch
 from trajops.align import portable
-from trajops.align.api import (
-    check_options,
-    pairs_of,
-    pairs_of_costs,
-    result_in_units,
-)
+from trajops.align.api import check_options, pairs_of, pairs_of_costs, result_in_units
 from trajops.align.autograd import check_gamma
-from trajops.align.op import (
-    MOVES,
-    AlignJob,
-    AlignResults,
-    Cost,
-    Options,
-    Pairs,
-    settle_non_finite,
-)
+from trajops.align.op import MOVES, AlignJob, AlignResults, Cost, Options, Pairs, settle_non_finite
 from trajops.align.series import (
     Series,
     SeriesLike,

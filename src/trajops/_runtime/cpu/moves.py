@@ -15,7 +15,6 @@ from trajops._runtime.memory import CACHE_LINE
 
 INTERLEAVE_WIDTH = 16  # The chunks that `interleave` takes from each source.
 
-_SHUFFLE_BYTES = 16  # What one instruction can reorder freely.
 _BYTES = SpanType(types.uint8)
 
 
@@ -136,7 +135,7 @@ def interleave(typing: Any, target: Any, source: Any, stride: Any, sources: Any,
     count, size = len(sources), len(chunk)
     # For each byte of the result: its source, and its place there.
     order = [(k, i * size + j) for i in range(INTERLEAVE_WIDTH) for k in range(count) for j in range(size)]
-    width = _SHUFFLE_BYTES
+    width = 16  # The bytes that one instruction can reorder freely.
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         for block in range(0, len(order), width):

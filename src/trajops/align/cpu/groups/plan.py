@@ -33,7 +33,6 @@ _PASS_ROWS = 1.5  # Starting a pass takes as long as this many of its rows.
 _ROW_NS, _CHANNELS_PER_ROW = 16.0, 32  # Roughly: a row of one pass, and the channels that double its time.
 _PANELS_FROM = 48 if VECTOR_BYTES == 64 else 32  # Channels.
 _MOST_ROWS = 32  # More could overflow a mantissa, or a sum of forbidden exponents.
-_MOST_X_VECTORS = 4096  # In a packed strip, which every pass reads whole.
 _MOST_CHECKPOINT_BYTES = 192 << 20  # Unless every layout needs more.
 _LONGEST_TILE = 1024  # Passes.
 # The bytes that a thread may keep for the backward sweep: its part of the first, within the other two.
@@ -102,7 +101,6 @@ def _choose_layout(
         alike &= n[pair] == rows and m[pair] == columns
         square &= n[pair] == m[pair]
     step = max(ROW_BLOCK, (call.channels >= _PANELS_FROM) * lanes)  # A panel is whole vectors high.
-    tallest = _MOST_ROWS if call.channels >= _PANELS_FROM else _MOST_X_VECTORS // max(call.channels, 1)
 
     best, fastest = (0, 0, 0, False, 0.0), math.inf
     for power in range(int(math.log2(lanes)) + 1):
@@ -111,14 +109,12 @@ def _choose_layout(
         band = call.band if alike or square or depth == lanes else max(rows, columns)
         groups = ceil_div(batch * depth, lanes)
         stride = groups if alike else ceil_div(groups, _GROUPS_SAMPLED)
-        for most_rows in range(step, min(tallest, _MOST_ROWS) + 1, step):
+        for most_rows in range(step, _MOST_ROWS + 1, step):
             total = longest = by_tiles = 0.0
             for group in range(0, groups, stride):
                 group_rows, group_columns = _sizes_of_group(n, m, span(order), batch, lanes // depth, group)
-                sweep, count = (
-                    _sweep(call, band, group_rows, group_columns, depth, most_rows),
-                    min(stride, groups - group),
-                )
+                sweep = _sweep(call, band, group_rows, group_columns, depth, most_rows)
+                count = min(stride, groups - group)
                 total, longest = total + count * sweep.ns, max(longest, sweep.ns)
                 by_tiles += count * sweep.shared_ns
             by_groups = max(total / groups * ceil_div(groups, call.workers), longest)
@@ -146,11 +142,8 @@ def _sizes_of_group(n: Span, m: Span, order: Span, batch: int, pairs: int, group
 
 @routine
 def _sweep(call: Call, band: int, all_rows: int, columns: int, depth: int, most_rows: int) -> Sweep:
-    lanes, backward, in_panels = (
-        VECTOR_BYTES // call.itemsize,
-        call.mode != VALUE,
-        call.channels >= _PANELS_FROM,
-    )
+    lanes, backward = VECTOR_BYTES // call.itemsize, call.mode != VALUE
+    in_panels = call.channels >= _PANELS_FROM
     strips, rows = strips_of(all_rows, depth, most_rows, in_panels)
     slope = columns / all_rows
     on_diagonal = depth * (rows * slope / 2 + 1)
