@@ -1,7 +1,6 @@
 """`trajops check` must pass here, and must fail on each kind of fault."""
 
 import math
-from importlib import import_module
 from importlib.metadata import PackageNotFoundError
 
 import pytest
@@ -11,10 +10,9 @@ import trajops
 from tests.gpu_watch import watched
 from trajops import check
 from trajops._runtime.backend import chosen_backend
+from trajops.check import compare
 from trajops.cli import main
 from trajops.rollout.returns import api
-
-check_run = import_module("trajops.check.run")  # In its package, that name is the function's.
 
 
 @pytest.fixture(autouse=True)
@@ -88,9 +86,7 @@ def test_a_planted_fault_fails_its_op_and_backend_alone(monkeypatch, capsys, bac
 def test_a_gpu_is_checked_repeatedly(monkeypatch, capsys):
     calls = []
     plant(monkeypatch, "torch", lambda advantages: calls.append(advantages.add_(len(calls) == 4).shape))
-    monkeypatch.setattr(
-        check_run, "_targets", lambda _: [check_run.Target("torch", torch.device("cpu"), "gpu")]
-    )
+    monkeypatch.setattr(compare, "_targets", lambda _: [compare.Target("torch", torch.device("cpu"), "gpu")])
     assert main(["check", "gae", "--repeats", "5"]) == 1
     assert "in run 3" in capsys.readouterr().out
     assert calls[0].numel() > 10**6
@@ -139,7 +135,7 @@ def test_versions_need_no_package_metadata(monkeypatch, capsys):
     def absent(package):
         raise PackageNotFoundError(package)
 
-    monkeypatch.setattr(check_run, "version", absent)
+    monkeypatch.setattr(compare, "version", absent)
     assert main(["check", "Episodes", "--backend", "torch"]) == 0
     assert f"trajops {trajops.__version__}, torch of unknown version" in capsys.readouterr().out
 
@@ -157,7 +153,7 @@ def test_versions_need_no_package_metadata(monkeypatch, capsys):
     ],
 )
 def test_the_measure_of_error(actual, expected, error):
-    assert check_run.error_of(torch.tensor(actual), torch.tensor(expected)) == error
+    assert compare.error_of(torch.tensor(actual), torch.tensor(expected)) == error
 
 
 def test_an_unknown_op_is_an_error_that_lists_the_ops(capsys):

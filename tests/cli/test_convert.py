@@ -164,6 +164,20 @@ def test_each_trainer_gets_its_order_its_velocities_and_its_bodies(trainer):
     assert MotionLibrary.load("out").quaternions == {"body_quat_w": order}
 
 
+@pytest.mark.parametrize("trainer", ["beyondmimic", "isaaclab3"])
+def test_isaac_labs_order_must_be_given_for_a_robot_that_branches(capsys, trainer):
+    limbs = "".join(f'<body name="{n}"><joint name="{n}"/><geom size="1"/></body>' for n in "ab")
+    base = f'<body name="base"><freejoint/><geom size="1"/>{limbs}</body>'
+    Path("arm.xml").write_text(f"<mujoco><worldbody>{base}</worldbody></mujoco>")
+    for partial in (), ("--joints", "b,a"), ("--bodies", "base,b,a"):
+        assert convert("reach.csv", *CSV, "--for", trainer, *partial) == 1
+        assert "needs --joints and --bodies" in capsys.readouterr().err
+    assert not Path("out").exists()
+    assert convert("reach.csv", *CSV, "--for", trainer, "--joints", "b,a", "--bodies", "base,b,a") == 0
+    with np.load("out/reach.npz") as clip:
+        assert clip["joint_pos"][-1].tolist() == [3, 0]
+
+
 @pytest.mark.parametrize("form", ["{}_pos", "g1/{}", "q.{} (rad)", "{}_dof", "q[{}]", "/states/{}/position"])
 def test_a_header_may_dress_the_joints_names_but_not_misspell_one(capsys, form):
     Path("arm.xml").write_text(

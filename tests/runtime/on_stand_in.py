@@ -13,7 +13,7 @@ from tests.runtime.stand_in import DEVICE, launches
 from trajops import check
 from trajops._runtime import backend, ops
 from trajops._runtime.backend import BackendError
-from trajops.check.run import Target
+from trajops.check.compare import Target
 
 
 # The stand-in has no generator of random numbers, which replay needs.

@@ -24,17 +24,16 @@ _HIGHEST = 20  # In metres, or in sizes of the robot if that is more.
 
 class _Trainer(NamedTuple):
     order: str = "wxyz"
-    centres_of_mass: bool = (
-        False  # Whether its reward compares their velocities, and not the bodies' origins'.
-    )
+    # Isaac Lab compares the velocities of centres of mass, and has its own order of joints and bodies.
+    in_isaac_lab: bool = False
     with_world: bool = False  # Whether it picks bodies by MuJoCo's ids, where 0 is the world.
 
 
 _TRAINERS = {
     "mjlab": _Trainer(),
     "unilab": _Trainer(with_world=True),
-    "beyondmimic": _Trainer(centres_of_mass=True),
-    "isaaclab3": _Trainer("xyzw", centres_of_mass=True),
+    "beyondmimic": _Trainer(in_isaac_lab=True),
+    "isaaclab3": _Trainer("xyzw", in_isaac_lab=True),
 }
 
 
@@ -68,6 +67,12 @@ def _run(options: argparse.Namespace) -> int:
         from trajops.motion.adapters import load_by_rate
 
         model = _read_model(options.model)
+        branches = len(set(model.body_parentid[1:])) < model.nbody - 1  # A chain has only one order.
+        if trainer.in_isaac_lab and branches and not (options.joints and options.bodies):
+            raise ValueError(
+                f"--for {options.trainer} needs --joints and --bodies: it reads them by index, and Isaac "
+                "Lab's order is not MuJoCo's. Pass its robot.joint_names and robot.body_names"
+            )
         with printing_warnings():
             groups = load_by_rate(options.clips, options.fps, **reading(options))
         sources = [Path(os.path.realpath(file)) for _, files in groups for file in files]
@@ -88,8 +93,6 @@ def _run(options: argparse.Namespace) -> int:
         f"{printable(str(options.out))}: {joints} joints, and {bodies} bodies "
         f"{'after' if trainer.with_world else 'without'} the world, for {options.trainer}."
     )
-    if trainer.centres_of_mass and not (options.joints and options.bodies):
-        print("They are in MuJoCo's order. Isaac Lab has its own: give it with --joints and --bodies.")
     return 0
 
 
@@ -115,7 +118,7 @@ def _convert(
             "MotionLibrary.with_up"
         )
     try:
-        tracking = to_tracking(library, model, fps=options.fps, centres_of_mass=trainer.centres_of_mass)
+        tracking = to_tracking(library, model, fps=options.fps, centres_of_mass=trainer.in_isaac_lab)
     except ValueError as error:
         raise ValueError(f"{files[0]}{' and the others' * (len(set(files)) > 1)}: {error}") from None
     for file, clip in zip(files, tracking, strict=True):

@@ -31,7 +31,7 @@ from trajops._runtime.cpu.span import (
     store_first,
 )
 from trajops._runtime.cpu.vector import Vector, fma, select, sqrt
-from trajops._runtime.memory import CACHE_LINE, empty
+from trajops._runtime.memory import CACHE_LINE, empty, recycled
 from trajops._runtime.values import checked_indices
 from trajops.motion.library import op
 from trajops.motion.library.op import (
@@ -94,7 +94,7 @@ def read(job: LookupJob) -> list[Tensor]:
         return op.read(job)
     shape, count, results, copies, later = clip.shape, clip.numel(), [], list[int](), []
     for index, values in enumerate(job.fields):
-        results.append(result := empty(shape + values.shape[1:], values.dtype))
+        results.append(result := recycled(shape + values.shape[1:], values.dtype))
         is_copied = values.is_contiguous() and not (between and values.dtype.is_floating_point)
         if is_copied:
             copies += values.data_ptr(), result.data_ptr(), values.nbytes // values.shape[0]
