@@ -20,7 +20,7 @@ from tests_interop.budgets import (
     sampled,
 )
 from tests_interop.two_ranks import on_two_ranks
-from trajops import BudgetBatchSampler
+from trajops import BudgetBatchSampler, pack_batches
 
 STEPS = len(loader_of())
 
@@ -47,9 +47,10 @@ class Recorder(lightning.LightningModule):
 
 
 def fit(folder, loader, resume=None, save=None, validation=None, **options):
-    """`save` is "step" or "epoch": a checkpoint after each, named by the optimizer's steps."""
+    """`save` is "step", "epoch" or "default". Checkpoints are named by the optimizer's steps."""
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     when = {"every_n_train_steps": 1} if save == "step" else {"save_on_train_epoch_end": validation is None}
+    when = {} if save == "default" else when
     saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **when) if save else None
     options = {"max_epochs": EPOCHS, "callbacks": saver, "enable_checkpointing": bool(save)} | quiet | options
     trainer, model = lightning.Trainer(accelerator="cpu", **options), Recorder()
@@ -102,11 +103,31 @@ def test_a_run_under_max_steps_resumes_twice(tmp_path):
     assert [batch for _, batch in fit(tmp_path, loader_of(), stop, **limit).trained] == batches[stop:]
 
 
+@pytest.mark.parametrize("validates", [False, True])
+def test_a_run_that_max_steps_stopped_inside_an_epoch_goes_on(tmp_path, validates):
+    batches, resume = [], None
+    for stop in 3, STEPS, STEPS + 1, STEPS + 4, 2 * STEPS + 1, EPOCHS * STEPS:
+        validation = loader_of(shuffle=False) if validates else None
+        model = fit(tmp_path, loader_of(), resume, "default", validation, max_epochs=None, max_steps=stop)
+        batches, resume = batches + [batch for _, batch in model.trained], stop
+    assert batches == [batch for _, batch in planned()]
+
+
+def test_epochs_of_limit_train_batches_resume_at_their_end(tmp_path):
+    whole = fit(tmp_path, loader_of(), save="step", limit_train_batches=4).trained
+    for stop in 6, 8:
+        assert fit(tmp_path, loader_of(), stop, limit_train_batches=4).trained == whole[stop:]
+
+
 def test_what_would_rebuild_the_loader_is_refused(tmp_path):
     with pytest.raises(TypeError, match="overfit_batches"):
         fit(tmp_path, loader_of(), overfit_batches=1)
     with pytest.raises(TypeError, match="predict"):
         lightning.Trainer(accelerator="cpu", logger=False).predict(Recorder(), loader_of())
+    batches = pack_batches(SIZES, BUDGET)
+    loader = DataLoader(range(len(SIZES)), batch_sampler=batches)
+    found = lightning.Trainer(accelerator="cpu", logger=False).predict(Recorder(), loader)
+    assert torch.cat(found)[batches.indices.argsort()].tolist() == list(range(len(SIZES)))
 
 
 def as_sampler():

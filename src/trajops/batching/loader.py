@@ -82,8 +82,9 @@ class BudgetLoader(DataLoader):
             )
         self._schedule = schedule
         self._pass: Position | None = None  # How far the pass under way has come.
-        self._resumed_at: int | None = None  # The epoch that Lightning set after a state of an earlier one.
+        self._resumed_at: Position | None = None  # Where Lightning resumed, if it named a later epoch.
         self._extra_epochs = 0  # How far Lightning's count of epochs is ahead of the loader's.
+        self._cut_at = 0  # After how many batches Lightning's `limit_train_batches` ends an epoch, if known.
         # Workers' seeds come from here. Drawn from torch's own generator, they would shift a resumed run's
         # dropout.
         self._seeds = None if options.get("generator") else torch.Generator("cpu")
@@ -182,6 +183,7 @@ class BudgetLoader(DataLoader):
             left=len(plan) - position.step,
             served=torch.from_numpy(np.packbits(served)),
             extra_epochs=self._extra_epochs,
+            cut_at=self._cut_at,
             # To make the same plan again: its ranks and digest, and what was served before it was made.
             world_size=plan.table.shape[1],
             plan=plan.digest,
@@ -200,7 +202,9 @@ class BudgetLoader(DataLoader):
         schedule = self._schedule
         schedule.join_group()
         position = self._read_sampler_state(state) if _is_a_samplers(state) else self._read_state(state)
-        self._extra_epochs = check_int("state['extra_epochs']", state.get("extra_epochs", 0), minimum=0)
+        self._extra_epochs, self._cut_at = (
+            check_int(f"state[{key!r}]", state.get(key, 0), minimum=0) for key in ("extra_epochs", "cut_at")
+        )
         schedule.next = schedule.reached = position
         self._pass, self._feed.is_lent = None, False
         self._skip_an_ended_epoch()
@@ -250,13 +254,21 @@ class BudgetLoader(DataLoader):
         self._join_group()
         schedule, loaded = self._schedule, self._schedule.reached
         epoch = max(epoch - self._extra_epochs, 0)
-        resumed_at = self._resumed_at
-        self._resumed_at = epoch if loaded.state is not None and epoch > loaded.epoch else None
-        if resumed_at == epoch - 1 and loaded.step == 1 < len(self):
-            # Under `max_steps`, Lightning resumes from an epoch's end with an epoch of just one batch.
+        begin, self._resumed_at = self._resumed_at, None
+        was_brief = begin is not None and epoch == begin.epoch + 1 and loaded.step <= begin.step + 1
+        if was_brief and loaded.step < len(schedule.plan_at(loaded)):
+            # Under `max_steps`, Lightning may resume with an epoch of one batch or none.
             self._extra_epochs += 1
-            self._feed.set_epoch(resumed_at, start=1)
+            schedule.next, self._pass = Position(loaded.epoch, loaded.step, loaded.plan), None
             return
+        is_ahead = loaded.state is not None and epoch > loaded.epoch
+        if epoch == loaded.epoch + 1 and loaded.plan is not None and loaded.step < len(loaded.plan):
+            if loaded.state is None:
+                self._cut_at = loaded.step
+            elif loaded.step != self._cut_at:
+                # `max_steps` stopped that run inside an epoch. Lightning gives the rest of it a new number.
+                self._extra_epochs += 1
+                epoch -= 1
         if loaded.state is not None and epoch < loaded.epoch:
             raise RuntimeError(
                 f"the trainer starts at epoch {epoch}, but this BudgetLoader has loaded a state of epoch "
@@ -280,6 +292,7 @@ class BudgetLoader(DataLoader):
                     )
                 schedule.next = schedule.reached = Position(epoch, 0, plan, loaded.state)
         self.set_epoch(epoch)
+        self._resumed_at = schedule.next if is_ahead else None
 
     @property
     def _is_accelerate_prepared(self) -> bool:
@@ -310,7 +323,7 @@ class _Feed:
         """Only a trainer that is about to rebuild the loader asks for it."""
         raise TypeError(
             "a BudgetLoader cannot be rebuilt, as Lightning does for predict and overfit_batches: give "
-            "those a DataLoader whose batch_sampler is a list of batches from pack_batches"
+            "those DataLoader(dataset, batch_sampler=pack_batches(sizes, budget))"
         )
 
     def set_epoch(self, epoch: int, start: int | None = None) -> None:
