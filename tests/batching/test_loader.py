@@ -209,6 +209,12 @@ def test_a_damaged_state_changes_nothing(damage):
     assert list(loader) == planned(0)
 
 
+@pytest.mark.parametrize("item", [(torch.tensor([7]), 0), (torch.ones(3), 0), {"x": torch.ones(3)}])
+def test_collate_packed_takes_no_label_for_a_token(item):
+    with pytest.raises(TypeError, match="write a collate_fn"):
+        collate_packed([item, item])
+
+
 def test_collate_packed_takes_arrays_and_lists():
     packed = collate_packed([[], [7, 8], torch.tensor([9]).numpy()])
     assert (packed.values.tolist(), packed.cu_seqlens.tolist()) == ([7, 8, 9], [0, 0, 2, 3])

@@ -134,7 +134,8 @@ def test_collated_items_can_be_cut_apart_again(lengths):
     ("items", "error", "message"),
     [
         ([], ValueError, "at least one"),
-        ([{"ids": torch.ones(2)}], TypeError, r"items\[0\] must be a tensor"),
+        ([{"ids": torch.ones(2)}], TypeError, "write a collate_fn"),
+        (["text"], TypeError, r"items\[0\] must be a tensor"),
         ([torch.tensor(1)], ValueError, "differ only in n"),
         ([torch.ones(2, 3), torch.ones(2, 4)], ValueError, "at 1, a float32 tensor of shape"),
         ([torch.ones(2), torch.ones(2).long()], ValueError, "at 1, a int64"),

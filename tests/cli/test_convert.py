@@ -178,6 +178,22 @@ def test_isaac_labs_order_must_be_given_for_a_robot_that_branches(capsys, traine
         assert clip["joint_pos"][-1].tolist() == [3, 0]
 
 
+def test_an_order_that_turns_the_robot_over_is_refused(capsys):
+    assert convert("reach.csv", "--source-fps", 30, "--quat-order", "xyzw") == 1
+    assert "upside down" in capsys.readouterr().err
+    Path("meant.csv").write_text("# quaternion (xyzw)\n" + Path("reach.csv").read_text())
+    assert convert("meant.csv", "--source-fps", 30) == 0
+    Path("arm.xml").write_text(Path("arm.xml").read_text().replace("<body ", '<body quat="0 1 0 0" ', 1))
+    assert convert("reach.csv", "--source-fps", 30, "--quat-order", "xyzw") == 0
+
+
+def test_a_skeleton_is_sent_to_retargeting(capsys):
+    root = "ROOT Hips { OFFSET 0 0 0 CHANNELS 1 Xrotation End Site { OFFSET 0 9 0 } }"
+    Path("nod.bvh").write_text(f"HIERARCHY\n{root}\nMOTION\nFrames: 2\nFrame Time: 0.1\n0\n5\n")
+    assert convert("nod.bvh") == 1
+    assert "Retarget it" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("form", ["{}_pos", "g1/{}", "q.{} (rad)", "{}_dof", "q[{}]", "/states/{}/position"])
 def test_a_header_may_dress_the_joints_names_but_not_misspell_one(capsys, form):
     Path("arm.xml").write_text(

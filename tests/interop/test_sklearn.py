@@ -196,3 +196,22 @@ def test_masked_entries_are_refused_and_an_empty_mask_is_not():
             with pytest.raises(ValueError, match="no masked entries"):
                 estimator.fit(*data)
         assert estimator.fit(np.ma.masked_greater(x, 20), y).predict(x).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("model", [KNeighborsClassifier(), KMeans(2, random_state=0)], ids=repr)
+def test_data_that_is_laid_out_otherwise_than_in_fit_is_refused(model):
+    pandas = pytest.importorskip("pandas")
+    X = pandas.DataFrame(np.random.default_rng(0).normal(size=(6, 12)), columns=[f"t{t}" for t in range(12)])
+    model.fit(X.iloc[:, :11], range(6))
+    for good in X, X.iloc[:, :5]:
+        assert model.predict(good).tolist() == model.predict(good.to_numpy()).tolist()
+    for bad in X.sort_index(axis=1), X.reset_index():
+        with pytest.raises(ValueError, match="as in fit"):
+            model.predict(bad)
+    with pytest.raises(ValueError, match="For one series"):
+        model.predict(X.to_numpy()[0].reshape(-1, 1))
+
+    padded = np.ones((6, 2, 9))
+    padded[0, :, 5:] = np.nan
+    with pytest.raises(ValueError, match="channels_first"):
+        model.fit(padded, range(6))

@@ -1,6 +1,6 @@
 """Joins a batch's sequences end to end, in the form that variable-length attention takes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -32,6 +32,14 @@ def collate_packed(items: Iterable[TensorLike]) -> Packed:
     ([0, 3, 5], [0, 1, 2, 0, 1], 3)
     """
     given = list(items)
+    for item in given[:1]:
+        if isinstance(item, Mapping) or (
+            isinstance(item, tuple) and any(getattr(x, "ndim", 0) for x in item)
+        ):
+            raise TypeError(
+                f"items must be sequences alone, got {describe(item)}. For labels or other fields, write a "
+                "collate_fn that passes only the sequences to collate_packed"
+            )
     tensors = [as_tensor(f"items[{place}]", item, share=True) for place, item in enumerate(given)]
     if not tensors:
         raise ValueError("items must hold at least one tensor, got none")

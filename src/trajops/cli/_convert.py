@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajops import MotionLibrary
+from trajops import MotionLibrary, relative_poses
 from trajops._runtime.npz import writable, write_npz
 from trajops._runtime.terminal import printable
 from trajops.cli._options import USER_ERRORS, add_reading, fail, positive, printing_warnings, reading
+from trajops.motion.meaning import Role, named
 
 _LONGEST_NAME = 255  # In bytes, on most file systems.
 _SOURCE = "trajops_source"  # The array that holds the path which a file was converted from.
@@ -112,6 +113,11 @@ def _convert(
 ) -> MotionLibrary:
     from trajops.interop.mujoco import to_tracking
 
+    if "parents" in library.metadata and not named(library.fields, Role.JOINTS):
+        raise ValueError(
+            f"{files[0]}: it holds a skeleton's rotations, and not the robot's joint angles. Retarget it "
+            "to the robot first. For the skeleton's own body poses, see MotionLibrary.with_bodies"
+        )
     if library.up != "z":
         raise ValueError(
             f"{files[0]}: it is {library.up}-up, and the trainers are z-up; turn it with "
@@ -123,6 +129,8 @@ def _convert(
         raise ValueError(f"{files[0]}{' and the others' * (len(set(files)) > 1)}: {error}") from None
     for file, clip in zip(files, tracking, strict=True):
         _check_clip(file, clip, model, options.fps)
+        if options.quat_order and model.nq > clip["joint_pos"].shape[1]:  # It has a floating root.
+            _check_upright(file, clip, model, options.quat_order)
     for part, key in ("joints", "joint_names"), ("bodies", "body_names"):
         names = tracking.metadata.get(key, [])
         if unknown := [name for name in getattr(options, part) or () if name not in names]:
@@ -148,6 +156,19 @@ def _check_clip(file: Path, clip: dict[str, Tensor], model: Any, fps: int) -> No
         raise ValueError(
             f"{file}: the robot never comes below {lowest:.0f} m; if its positions are not in metres, "
             "say so in the file, as with a first line '# units: mm'"
+        )
+
+
+def _check_upright(file: Path, clip: dict[str, Tensor], model: Any, order: str) -> None:
+    """The wrong order of quaternions turns most clips upside down."""
+    root = clip["body_quat_w"][:, model.jnt_bodyid[0] - 1]
+    rotations = torch.cat([torch.tensor(model.qpos0[None, 3:7]).to(root), root])
+    up = root.new_tensor([0, 0, 1]).expand(len(rotations), 3)
+    ups, _ = relative_poses(up, None, 0 * up, rotations, order="wxyz", heading_only=False)
+    if (ups[1:] @ ups[0] < -0.5).all():
+        raise ValueError(
+            f"{file}: with --quat-order {order}, the robot is upside down in every frame. Try the other "
+            "order. If it is meant so, state the order in the file, and leave the option out"
         )
 
 

@@ -139,7 +139,8 @@ class Episodes:
             dones: `[T]`, `[T, B]`, `[B, T]` or the like, of any dtype. Nonzero at each episode's last step.
             time_dim: the time axis of `dones`.
             first: whether step 0 begins an episode: one bool, or flags shaped as `dones` without its time
-                axis. If it is left out, it counts as false, and an op that depends on it raises an error.
+                axis. If it is left out, it is unknown: `starts` is false there, `EpisodeStats` begins
+                counting there, and `stack_frames` refuses a `history`.
             terminated: shaped as `dones`: which of them are terminal. The others are time limits. If it is
                 left out, all are terminal.
         """

@@ -13,7 +13,6 @@ from trajops._runtime.checks import (
     as_integers,
     as_tensor,
     can_read,
-    check_choice,
     check_int,
     describe,
 )
@@ -23,7 +22,8 @@ from trajops.episodes.layout import without_time
 
 ENDS_AT_EXTRA_STEP = (
     "terminated and truncated must be false at the step after an episode's end, which is extra with "
-    "autoreset='next_step', got a flag at index {at}. Does the environment reset in the same step?"
+    "autoreset='next_step', got a flag at index {at}. Does the environment reset in the same step? "
+    "Or was it reset by hand, with no `restart` or `restarted`?"
 )
 _GYMNASIUM_MODES = {"NEXT_STEP": "next_step", "SAME_STEP": "same_step", "DISABLED": "same_step"}
 
@@ -59,7 +59,12 @@ def check_terminated(terminated: TensorLike, ends: Tensor) -> Tensor:
 def check_autoreset(mode: object) -> str:
     """`"next_step"` or `"same_step"`, also from Gymnasium's enum."""
     mode = _GYMNASIUM_MODES.get(mode.name, mode) if isinstance(mode, Enum) else mode
-    return check_choice("autoreset", mode, ("next_step", "same_step"))
+    if not isinstance(mode, str) or mode not in ("next_step", "same_step"):
+        raise ValueError(
+            f"autoreset must be one of 'next_step', 'same_step', got {describe(mode)}. A vector environment "
+            "states it in metadata['autoreset_mode']. For one that you reset by hand, it is 'same_step'"
+        )
+    return mode
 
 
 def check_time_dim(name: str, flags: Tensor, time_dim: int) -> int:

@@ -41,8 +41,9 @@ class EpisodeStats:
         They are `[E, ...]`, `[E]` and `[E]`, for E episodes, and include the steps of earlier windows. An
         episode ends at its last real step: an extra step does not count.
 
-        Where `episodes.first` is false in the first window, the episode under way is left out. Where it is
-        true in a later window, the row's unfinished episode is dropped.
+        Where `episodes.first` is false in the first window, the episode under way is left out; if it is
+        unknown, step 0 counts as a start. Where it is true in a later window, the row's unfinished episode is
+        dropped.
 
         Args:
             rewards: `[*episodes.shape, ...]`. Returns are undiscounted sums, and carry no gradient.

@@ -34,6 +34,8 @@ _DTYPES = [np.float64, np.float32, np.int8, np.uint8, np.int16, np.uint16]
 
 
 def _read(X: Any, channels_first: bool | None, name: str = "X") -> SeriesSet:
+    """With any padding of NaN still in place."""
+
     def checked(array: Any, axes: int) -> np.ndarray:
         """With its channels last, as axis number `axes`."""
         check_unmasked(name, array)
@@ -45,14 +47,20 @@ def _read(X: Any, channels_first: bool | None, name: str = "X") -> SeriesSet:
 
     listed = isinstance(X, list | tuple) or (getattr(X, "dtype", None) == np.dtype(object) and X.ndim == 1)
     if not (listed and len(X) and all(np.ndim(series) for series in X)):
-        return as_set(name, checked(X, 2), "lengths", None).unpadded(name, "lengths")
+        return as_set(name, checked(X, 2), "lengths", None)
     every = [checked(series, 1) for series in X]
     if len(channels := {series.shape[-1] for series in every}) > 1:
         raise ValueError(
             f"{name}'s series must have the same channels, got from {min(channels)} to {max(channels)}: "
             f"is channels_first={channels_first} right for them?"
         )
-    return as_set(name, every, "lengths", None).unpadded(name, "lengths")
+    return as_set(name, every, "lengths", None)
+
+
+def _column_names(X: Any) -> list[str]:
+    """A DataFrame's. As in scikit-learn, they count only if all are text."""
+    names = list(getattr(X, "columns", ()))
+    return names if all(isinstance(name, str) for name in names) else []
 
 
 class _Estimator(base.BaseEstimator):
@@ -66,8 +74,10 @@ class _Estimator(base.BaseEstimator):
 
     def _read_to_fit(self, X: Any) -> SeriesSet:
         if self.channels_first is not None:
-            return _read(X, check_bool("channels_first", self.channels_first))
+            return _read(X, check_bool("channels_first", self.channels_first)).unpadded("X", "lengths")
         series = _read(X, None)
+        if series.channels <= series.longest():  # Or NaN in the wrong axis would hide the cause.
+            series = series.unpadded("X", "lengths")
         if series.channels > series.longest():
             raise ValueError(
                 f"X has {series.channels} channels but at most {series.longest()} frames: pass "
@@ -75,17 +85,23 @@ class _Estimator(base.BaseEstimator):
             )
         return series
 
-    def _note_layout(self, series: SeriesSet, longest: int) -> None:
+    def _note_layout(self, X: Any, series: SeriesSet, longest: int) -> None:
+        self._columns = _column_names(X)
         self._channels, self._channels_first, self._longest = series.channels, self.channels_first, longest
         self.n_features_in_ = max(group.series.frames.shape[1] for group in series.groups)
 
     def _read_as_fitted(self, X: Any) -> SeriesSet:
         check_is_fitted(self)
+        for place, (name, fitted) in enumerate(zip(_column_names(X), self._columns, strict=False)):
+            if name != fitted:  # Either may have more, as series may have any length.
+                raise ValueError(f"X's column {place} must be {fitted!r}, as in fit, got {name!r}")
+        if getattr(X, "shape", ())[1:] == (1,) and self._longest > 1:
+            raise ValueError(f"X must be [series, time], got {list(X.shape)}. For one series, pass [X]")
         series = _read(X, self._channels_first)
         if series.channels != self._channels:
             axes = f"{self._channels}, time" if self._channels_first else f"time, {self._channels}"
             raise ValueError(f"X must be [series, {axes}], as in fit, got {series.channels} channels")
-        return series
+        return series.unpadded("X", "lengths")
 
     def _band(self) -> int | None:
         return band_in_frames(self.band, lambda: self._longest)
@@ -115,7 +131,7 @@ class _Neighbors(_Estimator):
         if len(y) != series.size:
             raise ValueError(f"X and y have inconsistent numbers of samples: {series.size} and {len(y)}")
         self._series, self._targets, self.n_samples_fit_ = series, y.copy(), series.size
-        self._note_layout(series, series.longest())
+        self._note_layout(X, series, series.longest())
 
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
         """The distances and the indices `[n, n_neighbors]` of the nearest training series, nearest first.
@@ -249,7 +265,7 @@ class KMeans(base.ClassNamePrefixFeaturesOutMixin, base.ClusterMixin, base.Trans
         self.inertia_, found, self.labels_, self.n_iter_ = best
         self.cluster_centers_ = found.swapaxes(1, 2).copy() if self.channels_first else found
         self._n_features_out = self.n_clusters
-        self._note_layout(series, longest)
+        self._note_layout(X, series, longest)
         return self
 
     def _first_centres(self) -> Any:
@@ -258,7 +274,8 @@ class KMeans(base.ClassNamePrefixFeaturesOutMixin, base.ClusterMixin, base.Trans
             if self.init != "k-means++":
                 raise ValueError(f"init must be 'k-means++' or an array of centres, got {self.init!r}")
             return None
-        ((frames, lengths), _), *others = _read(self.init, self.channels_first, "init").groups
+        centres = _read(self.init, self.channels_first, "init").unpadded("init", "lengths")
+        ((frames, lengths), _), *others = centres.groups
         if others or (lengths is not None and lengths.min() != lengths.max()):
             raise ValueError("init must hold centres of one length, got several lengths")
         return frames if lengths is None else frames[:, : int(lengths[0])]

@@ -74,7 +74,7 @@ class Columns:
         for kind in self.kinds[: self.parts]:
             if dim is not None and -dim > len(kind.shape):
                 raise ValueError(
-                    f"dim must be None or an axis of a frame, got {dim}, "
+                    f"dim must be None (a new axis) or an axis of a frame, got {dim}, "
                     f"but a frame of {kind.name} is {list(kind.shape)}"
                 )
         size = sum(math.prod(kind.shape) * kind.dtype.itemsize for kind in self.kinds)

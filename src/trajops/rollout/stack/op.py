@@ -94,7 +94,9 @@ def split_stacks(stacks: Tensor, axis: int, n: int, dim: int | None) -> Tensor:
 
 def check_dim(dim: int | None, frame: tuple[int, ...]) -> None:
     if dim is not None and -dim > len(frame):
-        raise ValueError(f"dim must be None or an axis of a frame, whose shape is {list(frame)}, got {dim}")
+        raise ValueError(
+            f"dim must be None (a new axis) or an axis of a frame, whose shape is {list(frame)}, got {dim}"
+        )
 
 
 _SPARE_ROWS = 256  # They collect the padding's gradient. A GPU would add it all to one row serially.
