@@ -75,9 +75,11 @@ docs: $(VENV)/.has-docs
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs $(OUT)/site
 
 bench: $(VENV)/.has-bench $(INTEROP)/.has-peers
+	rm -rf out/bench
 	$(BIN)/python -m pip install --quiet --no-deps -c tests_interop/requirements-no-deps.txt unilab wildboar==1.2.1 aeon==1.6.0
 	$(BIN)/python -m benchmarks
 	$(INTEROP)/$(SCRIPTS)/python -m benchmarks interop
+	$(BIN)/python -m benchmarks publish
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)

@@ -228,12 +228,14 @@ def prioritised():
 
 
 def row(job, label=None, **least):
-    """With a `label`, the first peer goes on the chart, and `least` is the work as `headline` counts it."""
+    """With a `label`, the first peer makes a headline, and `least` is the work as `headline` counts it."""
     torch.set_num_threads(1)
     work, ours, peers = job
     alone, *times = race({"trajops": ours} | peers, rounds=6).values()
     if label:
         headline(label, next(iter(peers)), times[0], alone, **least)
+    else:
+        headline(work, *min(zip(peers, times, strict=True), key=lambda pair: pair[1]), alone)
     torch.set_num_threads(ALL_THREADS)
     together = race({"trajops": ours})["trajops"]
     others = (

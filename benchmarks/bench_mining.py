@@ -223,7 +223,7 @@ JOBS = {
     "soft_steps": soft_steps,
 }
 # A label, the numbers read, and the cells that must be computed. Lower bounds can skip nearly all.
-CHARTED = {
+LIMITS = {
     "all_pairs": ("DTW, all pairs of 100", 100 * 256, 4950 * 256**2),
     "any_length": ("search in 10^6 frames", 10**6, 128 * 10**6),
     "neighbours": ("nearest of 100,000 series", 128 * 10**5, 0),
@@ -239,11 +239,13 @@ def row(name):
         work, ours, peer, theirs = JOBS[name]()
         alone, their_time = race({"trajops": ours, peer: theirs}).values()
     assert torch.get_num_threads() == 1
-    if name in CHARTED:
-        label, numbers, cells = CHARTED[name]
+    if name in LIMITS:
+        label, numbers, cells = LIMITS[name]
         headline(
             label, peer, their_time, alone, moved=8 * numbers, flops=CELL_FLOPS * cells, dtype=torch.float64
         )
+    else:
+        headline(work, peer, their_time, alone)
     torch.set_num_threads(ALL_THREADS)
     numba.set_num_threads(ALL_THREADS)
     together, shown = race({"trajops": ours})["trajops"], f"{their_time / alone:.1f} x"

@@ -135,7 +135,9 @@ def draws_and_adds(kind):
         "TorchRL": partial(torchrl.extend, as_tensordict),
         "SB3": partial(sb3.add, *arguments),
     }
-    yield f"`add` of {ENVS} environments, {kind}", *cells(race(adds, rounds=6))
+    work, times = f"`add` of {ENVS} environments, {kind}", race(adds, rounds=6)
+    headline(f"the buffer's {work}", "Stable-Baselines3", times["SB3"], times["trajops"])
+    yield work, *cells(times)
 
 
 def held_bytes(kind):

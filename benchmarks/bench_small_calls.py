@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from benchmarks.harness import duration, print_machine, print_table, race
+from benchmarks.headline import headline
 from trajops import Episodes, FrameStack, MotionLibrary, ReplaySampler, gae, lambda_returns, soft_dtw, unroll
 
 
@@ -61,7 +62,7 @@ def advantages(steps, rows):
     def ours():
         return gae(rewards, values, Episodes.from_dones(dones, time_dim=0), last_value=last)
 
-    return f"`gae`, [{steps}, {rows}]", "a bare Numba loop, with no checks", bare, ours
+    return f"`gae` of {steps} steps of {rows:,} environments", "a bare Numba loop, with no checks", bare, ours
 
 
 def push():
@@ -171,6 +172,8 @@ def same_results():
 
 def row(work, beside, peer, ours):
     times = race({"peer": peer, "ours": ours}, seconds=0.9, rounds=9)
+    if beside not in ("time first", "an empty Function"):  # Neither does the same job.
+        headline(work, beside, *times.values())
     return work, beside, *map(duration, times.values()), f"{times['peer'] / times['ours']:.2f} x"
 
 

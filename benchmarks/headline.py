@@ -1,4 +1,4 @@
-"""A ratio for the chart and the README, with the share of the machine's limit that trajops reaches."""
+"""A result for the manual's summaries, with the share of the machine's limit that trajops reaches."""
 
 import json
 import os
@@ -6,26 +6,25 @@ import timeit
 from functools import cache
 
 import torch
-from llvmlite.binding import get_host_cpu_name
 
-from benchmarks.harness import race
+from benchmarks.harness import duration, race
 
 
-def headline(work, peer, theirs, ours, *, moved, flops=0, dtype=torch.float32):
+def headline(work, peer, theirs, ours, *, moved=0, flops=0, dtype=torch.float32):
     """Hand a result to `python -m benchmarks`, and return its ratio as text for a table.
 
     Args:
         theirs, ours: seconds.
-        moved: the bytes that the work must read and write.
+        moved: the bytes that the work must read and write, if it has a limit.
         flops: its arithmetic, by its definition and in `dtype`.
     """
     if path := os.environ.get("TRAJOPS_HEADLINES"):
-        peak = peak_flops(torch.get_num_threads()) * 4 / dtype.itemsize
-        floors = {"arithmetic": flops / peak, "a copy": copy_seconds(moved // 2)}
-        limit = max(floors, key=floors.get)
-        row = {"work": work, "peer": peer, "ratio": float(f"{theirs / ours:.3g}"), "limit": limit}
-        row |= {"share": float(f"{floors[limit] / ours:.2g}"), "threads": torch.get_num_threads()}
-        row["processor"] = get_host_cpu_name()
+        row = {"work": work, "peer": peer, "theirs": duration(theirs), "ours": duration(ours)}
+        row["ratio"] = theirs / ours
+        if moved:
+            peak = peak_flops(torch.get_num_threads()) * 4 / dtype.itemsize
+            floors = {"arithmetic": flops / peak, "a copy": copy_seconds(moved // 2)}
+            row |= {"limit": max(floors, key=floors.get), "share": max(floors.values()) / ours}
         with open(path, "a") as file:
             print(json.dumps(row), file=file)
     return f"{theirs / ours:.1f} x"

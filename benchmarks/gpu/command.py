@@ -20,7 +20,7 @@ from benchmarks.gpu import align, devices, measure, motion, processes, recurrent
 from benchmarks.gpu.processes import Job
 from benchmarks.gpu.report import NOT_A_GPU, Report
 from benchmarks.harness import machine
-from benchmarks.publish import publish_tables
+from benchmarks.publish import publish_gpu
 from trajops import check
 
 FAMILIES = {
@@ -145,5 +145,5 @@ def _publish(path):
         sys.exit(f"--publish needs the --out of a run, but there is no {path}")
     if NOT_A_GPU in (text := path.read_text()):
         sys.exit(f"{path} is from the interpreter, and holds no measurement")
-    publish_tables("gpu", text)
+    publish_gpu(text)
     return 0

@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 
 from benchmarks.harness import duration, print_machine, print_table, race
+from benchmarks.headline import headline
 from trajops.interop.gymnasium import FrameStackObservation
 
 
@@ -35,6 +36,7 @@ def row(name, make, count):
     times = race(
         {kind: lambda env=env: env.step(actions) for kind, env in envs.items()}, seconds=0.45, rounds=9
     )
+    headline(f"a step of {count} x {name} with stacks", "Gymnasium's wrapper", times["each"], times["ours"])
     return f"{count} x {name}", *map(duration, times.values()), f"{times['each'] / times['ours']:.3g} x"
 
 

@@ -7,6 +7,7 @@ from lhotse import CutSet, MonoCut
 from lhotse.dataset import DynamicBucketingSampler
 
 from benchmarks.harness import duration, print_machine, print_table, race
+from benchmarks.headline import headline
 from tests.batching import workloads
 from trajops import BudgetBatchSampler
 
@@ -37,13 +38,16 @@ def rows():
     found["trajops"] = quality(contenders["trajops"](), seconds)
     assert found["trajops"][-1] == "0"
     times = race(contenders, rounds=2)
+    headline(
+        "padded batches", "lhotse", min(times[name] for name in times if name != "trajops"), times["trajops"]
+    )
     for name, taken in times.items():
-        yield name, *found[name], duration(taken), f"{taken / times['trajops']:.0f} x"
+        yield name, *found[name], duration(taken)
 
 
 def main():
     print_machine("lhotse")
-    header = ["sampler", "batches", "real", "over the budget", "time", "times ours"]
+    header = ["sampler", "batches", "real", "over the budget", "time"]
     print_table("Padded batches of 100,000 durations", header, rows())
 
 

@@ -3,6 +3,7 @@
 import torch
 
 from benchmarks.harness import duration, print_machine, print_table, race
+from benchmarks.headline import headline
 from tests_interop.rsl_rl_task import ORIGINAL, OURS, Recall, make_runner
 
 
@@ -17,7 +18,8 @@ def measure(rnn_type):
     theirs, ours = (torch.nn.utils.parameters_to_vector(r.alg.actor.parameters()) for r in runners.values())
     assert (ours - theirs).norm() < 1e-4 * theirs.norm()
     times = race({name: lambda r=runner: r.learn(1) for name, runner in runners.items()}, rounds=2)
-    return rnn_type.upper(), *map(duration, times.values()), f"{times[ORIGINAL] / times[OURS]:.1f}x"
+    gain = headline(f"RSL-RL, {rnn_type.upper()}", "RSL-RL", *times.values())
+    return rnn_type.upper(), *map(duration, times.values()), gain
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.harness import duration, print_machine, print_table
+from benchmarks.headline import headline
 from trajops.interop.sb3 import MlpLstmPolicy
 
 # Environments, minibatch, hidden size and updates. The first three are RecurrentPPO's defaults.
@@ -48,6 +49,7 @@ def measure(envs, batch, hidden, updates):
     torch.testing.assert_close(*(model.policy.state_dict() for model in models), rtol=0, atol=1e-5)
 
     times = np.array([[model.iterate(seed) for model in models] for seed in range(1, updates + 1)])
+    headline(f"RecurrentPPO, {envs} environments", "sb3-contrib", *times[..., 1].mean(0))
     for work, (theirs, ours) in zip(("train()", "rollout and train()"), times.T, strict=True):
         gains = theirs / ours
         gain = f"{theirs.sum() / ours.sum():.1f}x ({gains.min():.1f} to {gains.max():.1f})"

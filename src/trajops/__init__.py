@@ -48,7 +48,7 @@ from trajops.rollout import (
     vtrace,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batches",

@@ -42,7 +42,7 @@ def benchmarks(*arguments, **variables):
 
 
 def manual():
-    return [path.read_text() for path in (ROOT / "README.md", publish.HEADLINES, *ROOT.glob("docs/*.md"))]
+    return [path.read_text() for path in publish.pages()]
 
 
 @pytest.mark.slow
