@@ -1,5 +1,8 @@
 """Checks, captures and times every op on a GPU, within a deadline.
 
+Each job has a process of its own, so a crash or a hang costs one row. An op whose kernel falls back to the
+portable path fails, and gets no time.
+
 It needs only torch, Triton, Numba, NumPy and tqdm, and trajops on the path. It exits with 1 if anything
 failed, or else with 3 if the deadline cut it short. TRITON_INTERPRET=1 rehearses it at tiny sizes, untimed.
 """

@@ -147,6 +147,17 @@ def soft_dtw(
 
         R[i, j] = cost(x[i], y[j]) - gamma * log(sum of exp(-R / gamma) at [i-1, j-1], [i-1, j], [i, j-1])
 
+    Apart from rounding, a pair's result does not depend on the rest of its batch. A cell whose chance is
+    below 1e-12 (float64: 1e-24) is skipped in the backward pass. On the CPU, Ctrl-C stops a long call.
+
+    - A tensor `gamma` makes the call compute in float64.
+    - The Euclidean cost has the gradient 0 at distance 0, and the cosine cost is 1 for a zero vector.
+    - With `"symmetric2"`, the first cell counts once. With `"asymmetric"` or `"monotonic"`, some pairs of
+      lengths have no path.
+    - Open ends do not normalise the value by the path's length.
+    - A jagged tensor is padded first. A GPU waits for that, unless the tensor states its `min_seqlen` and
+      `max_seqlen`, as those from `Episodes.nested` do.
+
     Args:
         x: `[B, N, D]`, a list of `[n, D]` or `[n]`, a `PackedSequence` or a jagged nested tensor. NumPy
             arrays serve as tensors. Integers count as float32, or as float64 above 16 bits.

@@ -115,6 +115,9 @@ def barycenter(
 
     The problem is not convex, so this is a local minimum. It carries no gradient.
 
+    A `gamma` above 0 gives a smoother result: try 0.01 to 0.1 for data of unit variance, and c^2 times that
+    for data scaled by c.
+
     Args:
         x: the series, `[B, N, D]` or any form that `pairwise_dtw` takes. Trailing frames of NaN are padding.
         lengths: `[B]`, the lengths of a padded `x`.

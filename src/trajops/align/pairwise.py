@@ -63,6 +63,10 @@ def pairwise_dtw(
 ) -> Tensor:
     """`[P, Q]`: each of x's P series against each of y's Q. It is differentiable.
 
+    It works in chunks, which its backward pass computes again. In a list, a few long series do not pad the
+    others. `[P, 1]` is refused, as it may be one series. With open ends, or `"asymmetric"` or `"monotonic"`
+    steps, the result is not symmetric.
+
     Args:
         x: `[P, N, D]`, any form that `soft_dtw` takes, or for one channel `[P, N]`, also as a DataFrame.
         y: `[Q, M, D]`. By default `x`, which with a named cost and symmetric steps takes half the work.

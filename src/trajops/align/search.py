@@ -191,6 +191,9 @@ def dtw_search(
     They are what you would get by taking the best match, forbidding its frames, and searching again, k times.
     Ties go to the earlier end. No match covers a NaN. There is no gradient.
 
+    A search of any length keeps 32 bytes for each query and 512 frames. `normalize` uses the population's
+    deviation, and is accurate for deviations from 1e-150 to 1e150.
+
     Args:
         query: `[Q, N, D]`, a list of series of one length, or `[N]`, which is a batch of one.
         stream: `[M, D]` or `[M]`. It is read and converted a piece at a time, so a memory map may be larger

@@ -29,6 +29,9 @@ class BudgetLoader(DataLoader):
     Every epoch has `len(loader)` batches on each rank, and serves each item once. After its first batch, the
     ranks check once that their arguments agree, and wait for each other to do so.
 
+    The number of batches is fixed when it is built: for a large dataset, 0.2% more than one packing needs. A
+    state also loads after an upgrade that packs differently.
+
     Args:
         dataset: indexed by the ids of `sizes`.
         sizes, budget, max_items, oversize, padded, multiple_of: as in `pack_batches`.

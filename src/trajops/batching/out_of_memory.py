@@ -40,6 +40,8 @@ def find_budget(
 ) -> Any:
     """The largest budget at which `run(budget)` fits in memory, to within 5%, times `margin`.
 
+    It knows the errors of torch's allocators, of Warp and of AOTInductor.
+
     Args:
         run: does the job's heaviest work at that budget, such as a forward and a backward pass.
         start: the first budget to try. It doubles or halves from there.

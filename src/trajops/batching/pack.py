@@ -252,6 +252,10 @@ def pack_batches(
 ) -> Batches:
     """Split the items into as few batches as it can, none of which exceeds a budget.
 
+    No batch is empty, and the same input gives the same batches. Floats are read as float64, and rounded up
+    to the budget's precision, so that a batch fits in whatever order it is summed. A float32 size that is the
+    budget in its own dtype counts as the budget.
+
     Args:
         sizes: `[N]`, or `[N, R]` for R resources, such as tokens, seconds, or atoms and edges. A tensor, an
             array or a list of numbers, none negative.

@@ -38,6 +38,10 @@ def run_inflight(
 
     Items that the scheduler has in flight, and that no such state holds, start again from `load`.
 
+    To shrink, it lowers the budgets for good, to three quarters of the load that failed. Steps then run
+    twice, so call `add` in the loop's body and not in `step`. If an item fails alone, go on with a new
+    scheduler that loads this one's state, as the budget is by then small.
+
     Args:
         scheduler: decides which items join the batch.
         load: takes an item's id, and returns its first state: a dict of tensors, on the device where it will

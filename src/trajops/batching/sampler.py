@@ -30,6 +30,9 @@ class BudgetBatchSampler(BatchSampler, DistributedSampler):
     If `set_epoch` is never called, each whole pass moves on to the next epoch. Before the last batch of their
     first pass, the ranks check that their arguments agree, and wait for each other to do so.
 
+    It reshuffles even under Lightning's `overfit_batches`. `set_epoch`'s `start` counts the batches of the
+    installed version, which an upgrade may change.
+
     Args:
         sizes, budget, max_items, oversize, padded, multiple_of: as in `pack_batches`.
         shuffle, drop_last, seed, rank, world_size: as in `BudgetLoader`.

@@ -39,6 +39,10 @@ class InflightScheduler:
     It chooses among the 256 oldest waiting items, so the cost of a call does not depend on how many wait.
     Once 1,024 later items have overtaken an item, the batch drains until that item fits, so none starves.
 
+    With a store, `done` says only that this rank has finished, and reusing a store is an error. If the number
+    of ranks is not known, build all the schedulers and load their states before the first `admit`. A list of
+    states that lacks a rank's loads with a warning.
+
     Args:
         sizes, budget, max_items, oversize: as in `pack_batches`.
         shuffle, seed: whether items queue in a random order, and its seed. Both must match on all ranks.
@@ -135,6 +139,8 @@ class InflightScheduler:
     @hidden_from_dynamo
     def admit(self, limit: TensorLike | None = None, max_items: int | None = None) -> Tensor:
         """Choose the items that now join the batch, and return their int64 ids `[n]`. There may be none.
+
+        Only the 256 oldest items are considered, even if a later one is within `limit`.
 
         Args:
             limit: caps their total size: one number, or one for each resource.

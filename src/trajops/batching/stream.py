@@ -33,6 +33,8 @@ def stream_batches(
 ) -> Iterator[list[Item]]:
     """Read `items` once, and yield them in lists that are as full as the budgets allow.
 
+    With `oversize="drop"`, a warning names the first dropped item, and another counts them all at the end.
+
     Args:
         items: any iterable.
         size: a function that gives an item's size: one number, or one for each resource.

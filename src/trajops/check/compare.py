@@ -1,4 +1,9 @@
-"""Runs the cases, tells which kernels ran, compares and reports."""
+"""Runs the cases, tells which kernels ran, compares and reports.
+
+An error is the largest difference in a result, over that result's largest value. The limit is 1e-4 (float64:
+1e-9), and integers, inf and NaN must match. TF32 is off, but for the row `unroll.tf32`, whose limit is 1e-2.
+With `TRITON_INTERPRET=1`, the GPU kernels run on the CPU at tiny sizes.
+"""
 
 import math
 import os

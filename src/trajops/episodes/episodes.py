@@ -49,6 +49,10 @@ class Episodes:
 
     The flags are copied, so their tensors may be refilled. All else is computed from them on demand.
 
+    Flags may have any dtype. Any whole number but 0 is true, and a fraction or a NaN is an error on the CPU.
+    An episode of length 0, which only `from_lengths` makes, has no place in a `PackedSequence`, so `pack`
+    refuses it.
+
     >>> episodes = Episodes.from_dones([0, 1, 0, 0, 1, 0], time_dim=0)
     >>> episodes.lengths
     tensor([2, 3, 1])
@@ -364,6 +368,8 @@ class Episodes:
         Integers sum to int64, and their mean has the default float dtype. Steps that tie for the largest or
         smallest value share its gradient. The sum of an empty segment is 0, and its other reductions raise
         an error.
+
+        Floats are summed in float64 and in a fixed order, so a sum repeats bit for bit, on a GPU too.
 
         >>> Episodes.from_lengths([2, 1]).reduce(torch.tensor([1.0, 2.0, 4.0]), "mean")
         tensor([1.5000, 4.0000])

@@ -22,6 +22,8 @@ def prepare(accelerator: Any, loader: DataLoader) -> BudgetLoader:
     steps at an epoch's last batch, and the ranks of one tensor- or context-parallel replica get the same
     batch.
 
+    No item is repeated, so `gather_for_metrics` drops none.
+
     Args:
         accelerator: an `Accelerator` with neither `split_batches` nor `dispatch_batches`.
         loader: a `BudgetLoader`, or a `DataLoader` whose `batch_sampler` is a `BudgetBatchSampler`.

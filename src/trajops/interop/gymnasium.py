@@ -25,6 +25,8 @@ class FrameStackObservation(gym.vector.VectorWrapper, gym.utils.RecordConstructo
 
     In same-step mode, `info["final_obs"]` holds stacks too. Observations may be arrays or tensors.
 
+    With autoreset disabled, `reset(options={"reset_mask": mask})` starts only those rows' stacks again.
+
     Args:
         env: a vector environment that observes arrays, or dicts and tuples of them.
         stack_size: the frames in a stack, on a new axis after that of the environments.

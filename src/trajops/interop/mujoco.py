@@ -28,6 +28,8 @@ def with_bodies(library: MotionLibrary, model: Any) -> MotionLibrary:
     The clips hold `root_pos`, a root quaternion and `joint_pos` or `dof_pos`, or else a whole qpos. Joints
     are matched by the metadata `joint_names` or a csv's header, and else must be in the order of `model`, an
     `MjModel`. Body velocities that the library has are found again, so that they fit the new bodies.
+
+    A header's names may all have one prefix or suffix. A model with a fixed base needs only the joints.
     """
     bodies = _bodies(_qpos(library, model), model)
     del bodies["centres"]

@@ -1,4 +1,13 @@
-"""A drop-in for nvalchemi-toolkit's `SizeAwareSampler`, whose refills do not scan the dataset."""
+"""A drop-in for nvalchemi-toolkit's `SizeAwareSampler`, whose refills do not scan the dataset.
+
+What differs:
+
+- Systems are served roughly in order, or in a random one, so `bin_width` affects only iteration.
+- `request_replacements_budget` chooses among the oldest waiting systems. `request_replacement` scans the rest
+  once if none of those fits. Mixing the two serves no system twice, and a load that fails loses none.
+- The limit from GPU memory is part of `max_atoms`, so it also holds for refills.
+- Without `by_group`, the first batch also has the field `fmax`, set to infinity.
+"""
 
 import random
 from collections.abc import Iterator, Mapping

@@ -1,6 +1,9 @@
 """`RNNModel`: RSL-RL's recurrent model, with `unroll` in place of padded trajectories in the update.
 
 Name it in a runner's configuration: `"class_name": "trajops.interop.rsl_rl:RNNModel"`.
+
+Any done flag but 0 resets the state, where the original resets only at 1. RSL-RL's own returns still need
+flags of 0 or 1.
 """
 
 from typing import Any

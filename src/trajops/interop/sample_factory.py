@@ -1,6 +1,9 @@
 """Drop-ins for Sample Factory's `rnn_utils`, and a way around packing altogether.
 
 Tensors are flat and environment-major, `[N * T, ...]`: N rollouts of T steps, end to end.
+
+Unlike in the original, any flag but 0 is a done, and a done clears a NaN in the state. Segments of equal
+length may be packed in another order.
 """
 
 from typing import Any

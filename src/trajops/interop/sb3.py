@@ -2,6 +2,9 @@
 
 `MlpLstmPolicy`, `CnnLstmPolicy` and `MultiInputLstmPolicy` take the arguments, and have the parameters, of
 sb3-contrib's policies of those names.
+
+The gain is smallest when episodes are short. Unlike in the original, an episode's end clears a NaN in the
+state.
 """
 
 from typing import Any

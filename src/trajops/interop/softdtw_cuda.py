@@ -1,4 +1,9 @@
-"""The interface of sdtw-cuda-torch's `softdtw_cuda`, on any device."""
+"""The interface of sdtw-cuda-torch's `softdtw_cuda`, on any device.
+
+Unlike the original, it computes costs from differences, which stay accurate far from the origin, and
+`normalize=True` takes unequal lengths. Barycenters minimise the same objective with L-BFGS in place of Adam,
+so they differ. For `DTW`, `dtw` and `dtw_barycenter`, use `trajops.dtw` and `trajops.barycenter`.
+"""
 
 import math
 from typing import Any

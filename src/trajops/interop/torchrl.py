@@ -36,7 +36,12 @@ def episodes_of(tensordict: Any, done_key: Any = "done") -> Episodes:
 
 
 class CatFrames(_Original):
-    """TorchRL's `CatFrames`, with its arguments and checkpoints, in an environment or a replay buffer."""
+    """TorchRL's `CatFrames`, with its arguments and checkpoints, in an environment or a replay buffer.
+
+    Unlike the original, it stacks channels-last images under `"next"`, continues a nested key's own stack
+    there, and refuses a `padding_value` that the frames cannot hold. With `future` or `mask_key`, TorchRL's
+    own code runs.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

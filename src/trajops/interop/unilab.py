@@ -1,6 +1,20 @@
 """A drop-in replacement for the `MotionSampler` of UniLab 1.5's `tensor_sampler` module.
 
 It has UniLab's interface, and the behaviour of `trajops.MotionSampler`. It does not import UniLab.
+
+What differs:
+
+- At a clip's end, `step_full` reports the end, and the environment stays there.
+- Bins never span two clips, so `bin_count` and the length of `bin_failed_count` may differ from the number
+  given. The last frame can be drawn.
+- `adaptive_uniform_ratio` is the share of uniform draws, whatever the number of environments, and is capped
+  at 1. `adaptive_lambda` and `adaptive_alpha` are at most 1.
+- Counts decay on every step, not only on those with a failure. The distribution and the metrics are updated
+  every 24 steps.
+- In mixed mode, a start at the beginning is at frame 0 of the drawn clip, not of the first. The metrics
+  ignore `start_ratio`.
+- `sample_frames` takes one number from the generator, so a seed gives other frames. Rows outside the mask
+  return their present frame.
 """
 
 import math

@@ -25,6 +25,23 @@ class MotionLibrary:
     `library[name_or_index]` is one clip, as views `{field: [T, ...]}`. A list, a slice or a mask gives a
     smaller library.
 
+    The kinds that you do not state follow from names and values:
+
+    - Quaternions keep their order, sign and length, and q and -q are the same rotation. A name states an
+      order if it has `quat` or `rot`, and ends in `_wxyz` or `_xyzw`. A length more than 0.02 from 1 is an
+      error.
+    - Other 4-vectors within 0.1 of unit length in every frame are quaternions of unknown order, unless they
+      are flags of 0 and 1, or a robot's four joints. Velocities and `with_up` need the order: give it to
+      `map`.
+    - A qpos has a quaternion within 0.1 of unit length in columns 3 to 6. It is a field named `qpos`, a
+      `joint_pos` with 7 more columns than `joint_names`, or any other field in which that quaternion turns.
+    - A column or a 3-vector *wraps* if, in some clip, it stays within π, has a median step under 0.5, and
+      once steps by more than 2π - 1. It is refused when it is interpolated or differenced. So are quaternions
+      among other numbers, as in `[T, B, 7]`, if their sign flips.
+    - Interpolated rotation vectors have an angle of at most π, unless the frame before has a larger one. A
+      component above 2^24 is an error. Angles continue from the frame before, so they may lie outside ±π.
+      Markers are NaN inside a gap.
+
     Args:
         clips: a list of `{field: [T, ...]}`, all with the same fields. They are copied.
         fps: their frame rate, in frames per second.
@@ -112,6 +129,28 @@ class MotionLibrary:
         The rate, up axis, quaternion order and units that a file states are used. Floats become float32,
         unless they need float64's digits. A pickle is read as data: nothing that it names is imported or
         called.
+
+        - A folder, or a glob that ends in `*` or `**`, gives its clips of every format, in the order of their
+          names. Subfolders of a folder are not read. Of files with one stem, an `.npz` or `.csv` is read in
+          place of its source. A `.txt` or `.tsv` counts only if it is a table. A model's weights, a bare
+          array or JSON is left out with a warning. A saved library among loose clips is an error.
+        - The clips in a dict are named by their keys, after the file's name if files repeat a key. A file's
+          only clip is named after the file if its key is an absolute path.
+        - A float64 field stays so if float32 would change a step by over 1% of its largest.
+        - An entry that is used leaves the metadata. A `quat_order` that contradicts a file is an error, and
+          so is such a `source_fps` if no file needs it. An npz's unit is an error if a field's name does not
+          show whether it applies.
+        - A rounded frame time stands for a usual one: 0.01667 means 60 fps. In BVH, pickles and AMASS, a rate
+          within 0.01% of an integer is that integer.
+        - In a csv, a comment counts only if it is about the file, and one that mentions both quaternion
+          orders names neither. Uneven times are an error. So are degrees for only some joints, and headers
+          that differ between files. The header's joints are the clip's metadata `joint_columns`.
+        - A BVH is z-up if its median posed extent along z is over 1.75 times that along y. Rotations are
+          intrinsic, in the order of their channels. Position channels replace a joint's `OFFSET`, and below
+          the root they add the field `local_pos [T, J, 3]`. There may be one more row than `Frames:` says.
+        - In a pickle, `None` and ProtoMotions' `StateConversion` are left out. Quaternions within 0.1 of unit
+          length are normalised, but for poselib's.
+        - Outside AMASS, an npz's array of objects is an error until you `skip` it.
 
         Args:
             paths: a file, a folder, a glob, or a list of them.
@@ -277,6 +316,12 @@ class MotionLibrary:
     ) -> dict[str, Tensor]:
         """Read stored frames, as `{field: [..., *shape of one frame]}`.
 
+        In a loop, negative frames wrap round, and a clip of one frame stands still. World positions are
+        fields such as `root_pos`, `base_pos_w`, `trans`, `body_pos_w`, `global_translation` and `markers`,
+        the root's part of a qpos or of `local_pos`, and other points that travel as far as the root. The
+        travel is the root's, or else that of the first body or joint that is not fixed. Looping raises if
+        only a field of unknown meaning travels, or if `resample` has cut a closed cycle short.
+
         Args:
             clip: `[...]`, indices of clips.
             frame: integers that broadcast with `clip`. Without `loop` they are clamped to their clip.
@@ -336,6 +381,9 @@ class MotionLibrary:
 
         A qpos keeps its root. `parents` is dropped if a joint's parent is left out.
 
+        A field's name, such as `joint_vel` or `body_pos_w`, says which axis it has. Otherwise the size of its
+        second axis does.
+
         >>> library = MotionLibrary([{"dof": [[1, 2, 3]]}], fps=1, metadata={"joint_names": ["a", "b", "c"]})
         >>> library.select(joints=["c", "a"]).fields["dof"]
         tensor([[3, 1]])
@@ -348,6 +396,9 @@ class MotionLibrary:
         Positions, velocities and orientations in the world turn, and so does the root of a skeleton or a
         qpos. It raises for a vector or rotation whose frame it cannot tell, and for SMPL's `trans`.
 
+        The world's fields are those that `frames` lists, those whose names end in `_w` or come from a known
+        format, and the velocities that `with_velocities` found of them. List any other in `plain`.
+
         >>> MotionLibrary([{"root_pos": [[1, 2, 3]]}], fps=1, up="y").with_up("z").fields["root_pos"]
         tensor([[ 1, -3,  2]])
         """
@@ -358,6 +409,9 @@ class MotionLibrary:
 
         They are central differences, one-sided at a clip's ends, and 0 for a clip of one frame. Rotations
         give angular velocities, in the frame that they map into.
+
+        Angles take the shorter arc, and markers are NaN next to a gap. A qpos is an error: split it with
+        `map`. A field that already has a new name is replaced.
 
         >>> library = MotionLibrary([{"x": [0.0, 1.0, 4.0]}, {"x": [7.0, 9.0]}], fps=10)
         >>> library.with_velocities({"v": "x"}).fields["v"]
@@ -370,6 +424,9 @@ class MotionLibrary:
 
         It adds the fields `body_pos_w [T, B, 3]` and `body_quat_w [T, B, 4]` (wxyz), and the metadata
         `body_names`.
+
+        Each clip has its own `offsets`, but the root is placed at `root_pos`. A BVH's end site i lies at
+        `end_offsets[i]` in the frame of the joint `end_parents[i]`.
         """
         return self._of(edits.with_bodies(self._clips))
 

@@ -89,6 +89,8 @@ def relative_poses(
 ) -> tuple[Tensor, Tensor | None]:
     """Poses in the frame of an origin: `R^-1 (pos - origin_pos)` and `R^-1 quat`. It is differentiable.
 
+    A gradient, or a dtype other than float32 and float64, takes the slower portable path.
+
     Args:
         pos: `[..., 3]`.
         quat: `[..., 4]`, one for each position. If it is None, so is its result.

@@ -56,6 +56,9 @@ class MotionSampler:
     `uniform_ratio * base + (1 - uniform_ratio) * normalise(base * score)`, or from the base while nothing
     has failed. A bin's rate is its failures over its exposure, with a prior of one step at the overall rate.
 
+    With `min_remaining`, a failure in a bin after the last start counts only if `kernel_size` reaches it from
+    an earlier bin. A step that a CUDA graph replays still refreshes the distribution on time.
+
     Args:
         clip_lengths: `[clips]`, in frames.
         num_envs: how many environments play at once.

@@ -37,6 +37,13 @@ def unroll(
     Gradients reach `x`, `state`, `initial` and the module's parameters, and never cross a boundary. On a
     GPU the time loop follows `torch.backends.cudnn.allow_tf32`, as the module itself does.
 
+    The module may have any `num_layers`, `bias`, `dropout` and `proj_size`. Half types are computed in
+    float32, also under autocast. A NaN stays in its episode, but reaches the gradients of the parameters,
+    which all episodes share. Their sums depend on the number of threads.
+
+    A module that is called a step at a time is always given a state, so pass a learned one as `initial`. It
+    must take your dtypes as they are.
+
     Args:
         rnn: an `nn.RNN`, `nn.GRU` or `nn.LSTM`, or one of their cells. Its `batch_first` is ignored. A
             bidirectional module runs each segment on its own, and has no state. A module with hooks or its

@@ -75,6 +75,8 @@ class ReplayBuffer(Replay):
     `batch.reward + batch.discount * value(batch.next_obs)`, at time limits too. One thread may add while
     others sample.
 
+    A `DataLoader` worker has a copy from when it started. The parent may `update` with that worker's batches.
+
     Args:
         capacity: the number of steps kept for each environment.
         num_envs: the number of environments, which step together.

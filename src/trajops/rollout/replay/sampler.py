@@ -55,6 +55,9 @@ class ReplaySampler(Replay):
     slice lies in one environment, and never crosses the write position. To have the data kept for you,
     use `ReplayBuffer`.
 
+    Long slices are faster to gather from tensors that are allocated as `[num_envs, capacity, ...]` and
+    transposed. With `cross_episodes=False`, an episode shorter than `length` is never drawn.
+
     Args:
         capacity: the number of steps kept for each environment.
         num_envs: the number of environments, which step together.

@@ -351,6 +351,9 @@ def lambda_returns(
     At step T-1 and at a time limit, G[t + 1] is `next_values[t]`. At a terminal step, G[t] = rewards[t], and
     at an extra step 0. They are differentiable in `rewards`, `next_values`, `gamma` and `lam`.
 
+    If `gamma` or `lam` needs a gradient, the call is a few torch ops around a `linear_scan`, and not one
+    kernel.
+
     Args:
         rewards: `[*episodes.shape, ...]`.
         next_values: shaped as `rewards`: the value of the state that each step leads to.

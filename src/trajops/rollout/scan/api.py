@@ -22,6 +22,9 @@ def linear_scan(
     It is the core of minGRU, LRU, S5 and Mamba, and in reverse of every discounted sum. It takes real or
     complex numbers, and is differentiable in `gates`, `x` and `state`, to any order.
 
+    The GPU kernel and the portable path multiply runs of gates together, in float64 if the device has it.
+    They give NaN or inf if such a product overflows.
+
     Args:
         gates: shaped as `x`, or as one step's features if all steps share them.
         x: `[*episodes.shape, ...]`.

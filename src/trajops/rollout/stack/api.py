@@ -68,6 +68,11 @@ def stack_frames(
 ) -> Tensor:
     """Give each step its last `n` frames, oldest first, never reaching into an earlier episode.
 
+    Gradients reach `x`, `history` and `next_frames`, to any order and in forward mode. The slower portable
+    path serves `torch.func`, forward mode, and a gradient with `at` or under `torch.compile`. The backward
+    pass has a kernel only on the CPU, for float32 and float64. Channels-last images compile a CPU kernel for
+    each `n` and each size of pixel. `out` may overlap `history`.
+
     Args:
         x: frames `[*episodes.shape, ...]`, of any dtype. Floats promote with `history` and `next_frames`.
         episodes: the boundaries.
@@ -164,6 +169,9 @@ _STATE_VERSION = 1
 
 class FrameStack:
     """The online form of `stack_frames`, for one step of B environments at a time.
+
+    A frame's first axis is always that of the environments. It keeps alive the autograd graphs of the n
+    frames that it holds.
 
     Args:
         n, dim, padding, value: as in `stack_frames`, whose stacks it gives bit for bit.
