@@ -1,3 +1,4 @@
+import copy
 import math
 
 import numpy as np
@@ -346,6 +347,40 @@ def test_max_ratio_leaves_the_base_while_nothing_has_failed(device):
     sampler.record(torch.zeros(4))
     sampler.refresh()
     np.testing.assert_allclose(sampler.probabilities().cpu(), 0.1)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda sampler: (sampler.step(torch.ones(60)), places(sampler))[1],
+        lambda sampler: sampler.sample(60)[0],
+        lambda sampler: sampler.probabilities(),
+        lambda sampler: sampler.state_dict()["clip_weights"],
+    ],
+)
+def test_weights_edited_in_place_act_as_assigned_ones(use, mode, device):
+    edited, assigned = (MotionSampler([9, 5, 7], 60, clip_weights=[1, 1, 1], device=device) for _ in "ab")
+    with mode():
+        held = edited.clip_weights
+        for clip, weights in enumerate(([0, 1, 1], [0, 0, 1])):
+            held[clip], assigned.clip_weights = 0, weights
+            assert torch.equal(use(edited), use(assigned))
+        edited.clip_weights[2] = -1
+        with pytest.raises(ValueError, match="clip_weights"):
+            use(edited)
+        edited.clip_weights = assigned.clip_weights = [1, 0, 0]
+        held.fill_(1)
+        assert torch.equal(use(edited), use(assigned))
+
+
+def test_a_copy_follows_edits_of_its_own_weights(device):
+    sampler = MotionSampler([9, 5, 7], 60, clip_weights=[1, 1, 1], device=device)
+    sampler.clip_weights[0] = 0
+    twin = copy.deepcopy(sampler)
+    twin.clip_weights.numpy()[1] = 0
+    assert set(sampler.sample(200)[0].tolist()) == {1, 2}
+    assert set(twin.sample(200)[0].tolist()) == {2}
 
 
 def test_new_weights_take_effect_at_once(device):

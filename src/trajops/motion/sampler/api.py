@@ -86,7 +86,7 @@ class MotionSampler:
     # No other attribute can be set, so assigning to an option that is fixed raises.
     __slots__ = (
         "__weakref__", "_bin_frames", "_capped", "_device", "_half_life", "_home", "_is_unused",
-        "_kernel_size", "_layout", "_live", "_loaded", "_min_remaining", "_num_envs", "_rank",
+        "_kernel_size", "_layout", "_lent", "_live", "_loaded", "_min_remaining", "_num_envs", "_rank",
         "_refresh_every", "_scoring", "_seed", "_steps", "_synced", "_tables", "_training", "_weights",
     )  # fmt: skip
 
@@ -114,6 +114,7 @@ class MotionSampler:
         home = device if wide_dtype(device) == torch.float64 else torch.device("cpu")
         lengths = check_lengths(clip_lengths)
         self._weights = check_weights(clip_weights, len(lengths))
+        self._lent: Tensor | None = None  # The copy of the weights that the user may edit.
         self._num_envs = check_int("num_envs", num_envs, minimum=1)
         self._bin_frames = check_int("bin_frames", bin_frames, minimum=1, maximum=MOST_FRAMES)
         self._half_life = check_float("half_life", half_life, minimum=0.01, finite=False)
@@ -192,16 +193,23 @@ class MotionSampler:
 
     @property
     def clip_weights(self) -> Tensor | None:
-        """A copy of each clip's share of the base: float64 `[clips]`, or None. Assign to it to change them.
+        """Each clip's share of the base: float64 `[clips]` on the CPU, or None.
 
-        New weights apply from the next draw on, and move no environment.
+        Assign to it, or edit it in place. New weights apply from the next draw on, and move no environment.
+        A compiled or captured step sees an edit in place only after `refresh()`.
         """
-        return None if self._weights is None else self._weights.to(self._home, copy=True)
+        if self._lent is None and self._weights is not None:
+            with torch.inference_mode(False):
+                self._lent = self._weights.clone()
+        return self._lent
 
     @clip_weights.setter
     def clip_weights(self, clip_weights: TensorLike | None) -> None:
         _check_not_replayed()
-        self._set_weights(check_weights(clip_weights, len(self._in_use().clips)))
+        weights = check_weights(clip_weights, len(self._tables.clips))
+        self._lent = None
+        self._in_use()
+        self._set_weights(weights)
         self.refresh()
 
     @property
@@ -279,6 +287,7 @@ class MotionSampler:
         check_fits(f"a sample of {count:,} starts", 48 * count, self._home)
         _check_not_replayed()
         self._follow_rank()
+        self._follow_weights()
         integers = self._tables.integers
         key = integers[t.KEY] + integers[t.SAMPLES].add_(1) * t.FIRST_MIXER
         if worker is not None:  # Its seed differs from its siblings', and from epoch to epoch.
@@ -316,10 +325,12 @@ class MotionSampler:
     def refresh(self) -> None:
         """Bring the distribution up to date now."""
         _check_not_replayed()
+        self._follow_weights()
         refresh_op(RefreshJob(self._tables, self._kernel_size, self._capped, only_if_due=False))
 
     def probabilities(self) -> Tensor:
         """Each bin's chance as of the last refresh, before `start_ratio`: float64 `[bins]`."""
+        self._follow_weights()
         cumulative, ratio = self._tables.cumulative, self._tables.reals[t.UNIFORM_RATIO]
         base_total, adaptive_total = cumulative[:, -1]
         ratio = torch.where(adaptive_total > t.SMALLEST_MASS, ratio, 1)
@@ -358,6 +369,7 @@ class MotionSampler:
     def state_dict(self) -> dict[str, Any]:
         """The counts, the weights, the distribution, the environments' places and the random state."""
         tables, synced = self._in_use(), self._synced
+        self._follow_weights()
         return seal_state(
             "MotionSampler",
             VERSION,
@@ -368,7 +380,7 @@ class MotionSampler:
             steps_at_sync=0 if synced is None else synced.steps,
             samples=int(tables.integers[t.SAMPLES]),
             weight=float(tables.reals[t.WEIGHT]),
-            clip_weights=self.clip_weights,
+            clip_weights=None if self._weights is None else self._weights.to(self._home, copy=True),
             scoring=self._scored_with(),
             clip=tables.clip.clone(),
             frame=tables.frame.clone(),
@@ -389,6 +401,7 @@ class MotionSampler:
         if same_envs:
             self.place(None, state["clip"], state["frame"])
         self._seed, self._steps = state["seed"], None if self._steps is None else state["steps"]
+        self._lent = None
         self._set_weights(state["clip_weights"])
         tables.draws.copy_(state["draws"] if same_envs else state["draws"].max())  # No draw comes again.
         tables.counts.copy_(state["counts"])
@@ -420,6 +433,14 @@ class MotionSampler:
         tables, self._weights = self._tables, weights
         sums = base_sums(tables.clips, tables.bin_clip, weights, self._bin_frames, self._min_remaining)
         tables.cumulative[t.BASE, 1:] = sums
+
+    def _follow_weights(self) -> None:
+        """Take up an edit in place of `clip_weights`."""
+        if torch.compiler.is_compiling() or self._lent is None or is_recorded() or in_fake_mode():
+            return
+        if self._weights is None or not torch.equal(self._lent, self._weights):
+            self._set_weights(check_weights(self._lent, len(self._tables.clips)))
+            self.refresh()
 
     def _scored_with(self) -> list[Any]:
         """All but the counts that the adaptive distribution depends on."""
@@ -468,6 +489,7 @@ class MotionSampler:
         _check_not_replayed()
         if self._is_unused or job.stages & t.RESET:
             self._follow_rank()
+            self._follow_weights()
         if not job.stages & t.RECORD:
             return update_op(job)
         if torch.compiler.is_compiling() or (
