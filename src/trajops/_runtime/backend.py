@@ -54,7 +54,8 @@ def set_backend(name: str) -> None:
     `name` is `"torch"` for the portable path, `"numba"` for the CPU kernels, `"triton"` for the GPU kernels,
     or `"auto"` for the fastest that works for each input. An op with no kernel for that backend takes the
     portable path. Only `"auto"` sends work from a device that has no kernels to the CPU. With
-    `TRITON_INTERPRET=1`, `"triton"` also takes CPU tensors, very slowly.
+    `TRITON_INTERPRET=1`, `"triton"` also takes CPU tensors, very slowly. A kernel that fails under
+    `"triton"` raises, and may leave a sampler's step or a `FrameStack`'s push part done.
 
     >>> set_backend("auto")
     """

@@ -43,7 +43,8 @@ def find_budget(
     It knows the errors of torch's allocators, of Warp and of AOTInductor.
 
     Args:
-        run: does the job's heaviest work at that budget, such as a forward and a backward pass.
+        run: does the job's heaviest work at that budget, such as a forward and a backward pass. Include
+            the optimizer's step, if it keeps a state.
         start: the first budget to try. It doubles or halves from there.
         maximum: the largest to try. If it and `start` are integers, so are all budgets.
         margin: leaves room for fragmentation, and for batches of other shapes.

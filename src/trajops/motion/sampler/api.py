@@ -357,7 +357,10 @@ class MotionSampler:
         return {name: value.float().to(self._device) for name, value in found.items()}
 
     def sync(self, group: Any = None) -> None:
-        """Pool what the ranks of `group` have recorded since the last sync, and refresh. All must call it."""
+        """Pool what the ranks of `group` have recorded since the last sync, and refresh.
+
+        All must call it, and the group's backend must support the sampler's device.
+        """
         if process_group_place() is not None:
             present = self._present()
             pooled = pool(present, self._synced, self._loaded, self._half_life, str(self._layout), group)
@@ -393,7 +396,8 @@ class MotionSampler:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`, with its `clip_weights`, and its seed mixed with this process's rank.
 
-        The other settings stay. If it was saved with another `num_envs`, the environments start afresh.
+        It needs the same `clip_lengths` and `bin_frames`. The other settings stay, and if they are the same
+        too, it continues bit for bit. With another `num_envs`, the environments start afresh.
         """
         tables = self._tables
         state = read_state(state, self._layout, tables, self._weights)
