@@ -20,7 +20,7 @@ from torchrl.data import LazyTensorStorage, SliceSampler
 
 from benchmarks.harness import duration, print_machine, print_table, race
 from benchmarks.headline import headline
-from trajops import Episodes, ReplaySampler, gae, lambda_returns, linear_scan, unroll, unroll_cell
+from trajops import Episodes, ReplaySampler, gae, lambda_returns, linear_scan, unroll_cell
 
 ALL_THREADS = torch.get_num_threads()
 GAMMA, LAM = 0.99, 0.95
@@ -144,19 +144,6 @@ def cell():
     return "`unroll_cell`, a LayerNorm GRU, [64, 16, 64], forward + backward", ours, {"a torch loop": theirs}
 
 
-def one_step():
-    rnn, x, state = nn.GRU(4, 64).requires_grad_(False), torch.randn(1, 16, 4), torch.randn(1, 16, 64)
-    starts = torch.rand(1, 16) < 0.1
-    ours = torch.no_grad()(lambda: unroll(rnn, x, Episodes.from_starts(starts, time_dim=0), state))
-    theirs = torch.no_grad()(lambda: rnn(x, state * ~starts[..., None]))
-    assert_close(ours(), theirs())
-    return (
-        "`unroll`, one step of a GRU, B 16, no gradient",
-        ours,
-        {"nn.GRU, on a state that is reset": theirs},
-    )
-
-
 def filled(steps, num_envs=100, chance=0.002, **options):
     sampler = ReplaySampler(steps // num_envs, num_envs, **options)
     dones = torch.rand(steps // num_envs, num_envs) < chance
@@ -249,7 +236,6 @@ def rows():
     yield row(scan(), "linear scan, [256, 32, 256]", moved=8 * 4 * 256 * 32 * 256)
     yield from (row(returns(*shape)) for shape in ((512, 64), (15, 1024)))
     yield from (row(job()) for job in (masked, reduction, cell))
-    yield row(one_step(), "GRU, one step, B 16", moved=4 * 192 * 68, flops=2 * 16 * 192 * 68)
     yield from (row(slices(with_data)) for with_data in (False, True))
     # A draw reads, and an update writes, a node of 128 bytes on each of the tree's 5 levels.
     yield row(prioritised(), "prioritised replay, 256 steps", moved=2 * 256 * 5 * 128)

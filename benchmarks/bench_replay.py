@@ -36,6 +36,25 @@ def cpprb_for(shape, dtype, steps):
     return cpprb.PrioritizedReplayBuffer(steps * ENVS, columns, alpha=ALPHA, eps=0)
 
 
+def fill_compressed_cpprb(frames, steps):
+    """Its smallest settings, which share frames between the stacks of one environment, and take one step."""
+    stacks = np.lib.stride_tricks.sliding_window_view(frames, FRAMES, axis=0)
+    columns = {"obs": {"shape": stacks.shape[1:], "dtype": frames.dtype}, "reward": {}, "action": {}}
+    buffer = cpprb.PrioritizedReplayBuffer(steps, columns, next_of="obs", stack_compress="obs")
+    for step in range(steps):
+        t = step % (len(stacks) - 1)
+        buffer.add(obs=stacks[t], next_obs=stacks[t + 1], reward=0, action=t)
+        if t == len(stacks) - 2:
+            buffer.on_episode_end()
+    batch = buffer.sample(8)
+    np.testing.assert_array_equal(batch["obs"], stacks[batch["action"].ravel().astype(int)])
+
+
+def sb3_for(shape, dtype, steps):
+    space = Box(0, 255, (FRAMES, *shape), dtype)
+    return NStepReplayBuffer(steps * ENVS, space, Discrete(steps * ENVS), "cpu", ENVS, n_steps=N, gamma=GAMMA)
+
+
 def recorded(shape, dtype, steps, envs=ENVS):
     """Arrays `[steps, envs, ...]` as `extend` takes them. An action is its step's number."""
     random = np.random.default_rng(0)
@@ -85,9 +104,8 @@ def draws_and_adds(kind):
     peer.add(**expected)
     torchrl = TensorDictReplayBuffer(storage=LazyTensorStorage(len(expected["action"])), batch_size=COUNT)
     torchrl.extend(TensorDict(expected, len(expected["action"])))
-    space = Box(0, 255, (FRAMES, *shape), dtype)
-    sb3 = NStepReplayBuffer(steps * ENVS, space, Discrete(steps * ENVS), "cpu", ENVS, n_steps=N, gamma=GAMMA)
-    stacks, infos = expected["obs"].reshape(-1, ENVS, *space.shape), [{}] * ENVS
+    sb3 = sb3_for(shape, dtype, steps)
+    stacks, infos = expected["obs"].reshape(-1, ENVS, FRAMES, *shape), [{}] * ENVS
     for t in range(len(stacks) - 1):
         sb3.add(stacks[t], stacks[t + 1], data["action"][t], data["reward"][t], data["terminated"][t], infos)
 
@@ -148,10 +166,14 @@ shape, dtype, steps = KINDS[{kind!r}]
 data = recorded(shape, dtype, 16 + N)
 ready = ready_made(data)
 ours_for(16).extend(**data)
+stack, episode = ready["obs"][:ENVS], recorded(shape, dtype, 1000, envs=1)["obs"][:, 0]
+step = stack, stack, data["action"][0], data["reward"][0], data["terminated"][0], [dict()] * ENVS
 """
     works = (
         "buffer = ours_for(steps)\nfor _ in range(steps // 16): buffer.extend(**data)",
         "buffer = cpprb_for(shape, dtype, steps)\nfor _ in range(steps // 16): buffer.add(**ready)",
+        "fill_compressed_cpprb(episode, steps * ENVS)",
+        "buffer = sb3_for(shape, dtype, steps)\nfor _ in range(steps): buffer.add(*step)",
     )
     own = steps * ENVS * np.zeros(shape, dtype).nbytes / 1e6
     return kind, *(f"{peak_megabytes(setup, work) / own:.2f}" for work in works)
@@ -240,7 +262,7 @@ def main():
     )
     print_table(
         "Resident bytes for each frame, over the frame's own",
-        ["frames", "trajops", "cpprb"],
+        ["frames", "trajops", "cpprb", "cpprb, compressed", "Stable-Baselines3"],
         map(held_bytes, KINDS),
     )
     print_table(

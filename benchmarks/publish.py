@@ -100,7 +100,7 @@ def summaries(outputs):
 
 
 def rounded(number):
-    return f"{float(f'{number:.2g}'):g}"
+    return f"{number:#.2g}" if number < 9.95 else f"{float(f'{number:.2g}'):g}"
 
 
 def machine_of(outputs):

@@ -21,7 +21,7 @@ def quality(batches, seconds):
     return f"{len(batches):,}", f"{seconds.sum() / loads.sum():.1%}", f"{(loads > BUDGET).sum():,}"
 
 
-def rows():
+def tables():
     seconds = workloads.utterances(100_000)
     listed = seconds.tolist()
     cuts = CutSet.from_cuts(MonoCut(str(item), 0, length, 0) for item, length in enumerate(listed))
@@ -41,14 +41,17 @@ def rows():
     headline(
         "padded batches", "lhotse", min(times[name] for name in times if name != "trajops"), times["trajops"]
     )
-    for name, taken in times.items():
-        yield name, *found[name], duration(taken)
+    return [(name, *cells) for name, cells in found.items()], [
+        (name, duration(times[name])) for name in times
+    ]
 
 
 def main():
     print_machine("lhotse")
-    header = ["sampler", "batches", "real", "over the budget", "time"]
-    print_table("Padded batches of 100,000 durations", header, rows())
+    fullness, times = tables()
+    header = ["sampler", "batches", "not padding", "over the budget"]
+    print_table("Padded batches of 100,000 durations", header, fullness)
+    print_table("Their time", ["sampler", "time"], times)
 
 
 if __name__ == "__main__":
