@@ -13,6 +13,7 @@ from trajops._runtime.checks import (
     as_integers,
     as_tensor,
     can_read,
+    check_choice,
     check_int,
     describe,
 )
@@ -59,12 +60,11 @@ def check_terminated(terminated: TensorLike, ends: Tensor) -> Tensor:
 def check_autoreset(mode: object) -> str:
     """`"next_step"` or `"same_step"`, also from Gymnasium's enum."""
     mode = _GYMNASIUM_MODES.get(mode.name, mode) if isinstance(mode, Enum) else mode
-    if not isinstance(mode, str) or mode not in ("next_step", "same_step"):
-        raise ValueError(
-            f"autoreset must be one of 'next_step', 'same_step', got {describe(mode)}. A vector environment "
-            "states it in metadata['autoreset_mode']. For one that you reset by hand, it is 'same_step'"
-        )
-    return mode
+    hint = (
+        ". A vector environment states it in metadata['autoreset_mode']. For one that you reset by hand, "
+        "it is 'same_step'"
+    )
+    return check_choice("autoreset", mode, ("next_step", "same_step"), hint)
 
 
 def check_time_dim(name: str, flags: Tensor, time_dim: int) -> int:

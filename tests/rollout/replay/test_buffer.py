@@ -397,7 +397,7 @@ def test_a_failed_add_or_extend_changes_nothing(backend, change, error, message)
 
 def test_a_failed_first_add_fixes_no_shape(backend):
     buffer = ReplayBuffer(3, 1, autoreset="next_step", dim=-1)
-    with pytest.raises(ValueError, match="or an axis of a frame"):
+    with pytest.raises(ValueError, match=r"dim must be None \(a new axis\) or an axis of a frame of obs"):
         buffer.add([1.0], [0], [0], [0])
     with pytest.raises(ValueError, match=r"index \[1, 0\]. Does the environment reset in the same step"):
         buffer.extend(torch.ones(2, 1, 7), *torch.ones(3, 2, 1))

@@ -12,6 +12,7 @@ from trajops._runtime.checks import as_tensor, describe
 from trajops._runtime.memory import check_fits
 from trajops._runtime.rows import take_rows
 from trajops.rollout.replay.op import RingLayout, allocate
+from trajops.rollout.stack.op import check_dim
 
 
 class Kind(NamedTuple):
@@ -72,11 +73,7 @@ class Columns:
                 raise ValueError(f"{name} must have {list(lead)} as its first axes, got {describe(tensor)}")
             self.kinds.append(Kind(name, tuple(tensor.shape[len(lead) :]), tensor.dtype))
         for kind in self.kinds[: self.parts]:
-            if dim is not None and -dim > len(kind.shape):
-                raise ValueError(
-                    f"dim must be None (a new axis) or an axis of a frame, got {dim}, "
-                    f"but a frame of {kind.name} is {list(kind.shape)}"
-                )
+            check_dim(dim, kind.shape, f"a frame of {kind.name}")
         size = sum(math.prod(kind.shape) * kind.dtype.itemsize for kind in self.kinds)
         check_fits(
             f"a buffer of {layout.capacity} x {layout.num_envs} steps", size * math.prod(layout[:2]), device

@@ -92,10 +92,10 @@ def split_stacks(stacks: Tensor, axis: int, n: int, dim: int | None) -> Tensor:
     return stacks.unflatten(dim, (n, stacks.shape[dim] // n)).movedim(dim - 1, axis)
 
 
-def check_dim(dim: int | None, frame: tuple[int, ...]) -> None:
+def check_dim(dim: int | None, frame: tuple[int, ...], name: str = "a frame") -> None:
     if dim is not None and -dim > len(frame):
         raise ValueError(
-            f"dim must be None (a new axis) or an axis of a frame, whose shape is {list(frame)}, got {dim}"
+            f"dim must be None (a new axis) or an axis of {name}, whose shape is {list(frame)}, got {dim}"
         )
 
 
