@@ -191,3 +191,19 @@ def test_compiles_whole_and_refreshes_on_time(backend):
         failed = flags(50, 0.2)
         torch.testing.assert_close((fast if step < 4 else act)(compiled, failed), act(eager, failed))
         assert_same_state(compiled, eager)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_a_compiled_step_refuses_weights_that_it_has_not_taken_up(compiler):
+    eager, compiled = (MotionSampler([30, 11], 50, clip_weights=[1, 1]) for _ in range(2))
+    fast = torch.compile(lambda failed: compiled.step(failed), fullgraph=True, backend=compiler)
+    failed = torch.ones(50, dtype=torch.bool)
+    assert torch.equal(fast(failed), eager.step(failed))
+    compiled.clip_weights[0], eager.clip_weights = 0, [0, 1]
+    with pytest.raises(ValueError, match="call refresh"):
+        fast(failed)
+    compiled.refresh()
+    assert torch.equal(fast(failed), eager.step(failed))
+    assert compiled.clip.eq(1).all()
+    assert_same_state(compiled, eager)

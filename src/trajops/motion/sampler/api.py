@@ -22,7 +22,7 @@ from trajops._runtime.dtypes import wide_dtype
 from trajops._runtime.memory import check_fits
 from trajops._runtime.modes import check_not_replayed, in_fake_mode, in_onnx_export, is_recorded
 from trajops._runtime.state import fingerprint, seal_state
-from trajops._runtime.values import as_flags, check_envs, mask_of
+from trajops._runtime.values import as_flags, check_envs, mask_of, refuse
 from trajops.motion.sampler import op as t
 from trajops.motion.sampler.op import (
     PlaceJob,
@@ -196,7 +196,8 @@ class MotionSampler:
         """Each clip's share of the base: float64 `[clips]` on the CPU, or None.
 
         Assign to it, or edit it in place. New weights apply from the next draw on, and move no environment.
-        A compiled or captured step sees an edit in place only after `refresh()`.
+        A compiled step needs `refresh()` after an edit in place, and on the CPU raises an error without it.
+        A captured or exported one keeps the old weights until then.
         """
         if self._lent is None and self._weights is not None:
             with torch.inference_mode(False):
@@ -440,9 +441,14 @@ class MotionSampler:
 
     def _follow_weights(self) -> None:
         """Take up an edit in place of `clip_weights`."""
-        if torch.compiler.is_compiling() or self._lent is None or is_recorded() or in_fake_mode():
+        if self._lent is None or self._weights is None or is_recorded() or in_fake_mode():
             return
-        if self._weights is None or not torch.equal(self._lent, self._weights):
+        if torch.compiler.is_compiling():
+            # A graph cannot rebuild the base. Writing to a table orders the check before the draw.
+            if (integers := self._tables.integers).is_cpu:
+                message = "clip_weights was edited in place: call refresh() outside the compiled function"
+                integers.copy_(refuse((self._lent != self._weights).any(), message, integers, 0))
+        elif not torch.equal(self._lent, self._weights):
             self._set_weights(check_weights(self._lent, len(self._tables.clips)))
             self.refresh()
 
